@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.19)
+project(jaxaccel LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "The CPU kernels need GCC or Clang on Linux or macOS. jaxaccel will use its slow XLA path.")
+  return()
+endif()
+
+option(JAXACCEL_RUNNER "Build the kernels into a test program that needs no XLA, in place of the library" OFF)
+option(JAXACCEL_EMULATE_AVX512 "Compile the AVX-512 path through SIMDe, to test it on any x86 CPU" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/jaxaccel/kernels/cpu)
+
+add_library(kernels OBJECT ${cpu}/isa.cc ${cpu}/isa_portable.cc ${cpu}/ops.cc ${cpu}/parallel.cc)
+target_include_directories(kernels PUBLIC ${cpu})
+target_compile_options(kernels PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno)
+find_package(Threads REQUIRED)
+target_link_libraries(kernels PUBLIC Threads::Threads)
+
+# Only an instruction set's own file gets its flags, so the library loads on any CPU of the architecture.
+function(add_isa name)
+  target_sources(kernels PRIVATE ${cpu}/isa_${name}.cc)
+  set_source_files_properties(${cpu}/isa_${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
+  target_compile_definitions(kernels PRIVATE JAXACCEL_X86)
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  if(JAXACCEL_EMULATE_AVX512)
+    target_compile_definitions(kernels PRIVATE JAXACCEL_EMULATE_AVX512)
+    add_isa(avx512 -Wno-psabi)
+  else()
+    # GCC 12 warns about its own AVX-512 headers.
+    add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -Wno-uninitialized)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_compile_definitions(kernels PRIVATE JAXACCEL_ARM)
+  add_isa(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(JAXACCEL_RUNNER)
+  add_executable(runner tests/kernels/runner.cc)
+  target_link_libraries(runner PRIVATE kernels)
+  return()
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(_native MODULE ${cpu}/ffi.cc)
+target_include_directories(_native SYSTEM PRIVATE ${jaxlib}/include)
+target_link_libraries(_native PRIVATE kernels)
+set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".so")
+install(TARGETS _native LIBRARY DESTINATION jaxaccel/kernels/cpu)

@@ -1,0 +1,79 @@
+"""Timing candidates in turn, the machine's read bandwidth, and the report that every benchmark prints."""
+
+import argparse
+import concurrent.futures
+import json
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from jaxaccel.kernels.cpu import library
+
+Key = TypeVar("Key")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--json", type=Path, help="write the JSON here instead of after the table")
+    result.add_argument("--rounds", type=int, default=15, help="timed rounds for each candidate")
+    return result
+
+
+def time_in_turn(candidates: Mapping[Key, Callable[[], Any]], rounds: int) -> dict[Key, float]:
+    """Median seconds for each candidate. They take turns, so that a slow spell of the machine hits them alike."""
+    seconds: dict[Key, list[float]] = {name: [] for name in candidates}
+    for _ in range(rounds + 1):
+        for name, run in candidates.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}  # the first round compiles
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def read_bandwidth() -> float:
+    """Bytes per second that all cores together read from 1 GiB of memory."""
+    data = np.ones(1 << 28, np.uint32)
+    parts = np.array_split(data, cores())
+    with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
+        return data.nbytes / time_in_turn({"read": lambda: list(pool.map(np.max, parts))}, 7)["read"]
+
+
+def machine() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return {
+        "cpu": model[1] if model else platform.processor(),
+        "cores": cores(),
+        "kernels": library.active_isa(),
+        "jax": jax.__version__,
+        "read GB/s": round(read_bandwidth() / 1e9, 1),
+    }
+
+
+def report(title: str, rows: Sequence[Mapping[str, Any]], json_path: Path | None) -> None:
+    about = machine()
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    table = Table(*columns, title=title, caption=", ".join(f"{key}: {value}" for key, value in about.items()))
+    for row in rows:
+        values = (row.get(column, "") for column in columns)
+        table.add_row(*(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values))
+    Console(width=140, markup=False).print(table)
+    document = json.dumps({"benchmark": title, "machine": about, "rows": rows})
+    if json_path:
+        json_path.write_text(document + "\n")
+    else:
+        print(document)

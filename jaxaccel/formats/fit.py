@@ -1,0 +1,125 @@
+"""Choosing the scales and codes that minimize a weight's squared error.
+
+Each fit takes `float32[padded inputs, columns]` with magnitudes under `2 ** HEADROOM`, and returns the codes and
+the stored scales. Codes are always chosen last, against the scale as it was rounded for storage.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxaccel.formats import layout
+from jaxaccel.formats.spec import GROUP, SUPER_BLOCK, Format, Scales
+
+HEADROOM = 17
+"""Weights are scaled to just under this power of two, where the largest int4 scale still fits a float16."""
+
+_TERNARY_STEPS = 8
+
+# The code that a group's largest value is tried at. Past the last code it clips, and the others get finer steps.
+_PEAK_CODES = {4: np.linspace(6.75, 9.0, 10), 8: np.array([128.0, 127.0, 126.0, 125.0, 124.0, 123.0])}
+_RANGE_CODES = np.linspace(14.0, 16.5, 11)
+
+
+def fit(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `int32[padded inputs, columns]` codes and `uint16[scale rows, columns]` scales."""
+    fitter = {Scales.COLUMN: _fit_ternary, Scales.GROUP: _fit_groups, Scales.SUPER: _fit_super_blocks}[spec.scales]
+    steps, scales = fitter(spec, w)
+    return steps.astype(jnp.int32).reshape(w.shape) + spec.offset, scales
+
+
+def _divide(a: jax.Array | float, b: jax.Array) -> jax.Array:
+    """`a / b`, and 0 where b is 0, as it is for a block of zeros."""
+    return jnp.where(b == 0, 0.0, a / jnp.where(b == 0, 1.0, b))
+
+
+def _sums(*terms: jax.Array) -> tuple[jax.Array, ...]:
+    """Sums each term over the inputs of a group, in one pass."""
+    zeros = (np.float32(0),) * len(terms)
+    totals = lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), (1,))
+    return tuple(total[:, None] for total in totals)
+
+
+def _best(trial: Callable[[jax.Array], tuple[jax.Array, ...]], candidates: np.ndarray) -> list[jax.Array]:
+    """Per group, the results of the candidate whose trial has the lowest loss. A trial gives `(loss, *results)`."""
+
+    def keep_better(best: list[jax.Array], candidate: jax.Array) -> tuple[list[jax.Array], None]:
+        tried = trial(candidate)
+        return [jnp.where(tried[0] < best[0], new, old) for new, old in zip(tried, best, strict=True)], None
+
+    loss, *results = jax.eval_shape(trial, np.float32(0))
+    start = [jnp.full_like(loss, jnp.inf), *map(jnp.zeros_like, results)]
+    return lax.scan(keep_better, start, candidates.astype(np.float32))[0][1:]
+
+
+def _fit_ternary(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    size = jnp.abs(w)
+    peak = size.max(axis=0)
+
+    def lloyd_step(_: int, scale: jax.Array) -> jax.Array:
+        # The mean is taken as a distance from the peak, which is exactly 0 for a column that is ternary already.
+        kept = (size > scale / 2).reshape(-1, GROUP, w.shape[1])
+        shortfall, count = _sums(jnp.where(kept, peak - size.reshape(kept.shape), 0.0), kept.astype(jnp.float32))
+        return peak - _divide(shortfall.sum((0, 1)), count.sum((0, 1)))
+
+    scale = lax.fori_loop(0, _TERNARY_STEPS, lloyd_step, size.mean(axis=0))
+    return jnp.where(size > scale / 2, jnp.sign(w), 0.0), layout.pack_column_scales(scale)
+
+
+def _fit_groups(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    w = w.reshape(-1, GROUP, w.shape[1])
+    low, high = w.min(axis=1, keepdims=True), w.max(axis=1, keepdims=True)
+    # There is one more negative step than positive ones, so the scale takes the sign that gives it to the peak.
+    per_peak = _divide(-1.0, jnp.where(high > -low, high, low))
+
+    def steps(inverse_scale: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.round(w * inverse_scale), -spec.offset, spec.offset - 1)
+
+    def trial(peak_code: jax.Array) -> tuple[jax.Array, jax.Array]:
+        inverse = per_peak * peak_code
+        q = steps(inverse)
+        # Sums of the small remainder, not of the weights: float32 could not tell int8 candidates apart by those.
+        rest = w * inverse - q
+        rr, rq, qq = _sums(rest * rest, rest * q, q * q)
+        scale, stretch = _divide(1.0, inverse), _divide(rq, qq)
+        return (rr - stretch * rq) * scale * scale, scale * (1 + stretch)
+
+    scale = _best(trial, _PEAK_CODES[spec.bits])[0].astype(jnp.float16)
+    return steps(_divide(1.0, _as_stored(scale))), layout.pack_group_scales(scale[:, 0])
+
+
+def _fit_super_blocks(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    w = w.reshape(-1, GROUP, w.shape[1])
+    # GGML subtracts an unsigned minimum, so the lowest code cannot stand for a positive value.
+    low = jnp.minimum(w.min(axis=1, keepdims=True), 0.0)
+    per_range = _divide(1.0, w.max(axis=1, keepdims=True) - low)
+    (sum_w,) = _sums(w)
+
+    def steps(minimum: jax.Array, inverse_scale: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.round((w + minimum) * inverse_scale), 0, 2**spec.bits - 1)
+
+    def trial(range_code: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        q = steps(-low, per_range * range_code)
+        sum_q, qq, wq = _sums(q, q * q, w * q)
+        slope = _divide(GROUP * wq - sum_w * sum_q, GROUP * qq - sum_q * sum_q)
+        minimum = jnp.maximum((slope * sum_q - sum_w) / GROUP, 0.0)
+        scale = jnp.maximum(_divide(wq + minimum * sum_q, qq), 0.0)
+        loss = scale * (scale * qq - 2 * wq - 2 * minimum * sum_q) + minimum * (GROUP * minimum + 2 * sum_w)
+        return loss, scale, minimum
+
+    def six_bits(values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        blocks = values.reshape(-1, SUPER_BLOCK // GROUP, values.shape[2])
+        unit = (blocks.max(axis=1, keepdims=True) / 63).astype(jnp.float16)
+        codes = jnp.minimum(jnp.round(_divide(blocks, _as_stored(unit))), 63)
+        return codes, unit, (codes * _as_stored(unit)).reshape(values.shape)
+
+    (scale_codes, d, scale), (minimum_codes, dmin, minimum) = map(six_bits, _best(trial, _RANGE_CODES))
+    return steps(minimum, _divide(1.0, scale)), layout.pack_super_scales(scale_codes, minimum_codes, d, dmin)
+
+
+def _as_stored(half: jax.Array) -> jax.Array:
+    # Through the bits, because XLA may drop a conversion to float16 and back.
+    return layout.half_to_float(layout.pack_group_scales(half).astype(jnp.int32))

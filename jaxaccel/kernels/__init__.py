@@ -1,0 +1,1 @@
+"""Operations on packed weights and their neighbours: per operation one primitive, with XLA and native code."""

@@ -1,0 +1,94 @@
+"""`attention` over keys and values that may be a partly filled cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import batching
+from jax.typing import ArrayLike
+
+from jaxaccel.kernels import checks
+from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.primitive import Kernel
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    causal: bool = False,
+    lengths: ArrayLike | None = None,
+    scale: float | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`softmax(scale * q @ k.T) @ v` per head, in float32. The native kernel reads only live positions.
+
+    Args:
+      q: `[batch, queries, heads, head_size]`, as in `jax.nn.dot_product_attention`.
+      k: `[batch, slots, kv_heads, head_size]`. Each run of `heads // kv_heads` query heads shares a key head.
+      v: as `k`.
+      causal: the queries are the last live positions of their row, and none sees a later one.
+      lengths: `[batch]` or one number: how many slots are live. The others may hold anything. The default is all.
+      scale: `1 / sqrt(head_size)` by default.
+      implementation: as for `matmul`.
+
+    Returns:
+      An array like `q`. A query that sees no key gives zeros.
+
+    >>> k, v = jnp.zeros((1, 4, 1, 1)), jnp.arange(4.0).reshape(1, 4, 1, 1)
+    >>> attention(jnp.ones((1, 2, 1, 1)), k, v, causal=True, lengths=2).ravel()
+    Array([0. , 0.5], dtype=float32)
+    """
+    checks.check_implementation("attention", implementation)
+    q, k, v = (checks.as_floats("attention", name, value) for name, value in zip("qkv", (q, k, v), strict=True))
+    shapes = f"(q: {list(q.shape)}, k: {list(k.shape)}, v: {list(v.shape)})"
+    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape:
+        raise ValueError(f"attention: each array must be [batch, positions, heads, head_size], and k like v {shapes}")
+    batch, slots, kv_heads, head_size = k.shape
+    if (q.shape[0], q.shape[3]) != (batch, head_size) or head_size == 0:
+        raise ValueError(f"attention: q and k must have one batch size, and one head size above 0 {shapes}")
+    if kv_heads == 0 or q.shape[2] % kv_heads:
+        raise ValueError(f"attention: {q.shape[2]} query heads cannot share {kv_heads} key heads evenly {shapes}")
+    if k.dtype != v.dtype:
+        raise TypeError(f"attention: k is {k.dtype} but v is {v.dtype}")
+    lengths = checks.as_indices("attention", "lengths", slots if lengths is None else lengths, 0, slots)
+    if lengths.shape not in ((), (batch,)):
+        raise ValueError(f"attention: lengths must be one number or [{batch}], not {list(lengths.shape)}")
+    scale = head_size**-0.5 if scale is None else float(scale)
+    lengths = jnp.broadcast_to(lengths, (batch,))
+    return kernel(q, k, v, lengths, causal=bool(causal), scale=scale, implementation=implementation)
+
+
+def _xla(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *, causal: bool, scale: float) -> jax.Array:
+    (batch, queries, heads, size), (_, slots, kv_heads, _) = q.shape, k.shape
+    slot, lengths = jnp.arange(slots)[None, None, :], lengths[:, None, None]
+    live = slot < lengths
+    visible = (slot <= lengths - queries + jnp.arange(queries)[None, :, None] if causal else live)[:, None, None]
+    # A weight of zero would not cancel a NaN in a dead slot.
+    k, v = (jnp.where(live.reshape(batch, slots, 1, 1), array.astype(jnp.float32), 0.0) for array in (k, v))
+    grouped = q.astype(jnp.float32).reshape(batch, queries, kv_heads, heads // kv_heads, size) * scale
+    scores = jnp.einsum("bqhgd,bshd->bhgqs", grouped, k, precision="highest")
+    weights = jax.nn.softmax(scores, where=visible)
+    out = jnp.einsum("bhgqs,bshd->bqhgd", weights, v, precision="highest").reshape(q.shape)
+    return jnp.where(((lengths >= 0) & (lengths <= slots))[..., None], out, jnp.nan).astype(q.dtype)
+
+
+def _native(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *, causal: bool, scale: float) -> jax.Array:
+    call = library.call("jaxaccel_attention", q.shape)
+    return call(q.astype(jnp.float32), k, v, lengths, causal=causal, scale=np.float32(scale)).astype(q.dtype)
+
+
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> tuple[jax.Array, int]:
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
+    fronted = [batching.bdim_at_front(operand, axis, size) for operand, axis in pairs]
+    return kernel(*(lax.collapse(operand, 0, 2) for operand in fronted), **params).reshape(fronted[0].shape), 0
+
+
+kernel = Kernel("attention", xla=_xla, cpu=_native, row_axes=lambda q, k, v, lengths: (1, 1, 1, 1))
+kernel.differentiate_through_xla()
+batching.primitive_batchers[kernel.primitive] = _batch

@@ -1,0 +1,37 @@
+"""Checks on the arguments that the kernels' entry points share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+IMPLEMENTATIONS = (None, "cpu", "xla")
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def check_implementation(caller: str, implementation: str | None) -> None:
+    if implementation == "pallas":
+        raise NotImplementedError(f"{caller}: there is no Pallas kernel for it; on a GPU or TPU, None runs through XLA")
+    if implementation not in IMPLEMENTATIONS:
+        raise ValueError(f"{caller}: unknown implementation {implementation!r}; choose from {IMPLEMENTATIONS}")
+
+
+def as_floats(caller: str, name: str, value: ArrayLike) -> jax.Array:
+    array = jnp.asarray(value)
+    if array.dtype.name not in FLOAT_DTYPES:
+        raise TypeError(f"{caller}: {name} must be float32, bfloat16 or float16, not {array.dtype}")
+    return array
+
+
+def as_indices(caller: str, name: str, value: Any, low: int, high: int) -> jax.Array:
+    """`value` as int32. Where its values are known already, they must lie from `low` to `high`."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array = jnp.asarray(value) if traced else np.asarray(value)
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{caller}: {name} must hold integers, not {array.dtype}")
+    if not traced and array.size and not low <= array.min() <= array.max() <= high:
+        bad = array.min() if array.min() < low else array.max()
+        raise ValueError(f"{caller}: {name} must lie from {low} to {high}, and {bad} does not")
+    return jnp.asarray(array, jnp.int32)

@@ -1,0 +1,139 @@
+// The XLA entry points. They check every buffer, since a program can call them without our Python in front.
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <string>
+
+#include "isa.h"
+#include "ops.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxaccel {
+namespace {
+
+namespace ffi = xla::ffi;
+using Dims = ffi::Span<const int64_t>;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+
+ffi::Error Invalid(const std::string& message) { return ffi::Error::InvalidArgument("jaxaccel " + message); }
+
+ffi::Error Outcome(bool had_memory) {
+  return had_memory ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxaccel: out of memory");
+}
+
+Pool Borrow(ffi::ThreadPool& pool) {
+  return {pool.num_threads(), [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+}
+
+// Whether `dims` is `lead` followed by `tail`.
+bool HasShape(Dims dims, Dims lead, std::initializer_list<int64_t> tail = {}) {
+  return dims.size() == lead.size() + tail.size() && std::equal(lead.begin(), lead.end(), dims.begin()) &&
+         std::equal(tail.begin(), tail.end(), dims.begin() + lead.size());
+}
+
+Dims AllButLast(Dims dims) { return Dims(dims.begin(), dims.size() - 1); }
+
+// x is [*picks, *rows, features], and each entry of `picks` is the layer of the flattened stack that its rows use.
+ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ffi::U16> scales, Ints exponent,
+                      Ints picks, ffi::Result<Floats> out, std::string_view format, std::string_view mode_name) {
+  const auto known = std::find_if(std::begin(kFormats), std::end(kFormats), [&](auto& f) { return f.name == format; });
+  if (known == std::end(kFormats)) return Invalid("matmul: unknown format '" + std::string(format) + "'");
+  const bool transposed = mode_name == "transposed";
+  if (!transposed && mode_name != "int8" && mode_name != "float") {
+    return Invalid("matmul: unknown mode '" + std::string(mode_name) + "'");
+  }
+  const MatmulMode mode = transposed ? MatmulMode::kTransposed : mode_name == "int8" ? MatmulMode::kInt8 : MatmulMode::kFloat;
+
+  const Dims x_dims = x.dimensions(), out_dims = out->dimensions(), pick_dims = picks.dimensions();
+  if (x_dims.size() <= pick_dims.size() || !std::equal(pick_dims.begin(), pick_dims.end(), x_dims.begin())) {
+    return Invalid("matmul: the layer indices do not match the leading axes of x");
+  }
+  if (out_dims.size() == 0 || !HasShape(out_dims, AllButLast(x_dims), {out_dims.back()})) {
+    return Invalid("matmul: the result does not have the rows of x");
+  }
+  if (out->element_count() == 0) return ffi::Error::Success();
+  const int64_t x_width = x_dims.back(), out_width = out_dims.back();
+  const Geometry geometry = MakeGeometry(static_cast<int>(known - kFormats), transposed ? out_width : x_width,
+                                         transposed ? x_width : out_width);
+  if (!HasShape(codes.dimensions(), exponent.dimensions(), {geometry.panels, geometry.code_rows, kPanel}) ||
+      !HasShape(scales.dimensions(), exponent.dimensions(), {geometry.panels, geometry.scale_rows, kPanel})) {
+    return Invalid("matmul: the codes and scales are not those of " + std::string(format) + "[" +
+                   std::to_string(geometry.inputs) + ", " + std::to_string(geometry.outputs) + "]");
+  }
+
+  const int64_t layers = exponent.element_count(), calls = picks.element_count();
+  const int64_t rows = out->element_count() / out_width / calls;
+  for (int64_t call = 0; call < calls; ++call) {
+    const int64_t pick = picks.typed_data()[call];
+    if (pick < 0 || pick >= layers) return Invalid("matmul: the layer index is outside the stack");
+    const Layer layer{geometry,
+                      reinterpret_cast<uint32_t*>(codes.typed_data()) + pick * geometry.panels * geometry.code_rows * kPanel,
+                      scales.typed_data() + pick * geometry.panels * geometry.scale_rows * kPanel,
+                      std::ldexp(1.0f, exponent.typed_data()[pick])};
+    if (!RunMatmul(Borrow(pool), mode, layer, rows, x.typed_data() + call * rows * x_width,
+                   out->typed_data() + call * rows * out_width)) {
+      return Outcome(false);
+    }
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error AttentionCall(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::AnyBuffer k, ffi::AnyBuffer v,
+                         ffi::BufferR1<ffi::S32> lengths, ffi::ResultBufferR4<ffi::F32> out, bool causal, float scale) {
+  const Dims q_dims = q.dimensions(), k_dims = k.dimensions();
+  if (k_dims.size() != 4 || k_dims[0] != q_dims[0] || k_dims[3] != q_dims[3] || k_dims[2] < 1 ||
+      q_dims[2] % k_dims[2] != 0 || !HasShape(v.dimensions(), k_dims) || !HasShape(out->dimensions(), q_dims) ||
+      lengths.dimensions()[0] != q_dims[0]) {
+    return Invalid("attention: the shapes of q, k, v, lengths and the result do not agree");
+  }
+  const ffi::DataType type = k.element_type();
+  if (v.element_type() != type || (type != ffi::F32 && type != ffi::BF16 && type != ffi::F16)) {
+    return Invalid("attention: k and v must both be float32, bfloat16 or float16");
+  }
+  for (int64_t i = 0; i < q_dims[0]; ++i) {
+    const int32_t length = lengths.typed_data()[i];
+    if (length < 0 || length > k_dims[1]) {
+      return Invalid("attention: a length of " + std::to_string(length) + " does not fit a cache of " +
+                     std::to_string(k_dims[1]) + " positions");
+    }
+  }
+  if (q.element_count() == 0) return ffi::Error::Success();
+  const Element element = type == ffi::F32 ? Element::kFloat32 : type == ffi::F16 ? Element::kFloat16 : Element::kBfloat16;
+  return Outcome(RunAttention(
+      Borrow(pool), {q_dims[0], q_dims[1], q_dims[2], k_dims[1], k_dims[2], q_dims[3], causal, scale, element,
+                     q.typed_data(), k.untyped_data(), v.untyped_data(), lengths.typed_data(), out->typed_data()}));
+}
+
+ffi::Error RmsNormCall(ffi::ThreadPool pool, Floats x, ffi::BufferR1<ffi::F32> weight, ffi::Result<Floats> out,
+                       float epsilon) {
+  const int64_t size = weight.dimensions()[0];
+  if (x.dimensions().size() == 0 || x.dimensions().back() != size || !HasShape(out->dimensions(), x.dimensions())) {
+    return Invalid("rms_norm: the shapes of x, the weight and the result do not agree");
+  }
+  if (x.element_count() == 0) return ffi::Error::Success();
+  return Outcome(RunRmsNorm(Borrow(pool), x.element_count() / size, size, x.typed_data(), weight.typed_data(), epsilon,
+                            out->typed_data()));
+}
+
+auto Pooled() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_matmul, MatmulCall,
+                              Pooled().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U16>>().Arg<Ints>().Arg<Ints>()
+                                  .Ret<Floats>().Attr<std::string_view>("format").Attr<std::string_view>("mode"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_attention, AttentionCall,
+                              Pooled().Arg<ffi::BufferR4<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>().Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Attr<bool>("causal").Attr<float>("scale"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_rms_norm, RmsNormCall,
+                              Pooled().Arg<Floats>().Arg<ffi::BufferR1<ffi::F32>>().Ret<Floats>().Attr<float>("epsilon"));
+
+#pragma GCC visibility pop
+
+}  // namespace jaxaccel

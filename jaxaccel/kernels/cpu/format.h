@@ -1,0 +1,60 @@
+// The packed formats, as `formats/spec.py` describes them, and a view of one packed layer.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels read the bytes of a word in this order");
+
+namespace jaxaccel {
+
+constexpr int kPanel = 128;         // columns stored together
+constexpr int kGroup = 32;          // inputs that share a scale
+constexpr int kGroupsPerSuper = 8;  // groups that share the multipliers of a K type
+
+enum class Scales { kColumn, kGroup, kSuper };
+
+struct Format {
+  const char* name;
+  int bits;
+  int offset;
+  Scales scales;
+};
+
+constexpr Format kFormats[] = {
+    {"ternary", 2, 1, Scales::kColumn},
+    {"int4", 4, 8, Scales::kGroup},
+    {"q4_k", 4, 0, Scales::kSuper},
+    {"int8", 8, 128, Scales::kGroup},
+};
+constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
+
+// The sizes of one layer.
+struct Geometry {
+  int format;  // an index into kFormats
+  int64_t inputs, outputs;
+  int64_t groups;  // padding included
+  int64_t panels, code_rows, scale_rows;
+};
+
+struct Layer : Geometry {
+  const uint32_t* codes;   // [panels, code_rows, kPanel]
+  const uint16_t* scales;  // [panels, scale_rows, kPanel]
+  float gain;              // two to the layer's exponent
+};
+
+// Static, like every helper that the per-instruction-set files use: the linker must not share one file's copy,
+// which may hold instructions that this CPU lacks, with the others.
+static constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+static constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+static constexpr int64_t Max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+static constexpr Geometry MakeGeometry(int format, int64_t inputs, int64_t outputs) {
+  const Format& f = kFormats[format];
+  const int64_t groups = RoundUp(CeilDiv(inputs, kGroup), f.scales == Scales::kSuper ? kGroupsPerSuper : 1);
+  const int64_t scale_rows = f.scales == Scales::kColumn ? 2 : groups;
+  return {format, inputs, outputs, groups, CeilDiv(outputs, kPanel), groups * f.bits, scale_rows};
+}
+
+}  // namespace jaxaccel

@@ -1,0 +1,75 @@
+"""Loading the native library, and choosing its instruction set."""
+
+import ctypes
+import functools
+import importlib.util
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+ISA_VARIABLE = "JAXACCEL_CPU_ISA"
+_TARGETS = ("jaxaccel_matmul", "jaxaccel_attention", "jaxaccel_rms_norm")
+
+
+@functools.cache
+def _open() -> ctypes.CDLL | str:
+    """The library, or the reason that there is none."""
+    spec = importlib.util.find_spec("jaxaccel.kernels.cpu._native")
+    if spec is None or spec.origin is None:
+        return "jaxaccel was installed without its native kernels; reinstall it with GCC or Clang on the PATH"
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        return f"jaxaccel's native kernels do not load ({error}); reinstall it on this machine"
+    library.jaxaccel_supported_isa.restype = library.jaxaccel_active_isa.restype = ctypes.c_char_p
+    library.jaxaccel_select_isa.restype = ctypes.c_bool
+    if forced := os.environ.get(ISA_VARIABLE):
+        _select(library, forced)
+    for target in _TARGETS:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+    return library
+
+
+def why_unavailable() -> str | None:
+    library = _open()
+    return library if isinstance(library, str) else None
+
+
+def _library() -> ctypes.CDLL:
+    library = _open()
+    if isinstance(library, str):
+        raise RuntimeError(library)
+    return library
+
+
+def _supported(library: ctypes.CDLL) -> list[str]:
+    names = itertools.takewhile(bool, map(library.jaxaccel_supported_isa, itertools.count()))
+    return [name.decode() for name in names]
+
+
+def _select(library: ctypes.CDLL, name: str) -> None:
+    if not library.jaxaccel_select_isa(name.encode()):
+        raise ValueError(f"{ISA_VARIABLE}: this CPU cannot run {name!r}; it can run {', '.join(_supported(library))}")
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU can run, the fastest first."""
+    return _supported(_library())
+
+
+def active_isa() -> str:
+    return str(_library().jaxaccel_active_isa().decode())
+
+
+def select_isa(name: str) -> None:
+    """Takes effect at once, in programs that are compiled already too."""
+    _select(_library(), name)
+
+
+def call(target: str, shape: tuple[int, ...]) -> Callable[..., Any]:
+    """The native function `target`, which gives one float32 array of this shape."""
+    _library()
+    return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(shape, "float32"))

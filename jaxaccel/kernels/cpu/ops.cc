@@ -1,0 +1,65 @@
+#include "ops.h"
+
+#include "isa.h"
+
+namespace jaxaccel {
+namespace {
+
+// The rows of piece `index`, when `total` rows are cut into pieces of `size`.
+Range Piece(int64_t index, int64_t size, int64_t total) { return {index * size, Min((index + 1) * size, total)}; }
+
+}  // namespace
+
+bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t rows, const float* x, float* out) {
+  if (rows == 0) return true;
+  const Kernels& kernels = ActiveKernels();
+  const FormatKernels& format = kernels.formats[layer.format];
+  const bool int8 = mode == MatmulMode::kInt8, transposed = mode == MatmulMode::kTransposed;
+  const Memory blocks = Allocate(int8 ? rows * layer.groups * format.block_bytes : 0);
+  if (!blocks) return false;
+  const Matmul job{layer, rows, x, out, blocks.get()};
+
+  const FormatKernels::Part multiply = int8 ? format.int8_panel : transposed ? format.transposed_block : format.float_panel;
+  const int64_t parts = transposed ? CeilDiv(layer.inputs, kTransposedGroups * kGroup) : layer.panels;
+  // Rows are cut to fit the scratch, and further, down to 32, while that is needed to give each thread a few tasks.
+  const int64_t wanted = Min(CeilDiv(4 * pool.threads, Max(parts, 1)), rows / 32);
+  const int64_t task_rows = RoundUp(CeilDiv(rows, Max(CeilDiv(rows, kMaxTaskRows), wanted)), kernels.tile_rows);
+  const int64_t quantized_rows = 2 * kernels.tile_rows, quantizers = int8 ? CeilDiv(rows, quantized_rows) : 0;
+  const int64_t bytes = layer.code_rows * layer.outputs * 4;
+
+  return Run(pool, {quantizers + parts * CeilDiv(rows, task_rows), quantizers, bytes * (int8 ? rows : 2 * rows),
+                    kMatmulScratchBytes, [&](int64_t task, void* scratch) {
+                      if (task < quantizers) return format.quantize(job, Piece(task, quantized_rows, rows));
+                      task -= quantizers;
+                      multiply(job, task % parts, Piece(task / parts, task_rows, rows), scratch);
+                    }});
+}
+
+bool RunAttention(const Pool& pool, const Attention& job) {
+  const Kernels& kernels = ActiveKernels();
+  const int64_t rows = job.queries * (job.heads / job.kv_heads), pieces = CeilDiv(rows, kernels.attention_rows);
+  int64_t live = 0;
+  for (int64_t sequence = 0; sequence < job.batch; ++sequence) live += job.lengths[sequence];
+  const int64_t cost = live * job.kv_heads * job.head_size * (8 + rows);
+
+  return Run(pool, {job.batch * job.kv_heads * pieces, 0, cost, kernels.attention_scratch_bytes(job.head_size),
+                    [&](int64_t task, void* scratch) {
+                      // Late queries see the most keys, so they go first and the short tasks fill the gaps.
+                      const Range some = Piece(pieces - 1 - task % pieces, kernels.attention_rows, rows);
+                      kernels.attend(job, task / pieces / job.kv_heads, task / pieces % job.kv_heads, some, scratch);
+                    }});
+}
+
+bool RunRmsNorm(const Pool& pool, int64_t rows, int64_t size, const float* x, const float* weight, float epsilon,
+                float* out) {
+  const Kernels& kernels = ActiveKernels();
+  constexpr int64_t kRows = 16;
+  return Run(pool, {CeilDiv(rows, kRows), 0, rows * size * 4, 0, [&](int64_t task, void*) {
+                      const Range some = Piece(task, kRows, rows);
+                      for (int64_t row = some.begin; row < some.end; ++row) {
+                        kernels.rms_norm(x + row * size, weight, out + row * size, size, epsilon);
+                      }
+                    }});
+}
+
+}  // namespace jaxaccel

@@ -1,0 +1,31 @@
+// Compiles every kernel for one instruction set. Its file has defined:
+//
+//   kLanes, kTileRows, kTileVectors   the vector width, and the tile of sums that fits its registers
+//   LoadWidened, LoadHalves           uint16 and float16 in memory to 32-bit lanes
+//   Dot<bits>                         the sum of code * activation over a group, four inputs (a quad) at a time:
+//     Activation, StoreActivations      how a group's int8 activations are kept
+//     Start                             the value that sums begin at, which cancels the offset of the codes
+//     Weights, Prepare                  four one-byte codes per lane, in the form that Add takes
+//     Add, Finish                       one quad onto the sums; the sums as int32
+
+constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile
+
+#include "panel-inl.h"
+#include "gemm-inl.h"
+#include "matmul_int8-inl.h"
+#include "matmul_float-inl.h"
+#include "attention-inl.h"
+#include "norm-inl.h"
+
+template <int kFormat = 0>
+constexpr Kernels MakeKernels() {
+  if constexpr (kFormat == kFormatCount) {
+    return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, RmsNorm};
+  } else {
+    Kernels kernels = MakeKernels<kFormat + 1>();
+    using Int8 = Int8Matmul<kFormat>;
+    kernels.formats[kFormat] = {sizeof(typename Int8::Block), Int8::Quantize, Int8::MultiplyPanel,
+                                MultiplyFloatPanel<kFormat>, MultiplyTransposed<kFormat>};
+    return kernels;
+  }
+}

@@ -1,0 +1,55 @@
+"""`KVCache`: one layer's keys and values, for `attention`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxaccel.kernels import checks
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """`keys` and `values`, each `[batch, slots, kv_heads, head_size]`.
+
+    `write` works in place in a jitted function that is given the cache as a donated argument.
+
+    >>> new = jnp.ones((1, 2, 1, 1))
+    >>> KVCache.empty(1, 4, 1, 1).write(new, new, start=1).keys.ravel()
+    Array([0., 1., 1., 0.], dtype=float32)
+    """
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def empty(cls, batch: int, slots: int, kv_heads: int, head_size: int, dtype: DTypeLike = "float32") -> "KVCache":
+        shape = (batch, slots, kv_heads, head_size)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def write(self, k: ArrayLike, v: ArrayLike, start: ArrayLike) -> "KVCache":
+        """The cache with `[batch, positions, kv_heads, head_size]` arrays put at `start`, one number or `[batch]`.
+
+        Positions that do not fit are an error. Under `jit` they overwrite nothing, and `attention` refuses the
+        length that would include them.
+        """
+        k, v = checks.as_floats("KVCache.write", "k", k), checks.as_floats("KVCache.write", "v", v)
+        batch, slots, *head = self.keys.shape
+        if k.ndim != 4 or k.shape != v.shape or k.shape != (batch, k.shape[1], *head) or k.shape[1] > slots:
+            raise ValueError(
+                f"KVCache.write: k {list(k.shape)} and v {list(v.shape)} do not fit a cache of {list(self.keys.shape)}"
+            )
+        name = f"the start of {k.shape[1]} positions in a cache of {slots}"
+        start = checks.as_indices("KVCache.write", name, start, 0, slots - k.shape[1])
+        if start.shape not in ((), (batch,)):
+            raise ValueError(f"KVCache.write: start must be one number or [{batch}], not {list(start.shape)}")
+        positions = jnp.broadcast_to(start, (batch,))[:, None, None] + jnp.arange(k.shape[1])[None, :, None]
+        numbers = lax.ScatterDimensionNumbers((2, 3), (1,), (1,), (0,), (0,))
+
+        def put(old: jax.Array, new: jax.Array) -> jax.Array:
+            return lax.scatter(old, positions, new.astype(old.dtype), numbers, unique_indices=True, mode="drop")
+
+        return KVCache(put(self.keys, k), put(self.values, v))

@@ -1,0 +1,70 @@
+"""The packed matmul in plain JAX: the reference, and the path where there is no native code."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxaccel.formats import layout
+from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format
+
+
+def round_activations(x: jax.Array) -> jax.Array:
+    """What is left of `float32[rows, groups * 32]` in int8 with a scale per group."""
+    groups = x.reshape(x.shape[0], -1, GROUP)
+    peak = jnp.abs(groups).max(axis=-1, keepdims=True)
+    inverse = jnp.where(peak > 2.0**-119, 127 / peak, 0.0)
+    return (jnp.round(groups * inverse) * (peak / 127)).reshape(x.shape)
+
+
+def matmul(
+    x: jax.Array,
+    codes: jax.Array,
+    scales: jax.Array,
+    exponent: jax.Array,
+    layer: jax.Array,
+    *,
+    format: str,
+    mode: str,
+    width: int,
+) -> jax.Array:
+    shape = (*x.shape[:-1], width)
+    if x.size == 0 or codes.size == 0:
+        return jnp.zeros_like(x, shape=shape)
+    layers = exponent.size
+    codes, scales = (leaf.reshape(layers, *leaf.shape[-3:]) for leaf in (codes, scales))
+
+    def one_layer(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
+        rows, index = operands
+        product = _panel_by_panel(FORMATS[format], rows.astype(jnp.float32), codes, scales, index, mode)
+        gain = layout.power_of_two(exponent.reshape(layers)[index])
+        return product[:, :width] * jnp.where((index >= 0) & (index < layers), gain, jnp.nan)
+
+    rows = x.reshape(layer.size, math.prod(x.shape[layer.ndim : -1]), x.shape[-1])
+    out = one_layer((rows[0], layer)) if layer.ndim == 0 else lax.map(one_layer, (rows, layer.reshape(-1)))
+    return out.reshape(shape).astype(x.dtype)
+
+
+def _panel_by_panel(
+    spec: Format, x: jax.Array, codes: jax.Array, scales: jax.Array, layer: jax.Array, mode: str
+) -> jax.Array:
+    """The padded product with one layer of a stack. One panel at a time is expanded to floats."""
+    panels = jnp.arange(codes.shape[1])
+    inputs = codes.shape[2] * 32 // spec.bits
+
+    def expand(panel: jax.Array) -> jax.Array:
+        return layout.unpack(spec, codes[layer, panel], scales[layer, panel])
+
+    if mode == "transposed":
+        parts = jnp.pad(x, ((0, 0), (0, panels.size * PANEL - x.shape[1]))).reshape(x.shape[0], -1, PANEL)
+
+        def add(total: jax.Array, panel: jax.Array) -> tuple[jax.Array, None]:
+            return total + jnp.dot(parts[:, panel], expand(panel).T, precision="highest"), None
+
+        return lax.scan(add, jnp.zeros_like(x, shape=(x.shape[0], inputs)), panels)[0]
+
+    x = jnp.pad(x, ((0, 0), (0, inputs - x.shape[1])))
+    x = round_activations(x) if mode == "int8" else x
+    out = lax.map(lambda panel: jnp.dot(x, expand(panel), precision="highest"), panels)
+    return out.transpose(1, 0, 2).reshape(x.shape[0], -1)

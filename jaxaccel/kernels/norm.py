@@ -1,0 +1,66 @@
+"""`rms_norm`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import batching
+from jax.typing import ArrayLike
+
+from jaxaccel.kernels import checks
+from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.primitive import Kernel
+
+
+def rms_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, *, epsilon: float = 1e-6, implementation: str | None = None
+) -> jax.Array:
+    """`x / sqrt(mean(x ** 2) + epsilon) * weight` along the last axis (Zhang and Sennrich, 2019).
+
+    It is computed in float32 and returned in the dtype of `x`.
+
+    >>> rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0)
+    Array([ 1., -1.], dtype=float32)
+    """
+    checks.check_implementation("rms_norm", implementation)
+    x = checks.as_floats("rms_norm", "x", x)
+    weight = jnp.ones(x.shape[-1:]) if weight is None else checks.as_floats("rms_norm", "the weight", weight)
+    if x.ndim == 0 or weight.shape != x.shape[-1:]:
+        raise ValueError(
+            f"rms_norm: the weight must have one value per feature (x: {list(x.shape)}, weight: {list(weight.shape)})"
+        )
+    if not epsilon >= 0:
+        raise ValueError(f"rms_norm: epsilon must be 0 or more, not {epsilon}")
+    return kernel(x, weight.astype(jnp.float32), epsilon=float(epsilon), implementation=implementation)
+
+
+def _xla(x: jax.Array, weight: jax.Array, *, epsilon: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    inverse = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
+    return (wide * inverse * lax.broadcast_to_rank(weight, x.ndim)).astype(x.dtype)
+
+
+def _native(x: jax.Array, weight: jax.Array, *, epsilon: float) -> jax.Array:
+    call = library.call("jaxaccel_rms_norm", x.shape)
+    return call(x.astype(jnp.float32), weight, epsilon=np.float32(epsilon)).astype(x.dtype)
+
+
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> tuple[jax.Array, int]:
+    (x, weight), (x_axis, weight_axis) = operands, axes
+    if weight_axis is None:
+        assert x_axis is not None
+        return kernel(jnp.moveaxis(x, x_axis, 0), weight, **params), 0
+
+    def weigh_after(x: jax.Array, weight: jax.Array) -> jax.Array:
+        unit = kernel(x.astype(jnp.float32), jnp.ones(weight.shape, jnp.float32), **params)
+        return (unit * lax.broadcast_to_rank(weight, x.ndim)).astype(x.dtype)
+
+    return jax.vmap(weigh_after, in_axes=tuple(axes))(x, weight), 0
+
+
+kernel = Kernel("rms_norm", xla=_xla, cpu=_native, row_axes=lambda x, weight: (x - 1, 0))
+kernel.differentiate_through_xla()
+batching.primitive_batchers[kernel.primitive] = _batch

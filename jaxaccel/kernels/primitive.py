@@ -1,0 +1,147 @@
+"""What every kernel shares: one primitive that picks its code by platform, and keeps the sharding of its rows."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxaccel.kernels.cpu import library
+
+
+class Kernel:
+    """An operation whose result has the dtype and leading axes of its first operand.
+
+    Args:
+      name: of the primitive.
+      xla: the reference, which runs on any platform.
+      cpu: the same through native code.
+      row_axes: from the operands' ranks, how many leading axes each shares with the result. Work on different
+        rows is independent, so these axes may be sharded.
+
+    A `width` parameter, where there is one, is the size of the result's last axis.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        xla: Callable[..., jax.Array],
+        cpu: Callable[..., jax.Array],
+        row_axes: Callable[..., tuple[int, ...]],
+    ) -> None:
+        self.primitive = Primitive(name)
+        self._xla, self._cpu, self._row_axes = xla, cpu, row_axes
+        self.primitive.def_abstract_eval(self._abstract_eval)
+        self.primitive.def_impl(lambda *operands, **params: self._jitted(tuple(params.items()))(*operands))
+        self._jitted = functools.lru_cache(1024)(lambda items: jax.jit(functools.partial(self, **dict(items))))
+        self._partitioned = functools.lru_cache(1024)(self._trace_partitioned)
+        mlir.register_lowering(self.primitive, functools.partial(self._lower, False))
+        mlir.register_lowering(self.primitive, functools.partial(self._lower, True), platform="cpu")
+
+    def __call__(self, *operands: jax.Array, implementation: str | None, partitioned: Any = None, **params: Any) -> Any:
+        """Binds the primitive. Rules may pass on all their parameters: `partitioned` is made anew for the operands."""
+        operands = _vary_alike(operands)
+        avals = tuple(jax.typeof(operand) for operand in operands)
+        partitioned = None
+        if implementation != "xla" and _may_be_split(avals[0]) and library.why_unavailable() is None:
+            shapes = tuple((aval.shape, aval.dtype) for aval in avals)
+            partitioned = self._partitioned(shapes, tuple(params.items()))
+        return self.primitive.bind(*operands, implementation=implementation, partitioned=partitioned, **params)
+
+    def differentiate_through_xla(self) -> None:
+        """Gives the primitive the derivative of its reference."""
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
+            own = {key: value for key, value in params.items() if key not in ("implementation", "partitioned")}
+            moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+            def reference(*values: jax.Array) -> jax.Array:
+                given = dict(zip(moving, values, strict=True))
+                return self._xla(*(given.get(i, primal) for i, primal in enumerate(primals)), **own)
+
+            _, tangent = jax.jvp(reference, [primals[i] for i in moving], [tangents[i] for i in moving])
+            return self(*primals, **params), tangent
+
+        ad.primitive_jvps[self.primitive] = jvp
+
+    def _abstract_eval(self, *avals: Any, **params: Any) -> Any:
+        first = avals[0]
+        rows = self._row_axes(*(aval.ndim for aval in avals))[0]
+        spec = PartitionSpec(*tuple(first.sharding.spec)[:rows], *[None] * (first.ndim - rows))
+        shape = (*first.shape[:-1], params.get("width", first.shape[-1]))
+        return first.update(shape=shape, weak_type=False, sharding=first.sharding.update(spec=spec))
+
+    def _lower(
+        self, on_cpu: bool, ctx: Any, *operands: Any, implementation: str | None, partitioned: Any, **params: Any
+    ) -> Any:
+        if implementation == "cpu" and not on_cpu:
+            raise ValueError(f"{self.primitive.name}: implementation='cpu' cannot run on {ctx.module_context.platforms}")
+        native = on_cpu and implementation != "xla"
+        if native and implementation is None and (reason := library.why_unavailable()):
+            _warn_slow(reason)
+            native = False
+        code = functools.partial(self._cpu if native else self._xla, **params)
+        if native and partitioned is not None and not ctx.module_context.lowering_parameters.for_export:
+            code = self._with_partitioning(code, [aval.ndim for aval in ctx.avals_in])
+        return mlir.lower_fun(_without_explicit_axes(code, ctx.avals_out[0]), multiple_results=False)(ctx, *operands)
+
+    def _trace_partitioned(self, shapes: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> Any:
+        # JAX hands the devices to a lowering only if it finds `custom_partitioning` among the program's jaxprs.
+        code = self._with_partitioning(functools.partial(self._cpu, **dict(params)), [len(s) for s, _ in shapes])
+        return jax.make_jaxpr(code)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+
+    def _with_partitioning(self, code: Callable[..., jax.Array], ranks: list[int]) -> Callable[..., jax.Array]:
+        """Tells XLA that `code` can run on each shard of the rows. It gathers all operands of an unknown call."""
+        row_axes = self._row_axes(*ranks)
+
+        def partition(mesh: Any, operands: Any, result: Any) -> Any:
+            rows = [*getattr(result.sharding, "spec", ()), *[None] * ranks[0]]
+            shardings = tuple(NamedSharding(mesh, PartitionSpec(*rows[:count])) for count in row_axes)
+            return mesh, code, shardings[0], shardings
+
+        factors = [
+            [f"row{axis}" if axis < count else f"whole{index}_{axis}" for axis in range(rank)]
+            for index, (rank, count) in enumerate(zip([*ranks, ranks[0]], [*row_axes, row_axes[0]], strict=True))
+        ]
+        terms = [" ".join(names) for names in factors]
+        wrapped = custom_partitioning(lambda *operands: code(*operands))
+        wrapped.def_partition(
+            partition,
+            sharding_rule=f"{', '.join(terms[:-1])} -> {terms[-1]}",
+            need_replication_factors=tuple(name for names in factors for name in names if name.startswith("whole")),
+        )
+        return wrapped
+
+
+def _vary_alike(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    """Inside `shard_map`, makes each operand vary over the axes that any of them does."""
+    varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    union = frozenset().union(*varying)
+    return tuple(
+        lax.pcast(operand, tuple(sorted(union - own, key=str)), to="varying") if union - own else operand
+        for operand, own in zip(operands, varying, strict=True)
+    )
+
+
+def _may_be_split(aval: Any) -> bool:
+    # `jit(in_shardings=...)` leaves no mesh on the value, so several CPU devices are reason enough.
+    return not aval.sharding.mesh.manual_axes and jax.default_backend() == "cpu" and jax.device_count() > 1
+
+
+def _without_explicit_axes(code: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
+    """Leaves the sharding of `code`'s own steps to XLA. Only its result has a sharding to keep."""
+    if not result.sharding.mesh.explicit_axes:
+        return code
+    return jax.sharding.auto_axes(code, axes=result.sharding.mesh.explicit_axes, out_sharding=result.sharding)
+
+
+@functools.cache
+def _warn_slow(reason: str) -> None:
+    warnings.warn(f"{reason}. Until then packed weights run through XLA, which is slower than float32.", stacklevel=2)
