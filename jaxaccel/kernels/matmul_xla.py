@@ -7,15 +7,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxaccel.formats import layout
-from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format
+from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format, Scales
 
 
-def round_activations(x: jax.Array) -> jax.Array:
-    """What is left of `float32[rows, groups * 32]` in int8 with a scale per group."""
-    groups = x.reshape(x.shape[0], -1, GROUP)
-    peak = jnp.abs(groups).max(axis=-1, keepdims=True)
+def round_activations(spec: Format, x: jax.Array) -> jax.Array:
+    """What is left of `float32[rows, inputs]` in int8, with a scale per 32 values, or per 64 for ternary weights."""
+    span = 2 * GROUP if spec.scales is Scales.COLUMN else GROUP
+    rows, inputs = x.shape
+    spans = jnp.pad(x, ((0, 0), (0, -inputs % span))).reshape(rows, -1, span)
+    peak = jnp.abs(spans).max(axis=-1, keepdims=True)
     inverse = jnp.where(peak > 2.0**-119, 127 / peak, 0.0)
-    return (jnp.round(groups * inverse) * (peak / 127)).reshape(x.shape)
+    return (jnp.round(spans * inverse) * (peak / 127)).reshape(rows, -1)[:, :inputs]
 
 
 def matmul(
@@ -65,6 +67,6 @@ def _panel_by_panel(
         return lax.scan(add, jnp.zeros_like(x, shape=(x.shape[0], inputs)), panels)[0]
 
     x = jnp.pad(x, ((0, 0), (0, inputs - x.shape[1])))
-    x = round_activations(x) if mode == "int8" else x
+    x = round_activations(spec, x) if mode == "int8" else x
     out = lax.map(lambda panel: jnp.dot(x, expand(panel), precision="highest"), panels)
     return out.transpose(1, 0, 2).reshape(x.shape[0], -1)

@@ -6,10 +6,13 @@ struct Int8Matmul {
   using D = Dot<Reader::kBits>;
   using Weights = typename D::Weights;
 
+  // Where weights have no scale per group, two groups of activations share one, which halves the float work.
+  static constexpr int kSpan = Reader::kHasScale ? 1 : 2, kSpanInputs = kSpan * kGroup;
+
   // One group of one row. A tile's rows are interleaved group by group, so that it reads one stream.
   struct Block {
     typename D::Activation q[kGroup];
-    int32_t start;
+    int32_t start;  // the first group of a span holds these three for all of it
     float scale;
     float total;  // of the rounded activations, for formats with minima
   };
@@ -18,8 +21,17 @@ struct Int8Matmul {
     return static_cast<Block*>(job.blocks) + first_row * job.layer.groups;
   }
 
-  static JA_INLINE void QuantizeGroup(const float* x, Block& block) {
-    constexpr int kVectors = kGroup / kLanes;
+  // Calls `f(group, count)` for each span. Only the last may be short.
+  template <class F>
+  static JA_INLINE void ForSpans(int64_t groups, F&& f) {
+    for (int64_t group = 0; group < groups; group += kSpan) {
+      WithCount<kSpan>(groups - group, [&](auto span) JA_INLINE_LAMBDA { f(group, span); });
+    }
+  }
+
+  template <int kGroups>
+  static JA_INLINE void QuantizeSpan(const float* x, Block* blocks, int64_t block_step) {
+    constexpr int kVectors = kGroups * kGroup / kLanes;
     // As integers, magnitudes keep their order and NaN is the largest.
     Ints peaks{};
     JA_UNROLL for (int i = 0; i < kVectors; ++i) peaks = Larger(peaks, Load<Ints>(x + i * kLanes) & 0x7FFFFFFF);
@@ -32,43 +44,43 @@ struct Int8Matmul {
       JA_UNROLL for (int i = 0; i < kVectors; ++i) sums += q[i] = RoundToInts(Load<Floats>(x + i * kLanes) * inverse);
     }
     const int32_t sum = SumLanes<int32_t>(sums);
-    D::StoreActivations(q, block.q);
-    block.start = D::Start(sum, Reader::kOffset);
-    block.scale = finite ? peak / 127.0f : __builtin_nanf("");
-    block.total = block.scale * static_cast<float>(sum);
+    JA_UNROLL for (int i = 0; i < kGroups; ++i) D::StoreActivations(q + i * kGroup / kLanes, blocks[i * block_step].q);
+    blocks->start = D::Start(sum, Reader::kOffset);
+    blocks->scale = finite ? peak * (1.0f / 127) : __builtin_nanf("");
+    blocks->total = blocks->scale * static_cast<float>(sum);
   }
 
   static void Quantize(const Matmul& job, Range rows) {
     const int64_t inputs = job.layer.inputs;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t first = row - row % kTileRows, height = Min(kTileRows, job.rows - first);
-      Block* block = TileBlocks(job, first) + (row - first);
-      const float* x = job.x + row * inputs;
-      for (int64_t group = 0; group < job.layer.groups; ++group) {
+      Block* blocks = TileBlocks(job, first) + (row - first);
+      ForSpans(job.layer.groups, [&](int64_t group, auto span) JA_INLINE_LAMBDA {
         const int64_t at = group * kGroup;
-        if (at + kGroup <= inputs) {
-          QuantizeGroup(x + at, block[group * height]);
-        } else {
-          float padded[kGroup] = {};
-          for (int64_t i = at; i < inputs; ++i) padded[i - at] = x[i];
-          QuantizeGroup(padded, block[group * height]);
+        const float* x = job.x + row * inputs + Min(at, inputs);
+        float padded[kSpanInputs];
+        if (at + kSpanInputs > inputs) {
+          for (int i = 0; i < kSpanInputs; ++i) padded[i] = at + i < inputs ? x[i] : 0.0f;
+          x = padded;
         }
-      }
+        QuantizeSpan<span.value>(x, blocks + group * height, height);
+      });
     }
   }
 
-  // The micro-kernel: adds one group's product onto a tile of float sums. `Source` gives the group's weights.
-  template <int kRows, int kVectors, int kSumStep, class Source>
-  static JA_INLINE void AddGroup(const Source& source, const Block* x, float* sums) {
+  // The micro-kernel: adds one span's product onto a tile of float sums. `Source` gives the span's weights.
+  template <int kRows, int kVectors, int kGroups, int kSumStep, class Source>
+  static JA_INLINE void AddSpan(const Source& source, const Block* x, float* sums) {
     Ints dots[kRows][kVectors];
     JA_UNROLL for (int m = 0; m < kRows; ++m) {
       JA_UNROLL for (int n = 0; n < kVectors; ++n) dots[m][n] = Reader::kOffset ? Splat(x[m].start) : Ints{};
     }
-    JA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+    JA_UNROLL for (int quad = 0; quad < kGroups * kQuads; ++quad) {
       Weights w[kVectors];
       JA_UNROLL for (int n = 0; n < kVectors; ++n) w[n] = source.Quad(quad, n);
       JA_UNROLL for (int m = 0; m < kRows; ++m) {
-        JA_UNROLL for (int n = 0; n < kVectors; ++n) dots[m][n] = D::Add(dots[m][n], w[n], x[m].q, quad);
+        const Block& block = x[quad / kQuads * kRows + m];
+        JA_UNROLL for (int n = 0; n < kVectors; ++n) dots[m][n] = D::Add(dots[m][n], w[n], block.q, quad % kQuads);
       }
     }
     Floats scale[kVectors], minimum[kVectors];
@@ -84,7 +96,7 @@ struct Int8Matmul {
     }
   }
 
-  struct PackedGroup {
+  struct PackedSpan {
     const Reader& reader;
     int64_t group;
     int column;
@@ -93,8 +105,8 @@ struct Int8Matmul {
     JA_INLINE Floats Minimum(int n) const { return reader.Minimum(group, column + n * kLanes); }
   };
 
-  struct UnpackedGroup {
-    Weights quads[kQuads][kTileVectors];
+  struct UnpackedSpan {
+    Weights quads[kSpan * kQuads][kTileVectors];
     Floats scale[kTileVectors], minimum[kTileVectors];
     JA_INLINE Weights Quad(int quad, int n) const { return quads[quad][n]; }
     JA_INLINE Floats Scale(int n) const { return Reader::kHasScale ? scale[n] : Splat(1.0f); }
@@ -105,12 +117,12 @@ struct Int8Matmul {
   static constexpr int kStreamedRows = 2 * kTileRows;
   static constexpr int kGroupsAhead = 4096 / (Reader::kBits * kPanel * 4);
 
-  template <int kRows>
-  static JA_INLINE void StreamGroup(const Reader& reader, int64_t group, const Block* x, float* sums, bool prefetch) {
+  template <int kRows, int kGroups>
+  static JA_INLINE void StreamSpan(const Reader& reader, int64_t group, const Block* x, float* sums, bool prefetch) {
     constexpr int kVectors = kRows == 1 ? 4 : kTileVectors;
     for (int column = 0; column < reader.columns; column += kVectors * kLanes) {
-      if (prefetch) reader.template Prefetch<kVectors * kLanes>(group + kGroupsAhead, column);
-      AddGroup<kRows, kVectors, kPanel>(PackedGroup{reader, group, column}, x + group * kRows, sums + column);
+      if (prefetch) reader.template Prefetch<kGroups * kVectors * kLanes>(group + kGroupsAhead, kGroups * column);
+      AddSpan<kRows, kVectors, kGroups, kPanel>(PackedSpan{reader, group, column}, x + group * kRows, sums + column);
     }
   }
 
@@ -118,14 +130,15 @@ struct Int8Matmul {
     Reader reader(job.layer, panel);
     const int64_t count = rows.end - rows.begin;
     Zero(sums, count * kPanel);
-    for (int64_t group = 0; group < job.layer.groups; ++group) {
+    ForSpans(job.layer.groups, [&](int64_t group, auto span) JA_INLINE_LAMBDA {
       reader.Enter(group);
       for (int64_t row = 0; row < count; row += kTileRows) {
-        WithCount<kTileRows>(count - row, [&](auto height) {
-          StreamGroup<height.value>(reader, group, TileBlocks(job, rows.begin + row), sums + row * kPanel, row == 0);
+        WithCount<kTileRows>(count - row, [&](auto height) JA_INLINE_LAMBDA {
+          const Block* x = TileBlocks(job, rows.begin + row);
+          StreamSpan<height.value, decltype(span)::value>(reader, group, x, sums + row * kPanel, row == 0);
         });
       }
-    }
+    });
     WriteOut(job, reader, panel, rows, sums, kPanel, kStrip);
   }
 
@@ -133,30 +146,33 @@ struct Int8Matmul {
   // all the rows pass.
   static constexpr int kChunkGroups = 16, kStrips = kPanel / kStrip;
   struct Scratch {
-    UnpackedGroup chunk[kStrips][kChunkGroups];
+    UnpackedSpan chunk[kStrips][kChunkGroups / kSpan];
     float sums[kMaxTaskRows * kPanel];  // [strip, row, kStrip]
   };
   static_assert(sizeof(Scratch) <= kMatmulScratchBytes && kMaxTaskRows % kTileRows == 0);
 
-  static void Unpack(Reader& reader, Range groups, Scratch& scratch) {
-    for (int64_t group = groups.begin; group < groups.end; ++group) {
-      reader.Enter(group);
+  static void Unpack(Reader& reader, int64_t first, int64_t groups, Scratch& scratch) {
+    ForSpans(groups, [&](int64_t group, auto span) JA_INLINE_LAMBDA {
+      reader.Enter(first + group);
       for (int column = 0; column < reader.columns; column += kStrip) {
-        reader.template Prefetch<kStrip>(group + kGroupsAhead, column);
-        const PackedGroup from{reader, group, column};
-        UnpackedGroup& to = scratch.chunk[column / kStrip][group - groups.begin];
+        reader.template Prefetch<span.value * kStrip>(first + group + kGroupsAhead, span.value * column);
+        const PackedSpan from{reader, first + group, column};
+        UnpackedSpan& to = scratch.chunk[column / kStrip][group / kSpan];
         JA_UNROLL for (int n = 0; n < kTileVectors; ++n) {
-          JA_UNROLL for (int quad = 0; quad < kQuads; ++quad) to.quads[quad][n] = from.Quad(quad, n);
+          JA_UNROLL for (int quad = 0; quad < span.value * kQuads; ++quad) to.quads[quad][n] = from.Quad(quad, n);
           if constexpr (Reader::kHasScale) to.scale[n] = from.Scale(n);
           if constexpr (Reader::kHasMinimum) to.minimum[n] = from.Minimum(n);
         }
       }
-    }
+    });
   }
 
   template <int kRows>
-  static __attribute__((noinline)) void AddChunk(const UnpackedGroup* w, const Block* x, int64_t groups, float* sums) {
-    for (int64_t i = 0; i < groups; ++i) AddGroup<kRows, kTileVectors, kStrip>(w[i], x + i * kRows, sums);
+  static __attribute__((noinline)) void AddChunk(const UnpackedSpan* w, const Block* x, int64_t groups, float* sums) {
+    ForSpans(groups, [&](int64_t group, auto span) JA_INLINE_LAMBDA {
+      asm("" : "+r"(sums));  // or GCC keeps a second copy of the sums on the stack
+      AddSpan<kRows, kTileVectors, span.value, kStrip>(*w++, x + group * kRows, sums);
+    });
   }
 
   static void Blocked(const Matmul& job, int64_t panel, Range rows, Scratch& scratch) {
@@ -165,7 +181,7 @@ struct Int8Matmul {
     Zero(scratch.sums, count * kPanel);
     for (int64_t first = 0; first < job.layer.groups; first += kChunkGroups) {
       const int64_t groups = Min(kChunkGroups, job.layer.groups - first);
-      Unpack(reader, {first, first + groups}, scratch);
+      Unpack(reader, first, groups, scratch);
       for (int strip = 0; strip * kStrip < reader.columns; ++strip) {
         for (int64_t row = 0; row < count; row += kTileRows) {
           WithCount<kTileRows>(count - row, [&](auto height) {

@@ -58,18 +58,18 @@ class PanelReader {
 
   // Asks for the share of a later group's bytes that `kColumns` columns make, in the order of memory. The address
   // is an integer because it may lie past the array, which a prefetch ignores.
-  template <int kColumns, int kLocality = 3>
+  template <int kColumns>
   JA_INLINE void Prefetch(int64_t group, int column) const {
     const uintptr_t codes = reinterpret_cast<uintptr_t>(codes_) + (group * kPanel + column) * kBits * 4;
     JA_UNROLL for (int byte = 0; byte < kColumns * kBits * 4; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(codes + byte), 0, kLocality);
+      __builtin_prefetch(reinterpret_cast<const void*>(codes + byte));
     }
     if constexpr (kHasScale) {
       // A K type reads a whole super-block of scales at its first group.
       const int64_t row = group + (kScales == Scales::kSuper ? kGroupsPerSuper : 0);
       const uintptr_t scales = reinterpret_cast<uintptr_t>(scales_) + (row * kPanel + column) * 2;
       JA_UNROLL for (int byte = 0; byte < kColumns * 2; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(scales + byte), 0, kLocality);
+        __builtin_prefetch(reinterpret_cast<const void*>(scales + byte));
       }
     }
   }

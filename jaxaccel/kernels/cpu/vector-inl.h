@@ -2,6 +2,7 @@
 // Like every *-inl.h file, this one is compiled once per instruction set, inside an unnamed namespace.
 
 #define JA_INLINE inline __attribute__((always_inline))
+#define JA_INLINE_LAMBDA __attribute__((always_inline))
 #define JA_UNROLL _Pragma("GCC unroll 16")
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
