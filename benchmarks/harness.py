@@ -22,10 +22,11 @@ from jaxaccel.kernels.cpu import library
 Key = TypeVar("Key")
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, timed: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--json", type=Path, help="write the JSON here instead of after the table")
-    result.add_argument("--rounds", type=int, default=15, help="timed rounds for each candidate")
+    if timed:
+        result.add_argument("--rounds", type=int, default=15, help="timed rounds for each candidate")
     return result
 
 

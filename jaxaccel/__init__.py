@@ -7,6 +7,7 @@ from jaxaccel.kernels.kv_cache import KVCache
 from jaxaccel.kernels.lookup import lookup
 from jaxaccel.kernels.matmul import matmul
 from jaxaccel.kernels.norm import rms_norm
+from jaxaccel.text.generation import text_generation
 
 __all__ = [
     "KVCache",
@@ -17,4 +18,5 @@ __all__ = [
     "matmul",
     "quantize",
     "rms_norm",
+    "text_generation",
 ]

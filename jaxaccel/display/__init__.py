@@ -1,0 +1,1 @@
+"""Showing plain data to people."""

@@ -1,0 +1,16 @@
+"""A progress bar on standard error."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int, *, show: bool) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances the bar. Outside a terminal only the finished bar is written."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
+        task = progress.add_task(label, total=total)
+        yield lambda amount: progress.advance(task, amount)

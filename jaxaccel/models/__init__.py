@@ -1,0 +1,1 @@
+"""Models in Flax NNX that call the kernels directly."""

@@ -1,0 +1,1 @@
+"""Deciding how a program is accelerated, and building the result."""

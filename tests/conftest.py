@@ -1,0 +1,44 @@
+import os
+
+import jax
+import pytest
+from hypothesis import settings
+
+from jaxaccel.checkpoints.folder import locate
+from jaxaccel.cli import DEFAULT_MODEL
+from jaxaccel.kernels.cpu import library
+from tests.tiny_llama import write_checkpoint
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=[*library.supported_isas(), "xla"])
+def implementation(request):
+    """Each native path that this CPU can run, and the reference."""
+    if request.param == "xla":
+        yield "xla"
+        return
+    before = library.active_isa()
+    library.select_isa(request.param)
+    yield "cpu"
+    library.select_isa(before)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    try:
+        locate(DEFAULT_MODEL)
+    except ValueError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{DEFAULT_MODEL} is neither cached nor in reach: {error}")
+    return DEFAULT_MODEL
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), "tied")

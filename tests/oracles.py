@@ -1,0 +1,50 @@
+"""Inputs, and answers computed in float64 NumPy."""
+
+import functools
+
+import jax
+import numpy as np
+
+import jaxaccel as ja
+
+FORMATS = ["ternary", "int4", "q4_k", "int8"]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@functools.cache
+def weight(format, *shape):
+    """A packed random weight, and its values."""
+    qw = ja.quantize(normal(*shape, seed=1), format)
+    return qw, np.asarray(ja.dequantize(qw), np.float64)
+
+
+def error(actual, expected):
+    """The norm of the difference, relative to the norm of what was expected."""
+    assert actual.shape == expected.shape
+    actual, expected = (np.asarray(array).astype(np.float64) for array in (actual, expected))
+    return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0)
+
+
+def attention(q, k, v, lengths, causal, scale=None):
+    q, k, v = (np.asarray(array).astype(np.float64) for array in (q, k, v))
+    out = np.zeros_like(q)
+    for row, query, head in np.ndindex(q.shape[:3]):
+        seen = lengths[row] - (q.shape[1] - 1 - query if causal else 0)
+        if seen > 0:
+            kv_head = head // (q.shape[2] // k.shape[2])
+            scores = k[row, :seen, kv_head] @ q[row, query, head] * (scale or q.shape[3] ** -0.5)
+            weights = np.exp(scores - scores.max())
+            out[row, query, head] = weights @ v[row, :seen, kv_head] / weights.sum()
+    return out
+
+
+def rms_norm(x, w, epsilon):
+    x = np.asarray(x).astype(np.float64)
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon) * np.asarray(w, np.float64)
+
+
+def temporary_bytes(fn, *args, **jit_options):
+    return jax.jit(fn, **jit_options).lower(*args).compile().memory_analysis().temp_size_in_bytes
