@@ -26,7 +26,12 @@ LLAMA3_ROPE = {
 }
 VARIANTS = {
     "tied": {"tie_word_embeddings": True},
-    "biased": {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    "biased": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "head_dim": 20,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+    },
     "llama3": {"rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE, "num_key_value_heads": 1},
 }
 # Longer than one chunk of a prompt.

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -62,9 +63,19 @@ class Tensors:
             with self._open(folder / name) as file:
                 self._files |= dict.fromkeys(file.keys(), folder / name)
 
+    def check_names(self, needed: Iterable[str], is_spare: Callable[[str], bool]) -> None:
+        """Raises if a tensor is missing, or if one that is not spare would be left out of the model."""
+        left = set(self._files)
+        for name in needed:
+            if name not in left:
+                raise ValueError(f"{self._folder} lacks the tensor {name}")
+            left.remove(name)
+        if unused := sorted(name for name in left if not is_spare(name)):
+            raise ValueError(
+                f"config.json has no place for {len(unused)} tensors of the checkpoint, such as {unused[0]}"
+            )
+
     def read(self, name: str) -> np.ndarray:
-        if name not in self._files:
-            raise ValueError(f"{self._folder} lacks the tensor {name}")
         # Opened anew for each tensor, since the pages of a mapped file count as our memory until it is closed.
         with self._open(self._files[name]) as file:
             dtype = file.get_slice(name).get_dtype()

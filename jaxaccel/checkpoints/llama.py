@@ -1,6 +1,7 @@
 """A Hugging Face Llama checkpoint, in the terms of our decoder."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class Checkpoint:
         settings = read_json(self.folder / "config.json")
         self.config = _decoder_config(settings)
         self._tensors = Tensors(self.folder)
+        # Some checkpoints also hold the rotary frequencies, or a second copy of a tied table.
+        self._tensors.check_names(_all_names(self.config), lambda name: name.endswith(("inv_freq", "lm_head.weight")))
         if (generation := self.folder / "generation_config.json").exists():
             settings |= read_json(generation)
         end = settings.get("eos_token_id")
@@ -36,12 +39,12 @@ class Checkpoint:
 
     def read(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
         """The decoder's parameter at `path`, in the checkpoint's dtype."""
-        parts, prefix = path.split("/"), ""
-        if parts[0] == "layers":
-            parts, prefix = parts[2:], f"model.layers.{parts[1]}."
-        names = [f"{prefix}{module}.{'bias' if parts[-1] == 'bias' else 'weight'}" for module in _MODULES[parts[0]]]
+        names = _names(path)
         pieces = [self._tensors.read(name) for name in names]
-        if any(piece.shape[1:] != shape[1:] or piece.ndim == 0 for piece in pieces) or sum(map(len, pieces)) != shape[0]:
+        if (
+            any(piece.shape[1:] != shape[1:] or piece.ndim == 0 for piece in pieces)
+            or sum(map(len, pieces)) != shape[0]
+        ):
             found = ", ".join(f"{name} {list(piece.shape)}" for name, piece in zip(names, pieces, strict=True))
             raise ValueError(f"config.json calls for {list(shape)} in all, but the checkpoint has {found}")
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
@@ -50,6 +53,23 @@ class Checkpoint:
         if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise ValueError(f"{self.folder} has no tokenizer, so it takes token ids only")
         return require("transformers").AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+
+def _names(path: str) -> list[str]:
+    """The tensors that are joined to make the decoder's parameter at `path`."""
+    parts, prefix = path.split("/"), ""
+    if parts[0] == "layers":
+        parts, prefix = parts[2:], f"model.layers.{parts[1]}."
+    return [f"{prefix}{module}.{'bias' if parts[-1] == 'bias' else 'weight'}" for module in _MODULES[parts[0]]]
+
+
+def _all_names(c: DecoderConfig) -> Iterator[str]:
+    for own in ("embedding", "norm", *([] if c.tied else ["head"])):
+        yield from _names(own)
+    biases = ["qkv/bias", "out/bias"] * c.attention_bias + ["gate_up/bias", "down/bias"] * c.mlp_bias
+    for layer in range(c.layers):
+        for own in ("attention_norm", "qkv", "out", "mlp_norm", "gate_up", "down", *biases):
+            yield from _names(f"layers/{layer}/{own}")
 
 
 def _decoder_config(settings: dict[str, Any]) -> DecoderConfig:

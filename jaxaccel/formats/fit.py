@@ -52,21 +52,21 @@ def _best(trial: Callable[[jax.Array], tuple[jax.Array, ...]], candidates: np.nd
 
     loss, *results = jax.eval_shape(trial, np.float32(0))
     start = [jnp.full_like(loss, jnp.inf), *map(jnp.zeros_like, results)]
-    return lax.scan(keep_better, start, candidates.astype(np.float32))[0][1:]
+    return lax.scan(keep_better, start, jnp.asarray(candidates, jnp.float32))[0][1:]
 
 
 def _fit_ternary(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    size = jnp.abs(w)
-    peak = size.max(axis=0)
+    w = w.reshape(-1, GROUP, w.shape[1])
+    peak = jnp.abs(w).max(axis=(0, 1), keepdims=True)
 
     def lloyd_step(_: int, scale: jax.Array) -> jax.Array:
         # The mean is taken as a distance from the peak, which is exactly 0 for a column that is ternary already.
-        kept = (size > scale / 2).reshape(-1, GROUP, w.shape[1])
-        shortfall, count = _sums(jnp.where(kept, peak - size.reshape(kept.shape), 0.0), kept.astype(jnp.float32))
-        return peak - _divide(shortfall.sum((0, 1)), count.sum((0, 1)))
+        kept = jnp.maximum(jnp.sign(jnp.abs(w) - scale / 2), 0.0)
+        shortfall, count = (total.sum(0, keepdims=True) for total in _sums(kept * (peak - jnp.abs(w)), kept))
+        return peak - _divide(shortfall, count)
 
-    scale = lax.fori_loop(0, _TERNARY_STEPS, lloyd_step, size.mean(axis=0))
-    return jnp.where(size > scale / 2, jnp.sign(w), 0.0), layout.pack_column_scales(scale)
+    scale = lax.fori_loop(0, _TERNARY_STEPS, lloyd_step, jnp.abs(w).mean(axis=(0, 1), keepdims=True))
+    return jnp.where(jnp.abs(w) > scale / 2, jnp.sign(w), 0.0), layout.pack_column_scales(scale[0, 0])
 
 
 def _fit_groups(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -85,7 +85,9 @@ def _fit_groups(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         rest = w * inverse - q
         rr, rq, qq = _sums(rest * rest, rest * q, q * q)
         scale, stretch = _divide(1.0, inverse), _divide(rq, qq)
-        return (rr - stretch * rq) * scale * scale, scale * (1 + stretch)
+        fitted = scale * (1 + stretch)
+        stored = _as_stored(fitted.astype(jnp.float16))
+        return (rr - stretch * rq) * scale * scale + qq * (stored - fitted) ** 2, stored
 
     scale = _best(trial, _PEAK_CODES[spec.bits])[0].astype(jnp.float16)
     return steps(_divide(1.0, _as_stored(scale))), layout.pack_group_scales(scale[:, 0])

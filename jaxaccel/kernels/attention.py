@@ -65,9 +65,10 @@ def attention(
 
 def _xla(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *, causal: bool, scale: float) -> jax.Array:
     (batch, queries, heads, size), (_, slots, kv_heads, _) = q.shape, k.shape
-    slot, lengths = jnp.arange(slots)[None, None, :], lengths[:, None, None]
+    slot, lengths = jnp.arange(slots, dtype=jnp.int32)[None, None, :], lengths[:, None, None]
     live = slot < lengths
-    visible = (slot <= lengths - queries + jnp.arange(queries)[None, :, None] if causal else live)[:, None, None]
+    position = lengths - queries + jnp.arange(queries, dtype=jnp.int32)[None, :, None]
+    visible = (slot <= position if causal else live)[:, None, None]
     # A weight of zero would not cancel a NaN in a dead slot.
     k, v = (jnp.where(live.reshape(batch, slots, 1, 1), array.astype(jnp.float32), 0.0) for array in (k, v))
     grouped = q.astype(jnp.float32).reshape(batch, queries, kv_heads, heads // kv_heads, size) * scale

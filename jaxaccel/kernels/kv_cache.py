@@ -15,7 +15,8 @@ from jaxaccel.kernels import checks
 class KVCache:
     """`keys` and `values`, each `[batch, slots, kv_heads, head_size]`.
 
-    `write` works in place in a jitted function that is given the cache as a donated argument.
+    `write` works in place in a jitted function that is given the cache as a donated argument. On a CPU,
+    jax 0.10 copies a bfloat16 cache all the same.
 
     >>> new = jnp.ones((1, 2, 1, 1))
     >>> KVCache.empty(1, 4, 1, 1).write(new, new, start=1).keys.ravel()
@@ -46,7 +47,7 @@ class KVCache:
         start = checks.as_indices("KVCache.write", name, start, 0, slots - k.shape[1])
         if start.shape not in ((), (batch,)):
             raise ValueError(f"KVCache.write: start must be one number or [{batch}], not {list(start.shape)}")
-        positions = jnp.broadcast_to(start, (batch,))[:, None, None] + jnp.arange(k.shape[1])[None, :, None]
+        positions = start.reshape(-1, 1, 1) + lax.broadcasted_iota(jnp.int32, (batch, k.shape[1], 1), 1)
         numbers = lax.ScatterDimensionNumbers((2, 3), (1,), (1,), (0,), (0,))
 
         def put(old: jax.Array, new: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
     embedding is stored once. An id outside the table is an error, or under `jit` a row of NaN.
 
     >>> import jaxaccel as ja
-    >>> ja.lookup(ja.quantize(jnp.eye(3), "int8", axes=1), [2, 0])
+    >>> ja.lookup(ja.quantize(jnp.eye(3), "ternary", axes=1), [2, 0])
     Array([[0., 0., 1.],
            [1., 0., 0.]], dtype=float32)
     """

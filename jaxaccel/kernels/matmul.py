@@ -36,7 +36,8 @@ def matmul(
       layer: for a stack of weights, which one to use. The stack is read in place, where slicing it would copy the
         layer. An array picks a layer for each entry of the leading axes of `x`. Several stack axes count as one,
         in row-major order.
-      activations: `"int8"` rounds `x` inside, with a scale per 32 values. `"float"` keeps it, and is slower.
+      activations: `"int8"` rounds `x` inside, with a scale per 32 values (64 for ternary weights). `"float"`
+        keeps it, and is slower.
       implementation: `"cpu"` for the native kernel, `"xla"` for plain JAX, or None for the best on each platform.
 
     Returns:

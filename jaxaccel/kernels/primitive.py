@@ -39,8 +39,8 @@ class Kernel:
         self.primitive = Primitive(name)
         self._xla, self._cpu, self._row_axes = xla, cpu, row_axes
         self.primitive.def_abstract_eval(self._abstract_eval)
-        self.primitive.def_impl(lambda *operands, **params: self._jitted(tuple(params.items()))(*operands))
-        self._jitted = functools.lru_cache(1024)(lambda items: jax.jit(functools.partial(self, **dict(items))))
+        jitted = functools.lru_cache(1024)(lambda items: jax.jit(functools.partial(self, **dict(items))))
+        self.primitive.def_impl(lambda *operands, **params: jitted(tuple(params.items()))(*operands))
         self._partitioned = functools.lru_cache(1024)(self._trace_partitioned)
         mlir.register_lowering(self.primitive, functools.partial(self._lower, False))
         mlir.register_lowering(self.primitive, functools.partial(self._lower, True), platform="cpu")
@@ -82,12 +82,14 @@ class Kernel:
         self, on_cpu: bool, ctx: Any, *operands: Any, implementation: str | None, partitioned: Any, **params: Any
     ) -> Any:
         if implementation == "cpu" and not on_cpu:
-            raise ValueError(f"{self.primitive.name}: implementation='cpu' cannot run on {ctx.module_context.platforms}")
+            raise ValueError(
+                f"{self.primitive.name}: implementation='cpu' cannot run on {ctx.module_context.platforms}"
+            )
         native = on_cpu and implementation != "xla"
         if native and implementation is None and (reason := library.why_unavailable()):
             _warn_slow(reason)
             native = False
-        code = functools.partial(self._cpu if native else self._xla, **params)
+        code: Callable[..., jax.Array] = functools.partial(self._cpu if native else self._xla, **params)
         if native and partitioned is not None and not ctx.module_context.lowering_parameters.for_export:
             code = self._with_partitioning(code, [aval.ndim for aval in ctx.avals_in])
         return mlir.lower_fun(_without_explicit_axes(code, ctx.avals_out[0]), multiple_results=False)(ctx, *operands)

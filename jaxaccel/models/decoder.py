@@ -66,7 +66,12 @@ class Layer(nnx.Module):
         q, k, v = jnp.split(heads, [c.heads, c.heads + c.kv_heads], axis=2)
         cache = cache.write(_rotate(k, turn), v, start)
         mixed = attention(
-            _rotate(q, turn), cache.keys, cache.values, causal=True, lengths=start + count, implementation=implementation
+            _rotate(q, turn),
+            cache.keys,
+            cache.values,
+            causal=True,
+            lengths=start + count,
+            implementation=implementation,
         )
         x += self.out(mixed.reshape(batch, count, -1), implementation)
         normed = rms_norm(x, self.mlp_norm.get_value(), epsilon=c.norm_epsilon, implementation=implementation)

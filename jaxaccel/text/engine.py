@@ -29,14 +29,14 @@ class Engine:
         self._idle_caches: list[list[KVCache]] = []
 
         def next_token(leaves: Any, cache: Any, ids: jax.Array, start: jax.Array, count: jax.Array) -> Any:
-            model = nnx.merge(graph, tree.unflatten(leaves))
+            model = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
             hidden, cache = model(ids, cache, start)
             logits = model.logits(jax.lax.dynamic_slice_in_dim(hidden, count - 1, 1, axis=1))
             best = jnp.argmax(logits, axis=-1).astype(jnp.int32)
             return jnp.where(jnp.isfinite(logits[0, 0, best[0, 0]]), best, -1), cache
 
         def all_logits(leaves: Any, cache: Any, ids: jax.Array, start: jax.Array) -> Any:
-            model = nnx.merge(graph, tree.unflatten(leaves))
+            model = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
             hidden, cache = model(ids, cache, start)
             return model.logits(hidden), cache
 

@@ -11,7 +11,7 @@ from jaxaccel.formats.spec import PANEL, Scales
 TILE = 512
 
 
-def trial_matmul(x, qw, interpret=False):
+def trial_matmul(x, qw, **options):
     spec = qw.spec
     (rows, inputs), panels = x.shape, qw.codes.shape[0]
 
@@ -36,6 +36,6 @@ def trial_matmul(x, qw, interpret=False):
         grid=(panels,),
         in_specs=[pl.BlockSpec(x.shape, lambda panel: (0, 0)), panel_of(qw.codes), panel_of(qw.scales)],
         out_specs=pl.BlockSpec((rows, PANEL), lambda panel: (0, panel)),
-        interpret=interpret,
+        **options,
     )(x, qw.codes, qw.scales)
     return out * layout.power_of_two(qw.exponent)

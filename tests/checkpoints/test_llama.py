@@ -1,0 +1,69 @@
+import huggingface_hub
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxaccel as ja
+from tests.tiny_llama import IDS, write_checkpoint
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type='yarn'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"intermediate_size": 81}, r"calls for \[48, 81\].*down_proj.weight \[48, 80\]"),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+        ({"num_hidden_layers": 10**9}, "lacks the tensor"),
+        ({"num_hidden_layers": 1}, "no place for.*model.layers.1"),
+    ],
+)
+def test_settings_that_would_change_the_result_are_refused(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        ja.text_generation(write_checkpoint(tmp_path, "tied", **settings), "float32")
+
+
+@pytest.mark.parametrize(("weights", "value"), [("int8", np.nan), ("float32", np.inf), ("float16", 1e5)])
+def test_non_finite_weights_are_refused_by_name(tmp_path, weights, value):
+    folder = write_checkpoint(tmp_path, "tied", lambda tensors: tensors[UP].put(5, value))
+    with pytest.raises(ValueError, match=r"layers/1/gate_up/kernel.*non-finite"):
+        ja.text_generation(folder, weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("model.safetensors", "cannot be read as safetensors"), ("config.json", "not valid JSON")]
+)
+def test_a_cut_file_is_named(tmp_path, name, message):
+    file = write_checkpoint(tmp_path, "tied") / name
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=f"{name}.* {message}"):
+        ja.text_generation(tmp_path)
+
+
+def test_bfloat16_tensors_and_a_config_saved_on_windows_load(tmp_path):
+    logits = []
+    for dtype in (np.float32, jnp.bfloat16):
+        write_checkpoint(
+            tmp_path, "tied", lambda t, d=dtype: t.update({n: t[n].astype(jnp.bfloat16).astype(d) for n in t})
+        )
+        logits.append(ja.text_generation(tmp_path, "float32").logits(IDS[:5]))
+        config = tmp_path / "config.json"
+        config.write_text(config.read_text().replace(", ", ",\r\n"), "utf-8-sig")
+        logits.append(ja.text_generation(tmp_path, "float32").logits(IDS[:5]))
+    assert all(np.array_equal(logits[0], other) for other in logits[1:])
+
+
+def test_an_unknown_model_or_format_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name in ("nobody/no-such-model", tmp_path / "missing"):
+        with pytest.raises(ValueError, match=f"unknown model '{name}'"):
+            ja.text_generation(name)
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        ja.text_generation(tmp_path)
+    with pytest.raises(ValueError, match="unknown weight format 'int3'"):
+        ja.text_generation(tmp_path, "int3")

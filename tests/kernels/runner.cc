@@ -1,0 +1,58 @@
+// Runs one kernel on arrays from standard input and writes the result to standard output. It needs no XLA, so it
+// can be cross-compiled, emulated and sanitized. `test_runner.py` drives it.
+#include <cmath>
+#include <cstdio>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "isa.h"
+#include "ops.h"
+
+using namespace jaxaccel;
+
+// Each array is an allocation of its exact size, so that AddressSanitizer sees any step past it.
+template <class T>
+std::vector<T> Read(int64_t count) {
+  std::vector<T> values(count);
+  if (count && std::fread(values.data(), sizeof(T), count, stdin) != values.size()) std::exit(2);
+  return values;
+}
+
+bool Compute(const Pool& pool, const std::string& op, const std::vector<int64_t>& n, std::vector<float>& out) {
+  if (op == "matmul") {  // format, mode, rows, inputs, outputs, exponent
+    const auto mode = static_cast<MatmulMode>(n[1]);
+    const bool transposed = mode == MatmulMode::kTransposed;
+    const Geometry sizes = MakeGeometry(n[0], n[3], n[4]);
+    const auto x = Read<float>(n[2] * n[transposed ? 4 : 3]);
+    const auto codes = Read<uint32_t>(sizes.panels * sizes.code_rows * kPanel);
+    const auto scales = Read<uint16_t>(sizes.panels * sizes.scale_rows * kPanel);
+    out.resize(n[2] * n[transposed ? 3 : 4]);
+    const Layer layer{sizes, codes.data(), scales.data(), std::ldexp(1.0f, n[5])};
+    return RunMatmul(pool, mode, layer, n[2], x.data(), out.data());
+  }
+  if (op == "attention") {  // batch, queries, heads, slots, kv_heads, head_size, causal, element
+    const auto element = static_cast<Element>(n[7]);
+    const int64_t bytes = n[0] * n[3] * n[4] * n[5] * (element == Element::kFloat32 ? 4 : 2);
+    const auto q = Read<float>(n[0] * n[1] * n[2] * n[5]);
+    const auto k = Read<char>(bytes), v = Read<char>(bytes);
+    const auto lengths = Read<int32_t>(n[0]);
+    out.resize(q.size());
+    return RunAttention(pool, {n[0], n[1], n[2], n[3], n[4], n[5], n[6] != 0, 1 / std::sqrt(float(n[5])), element,
+                               q.data(), k.data(), v.data(), lengths.data(), out.data()});
+  }
+  const auto x = Read<float>(n[0] * n[1]), weight = Read<float>(n[1]);  // rows, size
+  out.resize(x.size());
+  return RunRmsNorm(pool, n[0], n[1], x.data(), weight.data(), 1e-6f, out.data());
+}
+
+int main(int argc, char** argv) {
+  if (argc < 3 || !jaxaccel_select_isa(argv[1])) return 3;
+  std::vector<int64_t> numbers;
+  for (int i = 3; i < argc; ++i) numbers.push_back(std::stoll(argv[i]));
+  std::vector<std::thread> threads;
+  std::vector<float> out;
+  const bool done = Compute({5, [&](std::function<void()> work) { threads.emplace_back(work); }}, argv[2], numbers, out);
+  for (std::thread& thread : threads) thread.join();
+  return done && std::fwrite(out.data(), sizeof(float), out.size(), stdout) == out.size() ? 0 : 4;
+}

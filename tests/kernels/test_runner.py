@@ -1,0 +1,111 @@
+"""Instruction sets that this CPU may lack, and all of them under sanitizers, through `runner.cc`.
+
+These build the kernels twice more, and need CMake, SIMDe, g++-aarch64-linux-gnu and qemu-user on x86-64 Linux.
+"""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests import oracles
+from tests.kernels.cases import largest_codes
+from tests.oracles import FORMATS, error, normal, weight
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+BUILDS = {
+    "x86": ([], ["-DJAXACCEL_EMULATE_AVX512=ON", SANITIZE]),
+    "arm": (
+        ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"],
+        [
+            "-DCMAKE_SYSTEM_NAME=Linux",
+            "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+            "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+            "-DCMAKE_BUILD_TYPE=Release",
+        ],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    @functools.cache
+    def command(name):
+        folder, (prefix, options) = tmp_path_factory.mktemp(name), BUILDS[name]
+        subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DJAXACCEL_RUNNER=ON", *options], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", str(os.cpu_count())], check=True)
+        return [*prefix, folder / "runner"]
+
+    return command
+
+
+@pytest.fixture(params=["x86 avx512", "x86 avx2", "x86 portable", "arm neon", "arm portable"])
+def run(request, build):
+    name, isa = request.param.split()
+
+    def run(op, numbers, arrays, shape):
+        data = b"".join(np.asarray(array).tobytes() for array in arrays)
+        result = subprocess.run(
+            [*build(name), isa, op, *(str(int(n)) for n in numbers)], input=data, capture_output=True
+        )
+        assert result.returncode == 0, result.stderr.decode()
+        return np.frombuffer(result.stdout, np.float32).reshape(shape)
+
+    return run
+
+
+def matmul(run, x, qw, mode):
+    numbers = FORMATS.index(qw.format), ["int8", "float", "transposed"].index(mode), len(x), *qw.shape, qw.exponent
+    return run("matmul", numbers, (x, qw.codes, qw.scales), (len(x), -1))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(1, 1, 1), (1, 1000, 257), (2, 33, 7), (7, 1000, 257), (19, 600, 70), (203, 96, 130)],
+)
+def test_matmul_matches_float64(run, format, rows, inputs, outputs):
+    x, y, (qw, values) = normal(rows, inputs), normal(rows, outputs), weight(format, inputs, outputs)
+    assert error(matmul(run, x, qw, "int8"), x @ values) < 0.01
+    assert error(matmul(run, x, qw, "float"), x @ values) < 2e-6
+    assert error(matmul(run, y, qw, "transposed"), y @ values.T) < 2e-6
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_identity_zeros_and_nan(run, format):
+    qw, values = weight(format, 300, 130)
+    x = np.concatenate([np.eye(300), np.zeros((2, 300))]).astype(np.float32)
+    x[301, 299] = np.nan
+    y = matmul(run, x, qw, "int8")
+    np.testing.assert_allclose(y[:300], values, rtol=0, atol=1e-6)
+    assert not y[300].any() and np.isnan(y[301]).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rows", [2, 10])
+@pytest.mark.parametrize("word", [0, -1])
+def test_the_largest_codes_do_not_saturate(run, format, rows, word):
+    x, qw, exact = largest_codes(format, rows, word)
+    np.testing.assert_array_equal(matmul(run, x, qw, "int8"), exact)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("queries", [1, 3, 40])
+@pytest.mark.parametrize(("size", "element"), [(64, 0), (13, 0), (80, 1), (21, 2)])
+def test_attention_matches_float64(run, causal, queries, size, element):
+    dtype, lengths = [np.float32, jnp.bfloat16, np.float16][element], np.array([0, 71, 130], np.int32)
+    q, (k, v) = normal(3, queries, 6, size), (normal(3, 130, 2, size, seed=seed).astype(dtype) for seed in (1, 2))
+    out = run("attention", (3, queries, 6, 130, 2, size, causal, element), (q, k, v, lengths), q.shape)
+    assert error(out, oracles.attention(q, k, v, lengths, causal)) < 2e-6
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (300, 577)])
+def test_rms_norm_matches_float64(run, shape):
+    x, w = normal(*shape), normal(shape[1], seed=1)
+    assert error(run("rms_norm", shape, (x, w), shape), oracles.rms_norm(x, w, 1e-6)) < 1e-6

@@ -1,0 +1,133 @@
+import concurrent.futures
+
+import numpy as np
+import pytest
+
+import jaxaccel as ja
+from jaxaccel.text.streaming import TextStream
+from tests.make_reference import CHAT, PATH, POSITION_STEP, VOCABULARY_STEP
+from tests.oracles import error
+from tests.tiny_llama import IDS, VARIANTS, write_checkpoint
+
+REFERENCE = dict(np.load(PATH))
+
+
+@pytest.fixture(scope="module")
+def tiny(tiny_model):
+    return ja.text_generation(tiny_model, "float32", 332)
+
+
+@pytest.fixture(scope="module")
+def real(hub_model):
+    return ja.text_generation(hub_model, "float32", 256)
+
+
+def assert_matches(logits, expected):
+    assert logits.dtype == np.float32 and np.abs(logits - expected).max() < 1e-3 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("variant", "implementation"), [*((name, None) for name in VARIANTS), ("tied", "xla")])
+def test_float32_matches_transformers_on_small_models(tmp_path, variant, implementation):
+    generate = ja.text_generation(write_checkpoint(tmp_path, variant), "float32", 332, implementation=implementation)
+    assert_matches(generate.logits(IDS)[::POSITION_STEP], REFERENCE[f"{variant}_logits"])
+    assert generate.tokens(IDS, 32, ignore_eos=True) == REFERENCE[f"{variant}_tokens"].tolist()
+
+
+def test_float32_matches_transformers_on_a_real_model(real):
+    assert_matches(real.logits(REFERENCE["hub_ids"])[:, ::VOCABULARY_STEP], REFERENCE["hub_logits"])
+    answer = real(CHAT, max_new_tokens=32)
+    assert (answer.tokens, answer.text) == (REFERENCE["hub_tokens"].tolist(), REFERENCE["hub_text"])
+
+
+@pytest.mark.parametrize(
+    ("weights", "bound"), [("auto", 0.05), ("bfloat16", 0.05), ("float16", 0.01), ("int4", 0.5), ("q4_k", 0.5)]
+)
+def test_other_formats_stay_near_float32(tiny_model, weights, bound):
+    logits = ja.text_generation(tiny_model, weights).logits(IDS)[::POSITION_STEP]
+    assert bound / 20 < error(logits, REFERENCE["tied_logits"]) < bound
+
+
+def test_a_real_model_in_int4_is_small_and_still_answers(hub_model):
+    generate = ja.text_generation(hub_model, "int4")
+    assert generate.weight_bytes <= 95e6
+    assert "Paris" in generate([{"role": "user", "content": "What is the capital of France?"}], 12).text
+
+
+def test_ternary_warns_with_the_error_unless_nothing_is_lost(tiny_model, tmp_path, recwarn):
+    with pytest.warns(UserWarning, match=r"ternary.* 4\d%"):
+        rounded = ja.text_generation(tiny_model, "ternary")
+
+    def make_ternary(weights):
+        weights |= {name: np.sign(w) * np.float32(0.1) for name, w in weights.items() if "proj" in name}
+
+    recwarn.clear()
+    assert ja.text_generation(write_checkpoint(tmp_path, "tied", make_ternary)).weight_bytes == rounded.weight_bytes
+    assert not recwarn
+
+
+def test_generation_stops_at_any_end_token(tmp_path):
+    tokens = REFERENCE["tied_tokens"].tolist()
+    end = next(token for token in tokens if token != tokens[0])
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": [95, {end}]}}')
+    generate = ja.text_generation(write_checkpoint(tmp_path, "tied"), "float32")
+    assert generate.tokens(IDS, 32) == tokens[: tokens.index(end)]
+    assert generate.tokens(IDS, 32, ignore_eos=True) == tokens
+
+
+def test_decoding_agrees_with_logits_for_prompts_of_any_length(tiny):
+    for length in (1, 16, 17, 256, 257):
+        new = tiny.tokens(IDS[:length], 5, ignore_eos=True)
+        assert tiny.logits([*IDS[:length], *new[:-1]])[length - 1 :].argmax(-1).tolist() == new
+
+
+def test_calls_from_several_threads_do_not_mix(tiny):
+    def run(length):
+        return tiny.tokens(IDS[:length], 20, ignore_eos=True)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, range(1, 13))) == list(map(run, range(1, 13)))
+
+
+def test_a_list_gives_a_list_and_a_stream_joins_to_the_same_text(real):
+    first, second = real(["Once", "1, 2, 3,"], max_new_tokens=6)
+    abandoned = real.stream("Twice", 6)
+    next(abandoned)
+    assert second.text == " 4, 5," and "".join(real.stream("Once", 6)) == first.text
+    assert real("Once", max_new_tokens=0).text == "" and real([]) == []
+
+
+def test_characters_that_span_tokens_are_streamed_whole(real):
+    text = " a \N{LLAMA} and \N{CJK UNIFIED IDEOGRAPH-9F8D} !"
+    ids = real.tokenizer(text)["input_ids"]
+    pieces = list(TextStream([], ids, real.tokenizer.decode))
+    assert "".join(pieces) == text and 3 < len(pieces) < len(ids)
+
+
+def test_a_prompt_that_outgrows_the_cache_gives_the_three_numbers(tiny_model):
+    generate = ja.text_generation(tiny_model, "float32", max_seq_len=8)
+    with pytest.raises(ValueError, match="prompt of 6 tokens and 4 new ones do not fit a cache of 8"):
+        generate.tokens(IDS[:6], max_new_tokens=4)
+    assert len(generate.tokens(IDS[:6], ignore_eos=True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda g: g.tokens([]), ValueError, "not empty"),
+        (lambda g: g.tokens([[1, 2]]), ValueError, "one sequence"),
+        (lambda g: g.tokens([96]), ValueError, "from 0 to 95, and 96"),
+        (lambda g: g.logits([1.5]), TypeError, "integers"),
+        (lambda g: g.tokens([1], -1), ValueError, "max_new_tokens"),
+        (lambda g: g(7), TypeError, "a prompt is text"),
+        (lambda g: g("Once"), ValueError, "no tokenizer"),
+    ],
+)
+def test_bad_prompts_are_named(tiny, call, kind, message):
+    with pytest.raises(kind, match=message):
+        call(tiny)
+
+
+def test_logits_that_overflow_are_an_error_and_no_token(tmp_path):
+    folder = write_checkpoint(tmp_path, "tied", lambda weights: weights["model.norm.weight"].fill(3e38))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        ja.text_generation(folder, "float32").tokens([1, 2], 3)
