@@ -44,7 +44,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_compile_definitions(kernels PRIVATE JAXACCEL_ARM)
-  add_isa(neon -march=armv8.2-a+dotprod)
+  # GCC's early scheduling hoists a whole group's loads, and spills.
+  add_isa(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 if(JAXACCEL_RUNNER)
