@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <atomic>
 #include <thread>
+#include <vector>
+
+#include "format.h"
 
 namespace jaxaccel {
 namespace {
@@ -18,29 +21,52 @@ void* ThreadScratch(size_t bytes) {
 }
 
 // Shared with the helpers, since one may start only after the caller has returned. It then finds no task left,
-// and never touches `tasks`.
-struct Progress {
-  explicit Progress(const Tasks& tasks) : tasks(tasks), count(tasks.count), scratch_bytes(tasks.scratch_bytes) {}
+// and never touches `tasks_`.
+class Progress {
+ public:
+  Progress(const Tasks& tasks, int64_t threads) : scratch_bytes(tasks.scratch_bytes), tasks_(tasks), shares_(threads) {
+    first_.end = tasks.prepared_by;
+    const int64_t rest = tasks.count - tasks.prepared_by;
+    for (int64_t thread = 0; thread < threads; ++thread) {
+      shares_[thread].next = tasks.prepared_by + CeilDiv(rest * thread, threads);
+      shares_[thread].end = tasks.prepared_by + CeilDiv(rest * (thread + 1), threads);
+    }
+  }
+
+  // A thread begins with a run of tasks of its own, so that it reads memory in one stream. Then it helps the others.
+  void Work(size_t thread, void* scratch) {
+    Drain(first_, scratch);
+    WaitFor(first_.end);
+    for (size_t i = 0; i < shares_.size(); ++i) Drain(shares_[(thread + i) % shares_.size()], scratch);
+  }
 
   // What is waited for is running on another thread, and short. Yielding lets that thread in if it lost its core.
   void WaitFor(int64_t finished) const {
-    for (int spins = 0; done.load(std::memory_order_acquire) < finished; ++spins) {
-      if (spins > 4096) std::this_thread::yield();
+    for (int64_t spins = 0; done_.load(std::memory_order_acquire) < finished; ++spins) {
+      if (spins > 16384) std::this_thread::yield();
     }
   }
 
-  void Work(void* scratch) {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
-      if (task >= tasks.prepared_by) WaitFor(tasks.prepared_by);
-      tasks.run(task, scratch);
-      done.fetch_add(1, std::memory_order_release);
-    }
-  }
-
-  const Tasks& tasks;
-  const int64_t count;
   const size_t scratch_bytes;
-  std::atomic<int64_t> next{0}, done{0};
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next{0};
+    int64_t end = 0;
+  };
+
+  void Drain(Share& share, void* scratch) {
+    int64_t finished = 0;
+    for (int64_t task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end; ++finished) {
+      tasks_.run(task, scratch);
+    }
+    if (finished) done_.fetch_add(finished, std::memory_order_release);
+  }
+
+  const Tasks& tasks_;
+  Share first_;
+  std::vector<Share> shares_;
+  alignas(64) std::atomic<int64_t> done_{0};
 };
 
 }  // namespace
@@ -53,13 +79,13 @@ bool Run(const Pool& pool, const Tasks& tasks) {
     for (int64_t task = 0; task < tasks.count; ++task) tasks.run(task, scratch);
     return true;
   }
-  const auto progress = std::make_shared<Progress>(tasks);
+  const auto progress = std::make_shared<Progress>(tasks, threads);
   for (int64_t helper = 1; helper < threads; ++helper) {
-    pool.schedule([progress] {
-      if (void* own = ThreadScratch(progress->scratch_bytes)) progress->Work(own);
+    pool.schedule([progress, helper] {
+      if (void* own = ThreadScratch(progress->scratch_bytes)) progress->Work(helper, own);
     });
   }
-  progress->Work(scratch);
+  progress->Work(0, scratch);
   progress->WaitFor(tasks.count);
   return true;
 }
