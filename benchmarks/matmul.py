@@ -26,7 +26,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--shapes", nargs="+", default=["2048x5632", "4096x4096"])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 128])
-    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--activations", default="int8")
     args = parser.parse_args()
     packed_matmul = functools.partial(ja.matmul, activations=args.activations)
