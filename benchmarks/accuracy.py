@@ -31,7 +31,7 @@ def main() -> None:
         rows.append(
             {
                 "weights": weights,
-                "MB": model.weight_bytes / 1e6,
+                "MB": model.report.bytes_after / 1e6,
                 "KL": float(np.sum(np.exp(exact) * (exact - log_probs), axis=-1, dtype=np.float64).mean()),
                 "perplexity": float(np.exp(-chosen.mean())),
             }

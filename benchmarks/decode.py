@@ -33,7 +33,7 @@ def main() -> None:
             "kernels": key[1] or "native",
             "max_seq_len": key[2],
             "tokens/s": rate,
-            "GB/s": rate * models[key].weight_bytes / 1e9,
+            "GB/s": rate * models[key].report.bytes_after / 1e9,
             "speed-up": rate / rates[CANDIDATES[0]],
         }
         for key, rate in rates.items()

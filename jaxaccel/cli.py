@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxaccel.display.units import format_bytes
-from jaxaccel.pipeline.packing import WEIGHTS
+from jaxaccel.pipeline.settings import WEIGHTS
 from jaxaccel.text.generation import text_generation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,7 +43,7 @@ def _generate(args: argparse.Namespace) -> None:
         facts.append(f"the first after {first[0] - start:.1f} s")
         if later := len(stream.tokens) - first[1]:
             facts.append(f"then {later / (time.perf_counter() - first[0]):.1f} tokens/s")
-    print(f"{', '.join(facts)}; weights: {format_bytes(generate.weight_bytes)} ({args.weights})", file=sys.stderr)
+    print(f"{', '.join(facts)}; weights: {format_bytes(generate.report.bytes_after)} ({args.weights})", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,48 @@ import numpy as np
 from jaxaccel.formats.spec import FORMATS, PANEL, Format, panel_count
 
 
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a weight of this shape is a stack of matrices: its contracted axes, its stack axes, and the rest."""
+
+    shape: tuple[int, ...]
+    in_axes: tuple[int, ...]
+    stack_axes: tuple[int, ...] = ()
+
+    @property
+    def out_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.in_axes + self.stack_axes)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.stack_axes + self.in_axes + self.out_axes
+
+    def sizes(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes)
+
+    @property
+    def matrices(self) -> tuple[int, int, int]:
+        """`(layers, inputs, outputs)`."""
+        layers, inputs, outputs = (math.prod(self.sizes(a)) for a in (self.stack_axes, self.in_axes, self.out_axes))
+        return layers, inputs, outputs
+
+    def abstract(self, format: str, dtype: Any) -> "QuantizedArray":
+        """The packed weight, with a `ShapeDtypeStruct` for each leaf."""
+        (_, inputs, outputs), stack, spec = self.matrices, self.sizes(self.stack_axes), FORMATS[format]
+        panels = (*stack, panel_count(outputs))
+        leaves: tuple[Any, Any, Any] = (
+            jax.ShapeDtypeStruct((*panels, spec.code_rows(inputs), PANEL), np.int32),
+            jax.ShapeDtypeStruct((*panels, spec.scale_rows(inputs), PANEL), np.uint16),
+            jax.ShapeDtypeStruct(stack, np.int32),
+        )
+        layer = tuple(sorted(self.in_axes + self.out_axes))
+        offsets = tuple(axis - index for index, axis in enumerate(self.stack_axes))
+        axes = tuple(map(layer.index, self.in_axes))
+        return QuantizedArray(
+            *leaves, format, self.sizes(layer), axes, np.dtype(dtype), offsets if any(offsets) else ()
+        )
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedArray:
@@ -27,6 +69,8 @@ class QuantizedArray:
       layer_shape: the shape of one layer of the original weight.
       axes: the axes of `layer_shape` that a matmul contracts, in rising order.
       dtype: the dtype of the original weight.
+      stack_offsets: for a weight whose stack axes did not lead it, how many of a layer's axes came before each.
+      outer_shape: for a weight that was reshaped before it was packed, the shape that it had.
     """
 
     codes: jax.Array
@@ -36,6 +80,8 @@ class QuantizedArray:
     layer_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: np.dtype[Any] = dataclasses.field(metadata={"static": True})
+    stack_offsets: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    outer_shape: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def spec(self) -> Format:
@@ -46,9 +92,20 @@ class QuantizedArray:
         return tuple(self.exponent.shape)
 
     @property
+    def split(self) -> Split:
+        # `scan` and `vmap` take stack axes from the front or add them there, so offsets count from the back.
+        depth = len(self.stack_shape)
+        offsets = ((0,) * depth + self.stack_offsets)[len(self.stack_offsets) :]
+        stack = tuple(offset + index for index, offset in enumerate(offsets))
+        layer = [axis for axis in range(depth + len(self.layer_shape)) if axis not in stack]
+        sizes = dict(zip((*stack, *layer), self.stack_shape + self.layer_shape, strict=True))
+        return Split(tuple(sizes[axis] for axis in sorted(sizes)), tuple(layer[axis] for axis in self.axes), stack)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the weight that this one replaces."""
-        return self.stack_shape + self.layer_shape
+        shape = self.split.shape
+        return self.outer_shape if self.outer_shape and math.prod(self.outer_shape) == math.prod(shape) else shape
 
     @property
     def ndim(self) -> int:
@@ -77,17 +134,12 @@ class QuantizedArray:
 
     def check(self, caller: str) -> None:
         """Raises unless the leaves have the shapes and dtypes that the static data calls for."""
-        inputs = math.prod(self.in_shape)
-        panels = (*self.stack_shape, panel_count(math.prod(self.out_shape)))
-        for name, dtype, shape in (
-            ("codes", "int32", (*panels, self.spec.code_rows(inputs), PANEL)),
-            ("scales", "uint16", (*panels, self.spec.scale_rows(inputs), PANEL)),
-            ("exponent", "int32", self.stack_shape),
-        ):
-            leaf = getattr(self, name)
-            if leaf.shape != shape or leaf.dtype != dtype:
+        expected = self.split.abstract(self.format, self.dtype)
+        for name in ("codes", "scales", "exponent"):
+            leaf, like = getattr(self, name), getattr(expected, name)
+            if leaf.shape != like.shape or leaf.dtype != like.dtype:
                 raise ValueError(
-                    f"{caller}: the {name} of {self} must be {dtype}{list(shape)}, "
+                    f"{caller}: the {name} of {self} must be {like.dtype}{list(like.shape)}, "
                     f"not {leaf.dtype}{list(leaf.shape)}; only its stack axes may be sliced or split"
                 )
 

@@ -1,9 +1,8 @@
 """Float weights to packed ones and back."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +11,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxaccel.formats import layout
-from jaxaccel.formats.array import QuantizedArray, require_packed
+from jaxaccel.formats.array import QuantizedArray, Split, require_packed
 from jaxaccel.formats.fit import HEADROOM, fit
 from jaxaccel.formats.spec import FORMATS, PANEL, panel_count
 
 
 def quantize(
-    w: ArrayLike, format: str, *, axes: int | Sequence[int] | None = None, stack_axes: int | None = None
+    w: ArrayLike, format: str, *, axes: int | Sequence[int] | None = None, stack_axes: int | Sequence[int] | None = None
 ) -> QuantizedArray:
     """Packs a weight, with scales fitted to minimize its squared error.
 
@@ -28,7 +27,7 @@ def quantize(
       format: `"ternary"`, `"int4"`, `"q4_k"` or `"int8"`.
       axes: the axes of `w` that `matmul` will contract. Give `axes=1` for an `[out, in]` weight or an embedding
         table.
-      stack_axes: how many leading axes are a stack of layers. It defaults to 0 when `axes` is given.
+      stack_axes: the axes of `w` along which it is a stack of layers. There are none by default if `axes` is given.
 
     Raises:
       ValueError: if `w` holds NaN or Inf. Under `jit`, where values cannot raise, the layer becomes NaN instead.
@@ -44,10 +43,15 @@ def quantize(
     w = jnp.asarray(w)
     if not jnp.issubdtype(w.dtype, jnp.floating):
         raise TypeError(f"quantize: the weight must hold floats, not {w.dtype}")
-    packed, finite = _quantize(w, format, *_layer_axes(w.shape, axes, stack_axes))
-    if not isinstance(finite, jax.core.Tracer) and not finite:
-        raise ValueError(f"quantize: the weight {w.dtype}{list(w.shape)} holds non-finite values (NaN or Inf)")
-    return packed
+    return quantize_as(w, format, _checked_split(w.shape, axes, stack_axes), "quantize: the weight")[0]
+
+
+def quantize_as(w: jax.Array, format: str, split: Split, name: str) -> tuple[QuantizedArray, jax.Array]:
+    """`w` packed as if it had the shape of `split`, and the norm of its error relative to its own."""
+    packed, error = _quantize(w, format, split)
+    if not isinstance(error, jax.core.Tracer) and np.isnan(error):
+        raise ValueError(f"{name} {w.dtype}{list(w.shape)} holds non-finite values (NaN or Inf)")
+    return packed, error
 
 
 def dequantize(qw: QuantizedArray) -> jax.Array:
@@ -56,51 +60,45 @@ def dequantize(qw: QuantizedArray) -> jax.Array:
     return _dequantize(qw)
 
 
-def is_ternary(w: ArrayLike, *, axes: Sequence[int]) -> bool:
+def is_ternary(w: jax.Array, split: Split) -> bool:
     """Whether each column holds only `-s`, 0 and `s`, so that `"ternary"` stores it without loss."""
-    return bool(_is_ternary(w, tuple(axes)))
+    return w.size == 0 or bool(_is_ternary(w, split))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _is_ternary(w: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    size = jnp.abs(w)
-    return jnp.all(jnp.where(size == 0, jnp.inf, size).min(axes, initial=jnp.inf) >= size.max(axes, initial=0))
-
-
-def _layer_axes(
-    shape: tuple[int, ...], axes: int | Sequence[int] | None, stack_axes: int | None
-) -> tuple[tuple[int, ...], int]:
-    """The contracted axes, counted within one layer, and the number of stack axes."""
+def _checked_split(
+    shape: tuple[int, ...], axes: int | Sequence[int] | None, stack_axes: int | Sequence[int] | None
+) -> Split:
     ndim = len(shape)
+
+    def checked(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
+        given = np.atleast_1d(value).tolist()
+        found = sorted({axis % ndim for axis in given if isinstance(axis, int) and -ndim <= axis < ndim})
+        if len(found) != len(given):
+            raise ValueError(f"quantize: {name}={value} must be distinct axes of the shape {list(shape)}")
+        return tuple(found)
+
     if stack_axes is None:
-        stack_axes = max(ndim - 2, 0) if axes is None else 0
-    if not 0 <= stack_axes <= ndim:
-        raise ValueError(f"quantize: stack_axes={stack_axes} does not fit a weight of shape {list(shape)}")
-    if axes is None:
-        return (0,) if ndim > stack_axes else (), stack_axes
-    given = np.atleast_1d(axes).tolist()
-    within = sorted({axis % ndim - stack_axes for axis in given if -ndim <= axis < ndim})
-    if len(within) != len(given) or min(within, default=0) < 0:
-        raise ValueError(
-            f"quantize: axes={axes} must be distinct axes of the shape {list(shape)}, after its {stack_axes} stack axes"
-        )
-    return tuple(within), stack_axes
+        stack_axes = range(ndim - 2) if axes is None else ()
+    stack = checked("stack_axes", stack_axes)
+    contracted = checked("axes", [axis for axis in range(ndim) if axis not in stack][:1] if axes is None else axes)
+    if set(stack) & set(contracted):
+        raise ValueError(f"quantize: axes={axes} and stack_axes={stack_axes} overlap")
+    return Split(shape, contracted, stack)
 
 
-def _column_reader(w: jax.Array, axes: tuple[int, ...], stack_axes: int) -> Callable[[Any, Any], jax.Array]:
-    """A function from (layer, panel) to that panel's `[inputs, 128]` floats, with zeros past the last column."""
-    contracted = [stack_axes + axis for axis in axes]
-    free = [axis for axis in range(stack_axes, w.ndim) if axis not in contracted]
-    layers, inputs, outputs = (math.prod(w.shape[a] for a in group) for group in (range(stack_axes), contracted, free))
+def _panel_reader(w: jax.Array, split: Split) -> Callable[[jax.Array], jax.Array]:
+    """A function from a panel's number in the stack to its `[inputs, 128]` floats, with zeros past the last column."""
+    layers, inputs, outputs = split.matrices
     # Both usual orders, [in, out] and [out, in], are read in place, so that a large weight is never copied whole.
-    columns_first = bool(free) and free + contracted == sorted(free + contracted)
+    columns_first = split.stack_axes + split.out_axes + split.in_axes == tuple(range(len(split.shape)))
     if columns_first:
         view = w.reshape(layers, outputs, inputs)
     else:
-        view = w.transpose(*range(stack_axes), *contracted, *free).reshape(layers, inputs, outputs)
+        view = w.reshape(split.shape).transpose(split.order).reshape(layers, inputs, outputs)
     width = min(PANEL, outputs)
 
-    def read(layer: jax.Array, panel: jax.Array) -> jax.Array:
+    def read(number: jax.Array) -> jax.Array:
+        layer, panel = divmod(number, panel_count(outputs))
         start, zero = jnp.minimum(panel * PANEL, outputs - width), jnp.zeros_like(panel)
         if columns_first:
             block = lax.dynamic_slice(view, (layer, start, zero), (1, width, inputs))[0].T
@@ -114,45 +112,58 @@ def _column_reader(w: jax.Array, axes: tuple[int, ...], stack_axes: int) -> Call
     return read
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _quantize(w: jax.Array, format: str, axes: tuple[int, ...], stack_axes: int) -> tuple[QuantizedArray, jax.Array]:
-    spec = FORMATS[format]
-    stack, layer_shape = w.shape[:stack_axes], w.shape[stack_axes:]
-    inputs = math.prod(layer_shape[axis] for axis in axes)
-    panels = panel_count(math.prod(size for axis, size in enumerate(layer_shape) if axis not in axes))
-    code_shape = (*stack, panels, spec.code_rows(inputs), PANEL)
-    scale_shape = (*stack, panels, spec.scale_rows(inputs), PANEL)
+@functools.partial(jax.jit, static_argnums=1)
+def _is_ternary(w: jax.Array, split: Split) -> jax.Array:
+    read, (layers, _, outputs) = _panel_reader(w, split), split.matrices
+    count = layers * panel_count(outputs)
+
+    def goes_on(number: jax.Array) -> jax.Array:
+        size = jnp.abs(read(number))
+        return (number < count) & jnp.all((size == 0) | (size == size.max(axis=0, keepdims=True)))
+
+    return lax.while_loop(goes_on, lambda number: number + 1, np.int32(0)) == count
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize(w: jax.Array, format: str, split: Split) -> tuple[QuantizedArray, jax.Array]:
+    like = dataclasses.replace(split.abstract(format, w.dtype), outer_shape=None if w.shape == split.shape else w.shape)
     if w.size == 0:
-        empty = jnp.zeros(code_shape, jnp.int32), jnp.zeros(scale_shape, jnp.uint16), jnp.zeros(stack, jnp.int32)
-        return QuantizedArray(*empty, format, layer_shape, axes, w.dtype), jnp.array(True)
+        return jax.tree.map(jnp.zeros_like, like), jnp.float32(0)
+    read, spec, (layers, inputs, outputs) = _panel_reader(w, split), like.spec, split.matrices
+    panels = panel_count(outputs)
+    numbers = jnp.arange(layers * panels, dtype=jnp.int32)
 
-    read = _column_reader(w, axes, stack_axes)
-    positions = tuple(jnp.indices((math.prod(stack), panels), jnp.int32).reshape(2, -1))
-
-    def peak_bits(position: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def peak_bits(number: jax.Array) -> jax.Array:
         # As integers, magnitudes keep their order and NaN is the largest.
-        return jnp.max(lax.bitcast_convert_type(read(*position), jnp.int32) & 0x7FFFFFFF)
+        return jnp.max(lax.bitcast_convert_type(read(number), jnp.int32) & 0x7FFFFFFF)
 
-    peak_exponent = (lax.map(peak_bits, positions).reshape(-1, panels).max(axis=1) >> 23) - 127
+    peak_exponent = (lax.map(peak_bits, numbers).reshape(layers, panels).max(axis=1) >> 23) - 127
     finite = peak_exponent < 128
     exponent = jnp.maximum(peak_exponent + 1 - HEADROOM, -126)
 
-    def pack_panel(position: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        block = read(*position) * layout.power_of_two(-exponent[position[0]])
-        codes, scales = fit(spec, jnp.pad(block, ((0, spec.padded_inputs(inputs) - inputs), (0, 0))))
+    def pack_panel(number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        block = read(number) * layout.power_of_two(-exponent[number // panels])
+        block = jnp.pad(block, ((0, spec.padded_inputs(inputs) - inputs), (0, 0)))
+        codes, scales = fit(spec, block)
+        words = layout.pack_codes(codes, spec.bits)
+        lost = (layout.unpack(spec, words, scales) - block)[:inputs]
         # All ones is a NaN in each way of storing scales.
-        return layout.pack_codes(codes, spec.bits), jnp.where(finite[position[0]], scales, np.uint16(0xFFFF))
+        scales = jnp.where(finite[number // panels], scales, np.uint16(0xFFFF))
+        return words, scales, jnp.stack([jnp.sum(lost * lost), jnp.sum(block * block)])
 
-    codes, scales = lax.map(pack_panel, positions)
-    leaves = codes.reshape(code_shape), scales.reshape(scale_shape), exponent.reshape(stack)
-    return QuantizedArray(*leaves, format, layer_shape, axes, w.dtype), finite.all()
+    codes, scales, squares = lax.map(pack_panel, numbers)
+    share = jnp.exp2(2 * (exponent - exponent.max()).astype(jnp.float32))
+    lost, whole = jnp.sum(squares.reshape(layers, panels, 2) * share[:, None, None], axis=(0, 1))
+    error = jnp.where(finite.all(), jnp.sqrt(lost / jnp.maximum(whole, 1e-30)), jnp.nan)
+    packed = dataclasses.replace(like, codes=codes, scales=scales, exponent=exponent)
+    return jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), packed, like), error
 
 
 @jax.jit
 def _dequantize(qw: QuantizedArray) -> jax.Array:
-    if qw.stack_shape:
-        return jax.vmap(_dequantize)(qw)
-    values = jax.vmap(functools.partial(layout.unpack, qw.spec), out_axes=1)(qw.codes, qw.scales)
-    matrix = lax.collapse(values, 1, 3)[: math.prod(qw.in_shape), : math.prod(qw.out_shape)]
-    order = np.argsort(qw.axes + qw.out_axes).tolist()
-    return (matrix * layout.power_of_two(qw.exponent)).reshape(qw.in_shape + qw.out_shape).transpose(order)
+    split = qw.split
+    layers, inputs, outputs = split.matrices
+    codes, scales = (leaf.reshape(layers, *leaf.shape[-3:]) for leaf in (qw.codes, qw.scales))
+    values = jax.vmap(jax.vmap(functools.partial(layout.unpack, qw.spec), out_axes=1))(codes, scales)
+    matrices = lax.collapse(values, 2, 4)[:, :inputs, :outputs] * layout.power_of_two(qw.exponent).reshape(layers, 1, 1)
+    return matrices.reshape(split.sizes(split.order)).transpose(np.argsort(split.order).tolist()).reshape(qw.shape)

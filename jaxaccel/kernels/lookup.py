@@ -1,7 +1,5 @@
 """`lookup`: rows of a packed table."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -24,24 +22,26 @@ def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
            [1., 0., 0.]], dtype=float32)
     """
     require_packed("lookup", "the table", table)
-    if table.stack_shape or table.out_axes != (0,):
+    if table.stack_shape or table.outer_shape or table.out_axes != (0,):
         raise ValueError(
             f"lookup: the table must be one layer that contracts every axis but its first, as "
             f"quantize(table, format, axes=1) gives; {table} contracts the axes {table.axes} of {table.layer_shape}"
         )
-    return take_columns(table, checks.as_indices("lookup", "ids", ids, 0, table.shape[0] - 1))
+    ids = checks.as_indices("lookup", "ids", ids, 0, table.shape[0] - 1)
+    return take_columns(table, jnp.zeros_like(ids), ids).reshape(ids.shape + table.in_shape)
 
 
 @jax.jit
-def take_columns(qw: QuantizedArray, ids: jax.Array) -> jax.Array:
-    """`float32[*ids.shape, *qw.in_shape]`: one layer's values for the given outputs, or NaN where there is none."""
-    inputs = math.prod(qw.in_shape)
+def take_columns(qw: QuantizedArray, layers: jax.Array, columns: jax.Array) -> jax.Array:
+    """`float32[*columns.shape, inputs]`: the values for these outputs of these layers, or NaN where there is none."""
+    depth, inputs, outputs = qw.split.matrices
+    codes, scales = (leaf.reshape(depth, *leaf.shape[-3:]) for leaf in (qw.codes, qw.scales))
 
-    def take(codes: jax.Array, scales: jax.Array, exponent: jax.Array, column: jax.Array) -> jax.Array:
-        words, rows = (leaf[column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
-        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(exponent)
-        return jnp.where((column >= 0) & (column < math.prod(qw.out_shape)), values, jnp.nan).reshape(qw.in_shape)
+    def take(layer: jax.Array, column: jax.Array) -> jax.Array:
+        words, rows = (leaf[layer, column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
+        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(qw.exponent.reshape(-1)[layer])
+        return jnp.where((column >= 0) & (column < outputs), values, jnp.nan)
 
-    for _ in ids.shape:
-        take = jax.vmap(take, in_axes=(None, None, None, 0))
-    return take(qw.codes, qw.scales, qw.exponent, ids)
+    for _ in columns.shape:
+        take = jax.vmap(take)
+    return take(layers, columns)

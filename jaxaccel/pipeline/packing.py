@@ -1,34 +1,60 @@
-"""The packer: applying a choice of format to one weight."""
+"""The packer: applying a plan to weights, one at a time, and measuring what that loses."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jaxaccel.formats.array import QuantizedArray
-from jaxaccel.formats.convert import is_ternary, quantize
-from jaxaccel.formats.spec import FORMATS
-
-CASTS = ("float32", "bfloat16", "float16")
-WEIGHTS = ("auto", *FORMATS, *CASTS)
-
-
-def check_weights(caller: str, weights: str) -> None:
-    if weights not in WEIGHTS:
-        raise ValueError(f"{caller}: unknown weight format {weights!r}; choose from {', '.join(WEIGHTS)}")
+from jaxaccel.formats.array import is_packed
+from jaxaccel.formats.convert import is_ternary, quantize_as
+from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, Parameter
+from jaxaccel.pipeline.report import WeightReport
+from jaxaccel.pipeline.settings import CASTS
 
 
-def pack(path: str, w: Any, weights: str, axes: tuple[int, ...], stack_axes: int = 0) -> Any:
-    """`w` in the format `weights`. `axes` are its contracted axes, counted as `quantize` counts them."""
-    if isinstance(w, QuantizedArray):
-        return w
-    if weights in CASTS:
-        cast = jnp.asarray(w).astype(weights)
-        if not jnp.isfinite(cast).all():
-            raise ValueError(f"{path} holds values that are non-finite in {weights}")
-        return cast
-    if weights == "auto":
-        weights = "ternary" if is_ternary(w, axes=axes) else "int8"
-    try:
-        return quantize(w, weights, axes=axes, stack_axes=stack_axes)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tuple[Any, WeightReport]:
+    """`w` in this format, or as it is for None. `"auto"` is resolved here, where the values are."""
+    result, error = w, 0.0
+    if format is not None and not is_packed(w):
+        if isinstance(w, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise TypeError(f"{parameter.path} has a shape but no values, and packing needs them")
+        floats = jnp.asarray(w)
+        if format in CASTS:
+            result, lost = _cast(floats, format)
+            if not jnp.isfinite(lost):
+                raise ValueError(f"{parameter.path} holds values that are non-finite in {format}")
+        else:
+            assert parameter.split is not None
+            if format == "auto":
+                format = "ternary" if is_ternary(floats, parameter.split) else "int8"
+            result, lost = quantize_as(floats, format, parameter.split, parameter.path)
+        error = float(lost)
+    name = result.format if is_packed(result) else str(result.dtype)
+    return result, WeightReport(parameter.path, parameter.shape, name, _nbytes(w), _nbytes(result), error, note)
+
+
+def reasons(graph: Graph) -> Mapping[str, str]:
+    """Why each parameter that has no format has none."""
+    unused = {parameter.path: parameter.obstacle or "" for parameter in graph.parameters}
+    used = (node for node in graph.nodes if node.path is not None)
+    return unused | {
+        node.path: "" if FORMAT in node.metadata else node.metadata.get(REASON, "")
+        for node in used
+        if node.path is not None
+    }
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cast(w: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
+    wide, info = w.astype(jnp.float32), jnp.finfo(dtype)
+    # Not through the cast itself, which XLA may drop when it is followed by one back.
+    kept = jax.lax.optimization_barrier(w.astype(dtype))
+    peak = jnp.maximum(jnp.abs(wide).max(initial=0), info.tiny.astype(jnp.float32))
+    lost, whole = (jnp.sum(jnp.square(x / peak)) for x in (kept.astype(jnp.float32) - wide, wide))
+    return kept, jnp.sqrt(lost / jnp.maximum(whole, 1e-30))
+
+
+def _nbytes(leaf: Any) -> int:
+    return int(leaf.nbytes if is_packed(leaf) else leaf.size * leaf.dtype.itemsize)

@@ -3,24 +3,21 @@
 import dataclasses
 import functools
 import itertools
-import math
-import numbers
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxaccel.checkpoints.llama import Checkpoint
-from jaxaccel.display.progress import progress_bar
-from jaxaccel.formats.array import QuantizedArray
-from jaxaccel.formats.convert import dequantize
+from jaxaccel.checkpoints.loading import load_decoder
 from jaxaccel.kernels.checks import as_indices, check_implementation
-from jaxaccel.models.decoder import Decoder
-from jaxaccel.pipeline.packing import CASTS, check_weights, pack
+from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.presets import inference_pipeline
+from jaxaccel.pipeline.report import Report
+from jaxaccel.pipeline.settings import check_count
+from jaxaccel.pipeline.stages import Stage
 from jaxaccel.text.engine import Engine
 from jaxaccel.text.streaming import TextStream
 
@@ -34,6 +31,8 @@ def text_generation(
     *,
     implementation: str | None = None,
     progress: bool = False,
+    pipeline: Stage | None = None,
+    **settings: Any,
 ) -> "TextGenerator":
     """Loads a Llama-style model, packing each weight as it is read.
 
@@ -44,32 +43,21 @@ def text_generation(
       max_seq_len: the most tokens that a prompt and its answer may have together.
       implementation: as for `matmul`.
       progress: whether to show a bar on standard error while loading.
+      pipeline: stages of your own, in place of `inference_pipeline(weights, max_seq_len=max_seq_len, **settings)`.
+      **settings: `rules`, `exclude`, `activations` and `kv_cache`, as for `stages.inference`.
     """
-    check_weights("text_generation", weights)
     check_implementation("text_generation", implementation)
-    _check_count("max_seq_len", max_seq_len, least=1)
+    check_count("max_seq_len", max_seq_len, least=1)
+    if pipeline is None:
+        pipeline = inference_pipeline(weights, max_seq_len=max_seq_len, **settings)
+    elif settings or weights != "auto":
+        raise ValueError("with pipeline=, give weights and the other settings to its inference stage")
     checkpoint = Checkpoint(model)
-    decoder = Decoder(checkpoint.config, implementation)
-    total = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(decoder)))
-    errors = []
-    with progress_bar(f"Loading {weights} weights", total, show=progress) as advance:
-
-        def value_of(path: str, shape: tuple[int, ...]) -> Any:
-            w = checkpoint.read(path, shape)
-            chosen = "float32" if len(shape) == 1 else weights
-            if path == "embedding/kernel" and weights not in CASTS:
-                chosen = "int8"
-            packed = pack(path, w, chosen, (1,))
-            if chosen == "ternary" and isinstance(packed, QuantizedArray):
-                wide = w.astype(np.float32)
-                errors.append(np.linalg.norm(dequantize(packed) - wide) / (np.linalg.norm(wide) or 1))
-            advance(math.prod(shape))
-            return packed
-
-        decoder.fill(value_of)
-    if max(errors, default=0) > 0:
-        warnings.warn(f"rounding to ternary changed weights by up to {max(errors):.0%}", stacklevel=2)
-    return TextGenerator(checkpoint, Engine(decoder, max_seq_len), max_seq_len)
+    decoder, graph, report = load_decoder(checkpoint, pipeline, implementation, progress)
+    report.warn(stacklevel=2)
+    chosen = graph.settings["inference"]
+    engine = Engine(decoder, chosen["max_seq_len"] or max_seq_len, kv_cache=chosen["kv_cache"] is not False)
+    return TextGenerator(checkpoint, engine, graph, report)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,12 +73,13 @@ class TextGenerator:
 
     Attributes:
       max_seq_len: the most tokens that a prompt and its answer may have together.
-      weight_bytes: the memory that all parameters take, padding included.
+      graph: the decoder's graph, after the stages.
+      report: each weight's format, size and error.
     """
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, max_seq_len: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, graph: Graph, report: Report) -> None:
         self._checkpoint, self._engine = checkpoint, engine
-        self.max_seq_len, self.weight_bytes = max_seq_len, engine.weight_bytes
+        self.max_seq_len, self.graph, self.report = engine.max_seq_len, graph, report
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -138,7 +127,7 @@ class TextGenerator:
     def _continue(self, ids: Any, max_new_tokens: int | None, ignore_eos: bool) -> Iterator[int]:
         if max_new_tokens is None:
             max_new_tokens = min(256, max(self.max_seq_len - np.size(ids), 1))
-        _check_count("max_new_tokens", max_new_tokens, least=0)
+        check_count("max_new_tokens", max_new_tokens, least=0)
         tokens = self._engine.decode(self._checked(ids, max_new_tokens), max_new_tokens)
         return itertools.takewhile(lambda token: ignore_eos or token not in self._checkpoint.end_tokens, tokens)
 
@@ -164,8 +153,3 @@ def _is_chat(prompt: Any) -> bool:
 
 def _finish(stream: TextStream) -> Generation:
     return Generation("".join(stream), stream.tokens)
-
-
-def _check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")

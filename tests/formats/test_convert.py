@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxaccel as ja
+from jaxaccel.formats.array import Split
 from jaxaccel.formats.convert import is_ternary
 from tests.oracles import FORMATS, error, normal, weight
 
@@ -35,8 +36,8 @@ def test_scalars_vectors_stacks_and_empty_weights_keep_their_shape(shape):
 @given(st.data())
 def test_any_choice_of_axes_packs_like_the_matrix_it_stands_for(data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 5, 13]), min_size=1, max_size=4))
-    stack = data.draw(st.integers(0, min(1, len(shape) - 1)))
-    axes = sorted(data.draw(st.sets(st.integers(stack, len(shape) - 1), min_size=1)))
+    axes = sorted(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
+    stack = [axis for axis in range(len(shape)) if axis not in axes and data.draw(st.booleans())]
     # Values that are ternary along these axes, and along no others, come back exactly.
     scale = normal(*[1 if axis in axes else size for axis, size in enumerate(shape)])
     w = np.sign(np.round(normal(*shape, seed=2))) * scale
@@ -47,7 +48,7 @@ def test_any_choice_of_axes_packs_like_the_matrix_it_stands_for(data):
 @pytest.mark.parametrize("scale", [0.0123, 1e-30, 3e30])
 def test_a_weight_that_is_ternary_loses_nothing(density, scale):
     w = (np.sign(normal(1000, 257)) * (np.random.default_rng(0).random((1000, 257)) < density) * scale).astype("f4")
-    assert is_ternary(w, axes=[0]) and not is_ternary(w + np.float32(scale / 4), axes=[0])
+    assert is_ternary(w, Split(w.shape, (0,))) and not is_ternary(w + np.float32(scale / 4), Split(w.shape, (0,)))
     np.testing.assert_array_equal(ja.dequantize(ja.quantize(w, "ternary")), w)
 
 
@@ -140,7 +141,7 @@ def test_under_jit_a_non_finite_weight_gives_nan(format, implementation):
         ({"w": np.ones((4, 4), np.complex64)}, TypeError, "floats, not complex64"),
         ({"axes": 2}, ValueError, r"axes=2 .* \[4, 4\]"),
         ({"axes": (0, -2)}, ValueError, "distinct"),
-        ({"axes": 0, "stack_axes": 1}, ValueError, "after its 1 stack axes"),
+        ({"axes": 0, "stack_axes": 0}, ValueError, "overlap"),
         ({"stack_axes": 3}, ValueError, "stack_axes=3"),
     ],
 )

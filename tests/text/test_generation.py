@@ -49,7 +49,7 @@ def test_other_formats_stay_near_float32(tiny_model, weights, bound):
 
 def test_a_real_model_in_int4_is_small_and_still_answers(hub_model):
     generate = ja.text_generation(hub_model, "int4")
-    assert generate.weight_bytes <= 95e6
+    assert generate.report.bytes_after <= 95e6
     assert "Paris" in generate([{"role": "user", "content": "What is the capital of France?"}], 12).text
 
 
@@ -61,7 +61,10 @@ def test_ternary_warns_with_the_error_unless_nothing_is_lost(tiny_model, tmp_pat
         weights |= {name: np.sign(w) * np.float32(0.1) for name, w in weights.items() if "proj" in name}
 
     recwarn.clear()
-    assert ja.text_generation(write_checkpoint(tmp_path, "tied", make_ternary)).weight_bytes == rounded.weight_bytes
+    assert (
+        ja.text_generation(write_checkpoint(tmp_path, "tied", make_ternary)).report.bytes_after
+        == rounded.report.bytes_after
+    )
     assert not recwarn
 
 

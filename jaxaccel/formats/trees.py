@@ -1,0 +1,109 @@
+"""The leaves of a tree of parameters, under paths that are spelled one way everywhere."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import tree_util
+
+from jaxaccel.formats.array import QuantizedArray, is_packed
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | QuantizedArray)
+
+
+def is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def key_of(entry: Any) -> Any:
+    """The name, index or dictionary key in one step of a JAX key path."""
+    return next((getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field)), entry)
+
+
+def spell(keys: Iterable[Any]) -> str:
+    return "/".join(str(key_of(key)) for key in keys)
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A tree without its leaves. Unlike a plain treedef, it knows where one NNX variable stands in several places."""
+
+    outer: Any
+    slots: tuple[int, ...]
+    inner: Any
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        distinct = jax.tree.unflatten(self.inner, leaves)
+        return jax.tree.unflatten(self.outer, [distinct[slot] for slot in self.slots])
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves, with each packed weight as one, and a shared variable's only once."""
+    distinct, outer, slots = _distinct(tree)
+    leaves, inner = jax.tree.flatten(distinct, is_leaf=is_packed)
+    return leaves, Structure(outer, slots, inner)
+
+
+def variables(tree: Any) -> list[nnx.Variable[Any] | None]:
+    """For each leaf that `flatten` gives, the NNX variable that holds it."""
+    return [node if is_variable(node) else None for node in _distinct(tree)[0] for _ in _leaves(node)]
+
+
+def paths(tree: Any) -> list[str]:
+    """For each leaf that `flatten` gives, a path such as `layers/0/up/kernel`. A shared variable has its first."""
+    found: list[str] = []
+    seen = 0
+    for (keys, node), slot in zip(tree_util.tree_leaves_with_path(tree, _is_whole), _distinct(tree)[2], strict=True):
+        if slot == seen:
+            seen += 1
+            # A variable is not a step of the path.
+            found += [spell(keys + more[1:]) for more, _ in tree_util.tree_leaves_with_path(node, is_packed)]
+    return found
+
+
+def arrays_by_path(tree: Any) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for path, leaf in zip(paths(tree), flatten(tree)[0], strict=True):
+        if is_array(leaf) and arrays.setdefault(path, leaf) is not leaf:
+            raise ValueError(f"two parameters have the path {path!r}; rename one of their keys")
+    return arrays
+
+
+def with_arrays(tree: Any, arrays: dict[str, Any]) -> Any:
+    """A copy of `tree`, with new variables, in which these paths hold these arrays."""
+    leaves, structure = flatten(tree)
+    return structure.unflatten([arrays.get(path, leaf) for path, leaf in zip(paths(tree), leaves, strict=True)])
+
+
+def check_shapes(problem: str, given: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    """Raises unless both have the same paths, with a `.shape` that is the same."""
+    for path in {**expected, **given}:
+        if path not in given or path not in expected:
+            raise ValueError(f"{problem}: {path} is {'not expected' if path in given else 'missing'}")
+        if given[path].shape != expected[path].shape:
+            raise ValueError(f"{problem}: {path} is {list(given[path].shape)}, not {list(expected[path].shape)}")
+
+
+def _is_whole(node: object) -> bool:
+    return isinstance(node, nnx.Variable | QuantizedArray)
+
+
+def _leaves(node: Any) -> list[Any]:
+    return jax.tree.leaves(node, is_leaf=is_packed)
+
+
+def _distinct(tree: Any) -> tuple[list[Any], Any, tuple[int, ...]]:
+    nodes, outer = jax.tree.flatten(tree, is_leaf=_is_whole)
+    distinct: list[Any] = []
+    slot_of: dict[int, int] = {}
+    slots = []
+    for node in nodes:
+        slots.append(slot_of.setdefault(id(node), len(distinct)) if is_variable(node) else len(distinct))
+        if slots[-1] == len(distinct):
+            distinct.append(node)
+    return distinct, outer, tuple(slots)

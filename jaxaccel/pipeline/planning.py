@@ -1,0 +1,67 @@
+"""Deciding each parameter's format from the settings."""
+
+import collections
+import dataclasses
+import math
+
+import jax.numpy as jnp
+
+from jaxaccel.formats.array import Split
+from jaxaccel.pipeline.graph import Graph, Parameter
+from jaxaccel.pipeline.settings import CASTS, Inference, matching
+from jaxaccel.tracing.views import nominal
+
+# A format that was asked for by name is used even where padding makes a small weight larger, up to this many bytes.
+_TOLERATED_GROWTH = 256 * 1024
+_TABLE_FORMATS = {"int4": "int8", "q4_k": "int8", "ternary": "auto"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """A format, or the reason for having none."""
+
+    format: str | None = None
+    reason: str | None = None
+
+
+def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
+    paths = [parameter.path for parameter in graph.parameters]
+    rules: dict[str, tuple[str, str | None]] = {}
+    for pattern, weights in (*((pattern, None) for pattern in settings.exclude), *settings.rules):
+        rules = dict.fromkeys(matching(pattern, paths), (pattern, weights)) | rules
+    kinds = collections.defaultdict(set)
+    for node in graph.nodes:
+        kinds[node.path].add(node.kind)
+    return {p.path: _decide(p, kinds[p.path], settings.weights, rules.get(p.path)) for p in graph.parameters}
+
+
+def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str, str | None] | None) -> Decision:
+    if parameter.packed:
+        reason = f"it is packed already, but is expanded for each call because {parameter.obstacle}"
+        return Decision(parameter.packed) if parameter.split else Decision(reason=reason)
+    if rule:
+        if rule[1] is None:
+            return Decision(reason=f"the rule {rule[0]!r} excludes it")
+        weights = rule[1]
+    elif "lookup" in kinds:
+        # An error in an embedding reaches every later layer.
+        weights = _TABLE_FORMATS.get(weights, weights)
+
+    if weights in CASTS:
+        if not parameter.is_weight or not (parameter.split or kinds - {"other"}):
+            return Decision(reason=parameter.obstacle)
+        return Decision(reason=f"it is {weights} already") if parameter.dtype == weights else Decision(weights)
+    if parameter.split is None:
+        return Decision(reason=parameter.obstacle)
+    if growth(parameter, weights) > (0 if weights == "auto" else _TOLERATED_GROWTH):
+        _, inputs, outputs = parameter.split.matrices
+        return Decision(reason=f"padding would make its {inputs}x{outputs} matrix larger than it is")
+    return Decision(weights)
+
+
+def growth(parameter: Parameter, format: str) -> int:
+    """How many bytes packing adds, which for most weights is below 0."""
+    assert parameter.split is not None
+    split = Split(nominal(parameter.split.shape), parameter.split.in_axes, parameter.split.stack_axes)
+    packed = split.abstract("int8" if format == "auto" else format, parameter.dtype)
+    return packed.nbytes - math.prod(split.shape) * jnp.dtype(parameter.dtype).itemsize

@@ -1,0 +1,39 @@
+"""Joining stages, and the usual chains of them."""
+
+from typing import Any
+
+from jaxaccel.pipeline import stages
+from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.stages import Stage
+
+
+def chain(*steps: Stage) -> Stage:
+    """One stage that runs these in order. Any function from `Graph` to `Graph` is a stage."""
+    for step in steps:
+        if not callable(step):
+            raise TypeError(f"chain: a stage is a function from Graph to Graph, not a {type(step).__name__}")
+        if any(step is getattr(stages, name) for name in stages.__all__):
+            raise TypeError(f"chain: stages.{step.__name__} makes a stage, so it must be called first")
+
+    def chained(graph: Graph) -> Graph:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"a stage takes the Graph from trace_graph, not a {type(graph).__name__}")
+        for step in steps:
+            graph = step(graph)
+            if not isinstance(graph, Graph):
+                raise TypeError(
+                    f"the stage {getattr(step, '__name__', step)} returned {type(graph).__name__}, not a Graph"
+                )
+        return graph
+
+    return chained
+
+
+def inference_pipeline(weights: str = "auto", **settings: Any) -> Stage:
+    """`validate`, `inference` with these settings, `audit` and `fingerprint`."""
+    return chain(stages.validate(), stages.inference(weights, **settings), stages.audit(), stages.fingerprint())
+
+
+def training_pipeline(ratio: float, **settings: Any) -> Stage:
+    """`validate`, `training` with these settings, and `fingerprint`."""
+    return chain(stages.validate(), stages.training(ratio, **settings), stages.fingerprint())

@@ -1,0 +1,101 @@
+"""What packing did to each weight and to the output."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxaccel.display.table import Table, Tabular
+from jaxaccel.display.units import format_bytes
+from jaxaccel.formats import trees
+from jaxaccel.formats.array import is_packed
+
+LARGE_ERROR = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightReport:
+    """One parameter. `error` is the norm of its change, relative to its own norm."""
+
+    path: str
+    shape: tuple[int, ...]
+    format: str
+    bytes_before: int
+    bytes_after: int
+    error: float
+    note: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Tabular):
+    """Every parameter, and the relative error of the output on the example, or None if that had no values."""
+
+    weights: tuple[WeightReport, ...]
+    output_error: float | None
+
+    @property
+    def bytes_before(self) -> int:
+        return sum(weight.bytes_before for weight in self.weights)
+
+    @property
+    def bytes_after(self) -> int:
+        return sum(weight.bytes_after for weight in self.weights)
+
+    def table(self) -> Table:
+        shown = [w for w in self.weights if len(w.shape) > 1 or w.bytes_after != w.bytes_before]
+        rows = [
+            (
+                w.path,
+                list(w.shape),
+                w.format,
+                *map(format_bytes, (w.bytes_before, w.bytes_after)),
+                f"{w.error:.2%}",
+                w.note,
+            )
+            for w in shown
+        ]
+        notes = [f"{hidden} vectors and scalars are unchanged."] if (hidden := len(self.weights) - len(shown)) else []
+        error = "not measured" if self.output_error is None else f"{self.output_error:.2%}"
+        title = (
+            f"Parameters: {format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}; output error: {error}"
+        )
+        return Table(title, ("parameter", "shape", "format", "before", "after", "error", "note"), rows, notes)
+
+    def warn(self, stacklevel: int) -> None:
+        """Warns if ordinary weights were rounded to ternary, or else if the output's error is large."""
+        output = "" if self.output_error is None else f"the output on the example is off by {self.output_error:.0%}"
+        if worst := max((weight.error for weight in self.weights if weight.format == "ternary"), default=0):
+            message = f"rounding to ternary changed weights by up to {worst:.0%}{output and ', and '}{output}"
+            warnings.warn(f"{message}; only models that were trained as ternary survive it", stacklevel=stacklevel + 1)
+        elif self.output_error is not None and self.output_error > LARGE_ERROR:
+            warnings.warn(f"{output}; choose a finer format, or give tolerance=", stacklevel=stacklevel + 1)
+
+
+def output_error(actual: Any, expected: Any) -> float:
+    """The worst leaf's error: for floats the relative norm, and for anything else the share that differs."""
+    pairs = zip(_arrays(actual), _arrays(expected), strict=True)
+    return max((_leaf_error(a, b) for a, b in pairs if a is not None and b is not None), default=0.0)
+
+
+def _arrays(result: Any) -> Sequence[Any]:
+    """Without the state and weights that a function may return beside its output."""
+    leaves = jax.tree.leaves(result, lambda node: is_packed(node) or trees.is_variable(node))
+    return [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
+
+
+def _leaf_error(actual: Any, expected: Any) -> float:
+    if actual.shape != expected.shape:
+        return np.inf
+    if not jax.dtypes.issubdtype(expected.dtype, np.inexact):
+        return float(np.mean(np.asarray(actual != expected))) if expected.size else 0.0
+    actual, expected = (
+        np.asarray(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (actual, expected)
+    )
+    finite = np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
+        return np.inf
+    lost, whole = np.linalg.norm(actual[finite] - expected[finite]), np.linalg.norm(expected[finite])
+    return float(lost / whole) if whole else np.inf if lost else 0.0

@@ -1,0 +1,123 @@
+"""The settings of the `inference` and `training` stages, and the checks on them."""
+
+import dataclasses
+import difflib
+import fnmatch
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxaccel.formats.spec import FORMATS
+from jaxaccel.kernels.matmul import check_activations
+
+CASTS = ("float32", "bfloat16", "float16")
+WEIGHTS = ("auto", *FORMATS, *CASTS)
+METHODS = ("powersgd", "topk", "ternary", "vsa")
+DECODER = "decoder"
+"""The entry of `Graph.settings` that marks the graph of our own decoder."""
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
+def check_weights(name: str, weights: object) -> None:
+    if weights not in WEIGHTS:
+        raise ValueError(f"{name}: unknown weight format {weights!r}; choose from {', '.join(WEIGHTS)}")
+
+
+def as_globs(patterns: str | Iterable[str]) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def matching(pattern: str, paths: Sequence[str]) -> list[str]:
+    """The paths that a glob matches, of which there must be one."""
+    if found := [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]:
+        return found
+    near = difflib.get_close_matches(pattern, paths, cutoff=0)
+    raise ValueError(f"the rule {pattern!r} matches no parameter; the nearest paths are {near}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inference:
+    """See `stages.inference`."""
+
+    weights: str = "auto"
+    rules: tuple[tuple[str, str | None], ...] = ()
+    exclude: tuple[str, ...] = ()
+    activations: str | None = None
+    tolerance: float | None = None
+    batch_size: int | None = None
+    batch_axes: int | tuple[int | None, ...] | None = None
+    kv_cache: bool | None = None
+    max_seq_len: int | None = None
+
+    def __post_init__(self) -> None:
+        check_weights("weights", self.weights)
+        for pattern, weights in self.rules:
+            if weights is not None:
+                check_weights(f"the rule {pattern!r}", weights)
+        if self.activations is not None:
+            check_activations("inference", self.activations)
+        if self.tolerance is not None and not (isinstance(self.tolerance, numbers.Real) and self.tolerance > 0):
+            raise ValueError(f"tolerance must be a number above 0, not {self.tolerance!r}")
+        for name in ("batch_size", "max_seq_len"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least=1)
+        axes = self.batch_axes if isinstance(self.batch_axes, tuple) else (self.batch_axes,)
+        if not all(axis is None or isinstance(axis, int) for axis in axes):
+            raise ValueError(
+                f"batch_axes must be an axis, or an axis or None for each argument, not {self.batch_axes!r}"
+            )
+        if self.kv_cache not in (None, True, False):
+            raise ValueError(f"kv_cache must be True or False, not {self.kv_cache!r}")
+
+    def contradictions(self, is_decoder: bool) -> Iterable[str]:
+        formats = {self.weights, *(weights for _, weights in self.rules)}
+        if self.batch_axes is not None and self.batch_size is None:
+            yield "batch_axes needs a batch_size"
+        if self.activations == "int8" and formats <= {*CASTS, None}:
+            yield f"activations='int8' needs packed weights, but weights={self.weights!r} only casts"
+        for name in ("batch_size", "tolerance") if is_decoder else ("kv_cache", "max_seq_len"):
+            if getattr(self, name) is not None:
+                yield f"{name} applies only to {'a function of your own' if is_decoder else 'the decoder of text_generation'}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """See `stages.training`."""
+
+    ratio: float
+    method: str = "powersgd"
+    seed: int | None = 0
+    deterministic: bool = False
+    mixed_precision: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.ratio, numbers.Real) and 0 < self.ratio <= 1):
+            raise ValueError(f"ratio must lie in (0, 1], not {self.ratio!r}")
+        if self.method not in METHODS:
+            raise ValueError(f"unknown method {self.method!r}; choose from {', '.join(METHODS)}")
+        if self.seed is not None:
+            check_count("seed", self.seed, least=0)
+        if self.mixed_precision not in (None, "bfloat16", "float16"):
+            raise ValueError(f"mixed_precision must be None, 'bfloat16' or 'float16', not {self.mixed_precision!r}")
+
+    def contradictions(self) -> Iterable[str]:
+        if self.deterministic and self.seed is None:
+            yield "deterministic=True needs a seed"
+
+
+def contradictions(settings: Mapping[str, Any]) -> Iterable[str]:
+    if "inference" in settings and "training" in settings:
+        yield "a graph is set up for inference or for training, not for both"
+    if "inference" in settings:
+        yield from Inference(**settings["inference"]).contradictions(DECODER in settings)
+    if "training" in settings:
+        yield from Training(**settings["training"]).contradictions()
+
+
+def as_entry(settings: Inference | Training) -> dict[str, Any]:
+    """For `Graph.settings`, with NumPy's numbers made Python's so that they are JSON."""
+    return {name: value.item() if hasattr(value, "item") else value for name, value in vars(settings).items()}

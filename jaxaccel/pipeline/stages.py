@@ -1,0 +1,191 @@
+"""Stages: each function here returns a pure function from `Graph` to `Graph`, which appends events to it."""
+
+import collections
+import graphlib
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from jaxaccel.pipeline import planning
+from jaxaccel.pipeline import settings as known
+from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, as_json
+
+__all__ = ["audit", "fingerprint", "inference", "training", "validate"]
+
+Stage = Callable[[Graph], Graph]
+
+
+def validate() -> Stage:
+    """Raises `ValueError` for an empty graph, a cycle, a dangling edge, or settings that contradict each other."""
+
+    def stage(graph: Graph) -> Graph:
+        _check(graph)
+        return graph.with_event("validate.passed", "debug", f"{len(graph.nodes)} nodes and {len(graph.edges)} edges")
+
+    return stage
+
+
+def inference(
+    weights: str = "auto",
+    *,
+    rules: Mapping[str, str | None] | None = None,
+    exclude: str | Iterable[str] = (),
+    activations: str | None = None,
+    tolerance: float | None = None,
+    batch_size: int | None = None,
+    batch_axes: int | Sequence[int | None] | None = None,
+    kv_cache: bool | None = None,
+    max_seq_len: int | None = None,
+) -> Stage:
+    """Plans a format for each weight, and sets up how the function will run. A later one replaces an earlier one.
+
+    Args:
+      weights: a packed format; `"auto"`, which is ternary where that loses nothing and otherwise int8; or
+        `"float32"`, `"bfloat16"` or `"float16"`, which cast. Embedding tables get no less than int8 from it.
+      rules: from a glob over parameter paths to the format for those that it matches, or to None to leave them.
+        The first rule that matches holds.
+      exclude: globs of parameters to leave as they are, whatever the rules say.
+      activations: `"int8"`, the default, or `"float"`, as for `matmul`.
+      tolerance: the largest relative error of the output on the example. The most sensitive weights get finer
+        formats until it holds.
+      batch_size: batches of any length run in pieces of this size, through one compiled program.
+      batch_axes: the batch axis of every argument after the parameters, or an axis or None for each positional one.
+        The default is 0.
+      kv_cache: for `text_generation`: False keeps no keys and values, and reads the whole text for each token.
+      max_seq_len: for `text_generation`: the most tokens that a prompt and its answer may have together.
+    """
+    axes = tuple(batch_axes) if isinstance(batch_axes, Sequence) else batch_axes
+    rule_pairs, excluded = tuple((rules or {}).items()), known.as_globs(exclude)
+    settings = known.Inference(
+        weights, rule_pairs, excluded, activations, tolerance, batch_size, axes, kv_cache, max_seq_len
+    )
+
+    def stage(graph: Graph) -> Graph:
+        decisions = planning.decide(graph, settings)
+        nodes = [
+            node
+            if node.path not in decisions
+            else node.with_metadata({FORMAT: decisions[node.path].format, REASON: decisions[node.path].reason})
+            for node in graph.nodes
+        ]
+        graph = _with_settings(graph, "inference", settings).replace(nodes=nodes)
+        counts = collections.Counter(graph.plan.values())
+        summary = ", ".join(f"{count} as {format}" for format, count in sorted(counts.items())) or "none"
+        return graph.with_event("inference.planned", "info", f"weights to convert: {summary}")
+
+    return stage
+
+
+def training(
+    ratio: float,
+    *,
+    method: str = "powersgd",
+    seed: int | None = 0,
+    deterministic: bool = False,
+    mixed_precision: str | None = None,
+) -> Stage:
+    """Checks settings for data-parallel training, and puts them in `graph.settings["training"]`.
+
+    Args:
+      ratio: the share of the float32 gradient's bytes that a worker may send, in (0, 1].
+      method: `"powersgd"`, `"topk"`, `"ternary"` or `"vsa"`.
+      seed: for the method's random choices.
+      deterministic: whether the same seed must give the same bits.
+      mixed_precision: None, `"bfloat16"` or `"float16"`.
+    """
+    settings = known.Training(ratio, method, seed, deterministic, mixed_precision)
+
+    def stage(graph: Graph) -> Graph:
+        message = f"{method} at {ratio:g} of the gradient's bytes"
+        return _with_settings(graph, "training", settings).with_event("training.planned", "info", message)
+
+    return stage
+
+
+def audit() -> Stage:
+    """Reports how many nodes are accelerated and why each other one is not, with a warning if none is."""
+
+    def stage(graph: Graph) -> Graph:
+        left = [node for node in graph.nodes if FORMAT not in node.metadata]
+        events = [
+            ("audit.skipped", "debug", f"node {node.id} uses no parameter")
+            if node.path is None
+            else (
+                "audit.skipped",
+                "debug" if node.kind == "other" else "info",
+                f"node {node.id}, {node.path}, stays as it is: {node.metadata.get(REASON, 'no stage gave it a format')}",
+            )
+            for node in left
+        ]
+        count, total = len(graph.nodes) - len(left), len(graph.nodes)
+        events.append(("audit.summary", "info", f"{count} of {total} nodes are accelerated"))
+        if count == 0:
+            events.append(("audit.nothing", "warning", "no node is accelerated; the audit's events say why"))
+        return graph.with_events(events)
+
+    return stage
+
+
+def fingerprint() -> Stage:
+    """Sets `graph.fingerprint` to a SHA-256 over the nodes, the parameters' shapes and the settings.
+
+    It is the same in every process with one version of JAX and of the model's libraries.
+    """
+
+    def stage(graph: Graph) -> Graph:
+        digest = hashlib.sha256(as_json([graph.nodes, graph.parameters, graph.settings]).encode()).hexdigest()
+        return graph.replace(fingerprint=digest).with_event("fingerprint.computed", "debug", digest)
+
+    return stage
+
+
+def inference_settings(graph: Graph) -> known.Inference:
+    """For builders. It validates again, since a stage of a user's own may have come last."""
+    if "inference" not in graph.settings:
+        raise ValueError("the graph has no plan: run stages.inference or inference_pipeline on it first")
+    _check(graph)
+    return known.Inference(**graph.settings["inference"])
+
+
+def _check(graph: Graph) -> None:
+    if not graph.nodes:
+        raise ValueError("the graph is empty: the function computes nothing")
+    inputs = {node.id: node.inputs for node in graph.nodes}
+    if len(inputs) != len(graph.nodes):
+        raise ValueError("two nodes of the graph have the same id")
+    for source, target in graph.edges:
+        if source not in inputs:
+            raise ValueError(f"a dangling edge leads to node {target} from node {source}, which does not exist")
+    try:
+        graphlib.TopologicalSorter(inputs).prepare()
+    except graphlib.CycleError as error:
+        raise ValueError(f"the graph has a cycle through the nodes {error.args[1]}") from None
+    _check_plan(graph)
+    _check_settings(graph)
+
+
+def _check_plan(graph: Graph) -> None:
+    plan, parameters = graph.plan, {parameter.path: parameter for parameter in graph.parameters}
+    for node in graph.nodes:
+        format = node.metadata.get(FORMAT)
+        if node.path is None and format is None:
+            continue
+        if node.path not in parameters:
+            raise ValueError(f"node {node.id} needs a parameter, and {node.path!r} is none")
+        if format != plan.get(node.path):
+            raise ValueError(f"the uses of {node.path} contradict each other: {format} and {plan[node.path]}")
+        if format is not None:
+            known.check_weights(node.path, format)
+            parameter = parameters[node.path]
+            if not (parameter.is_weight if format in known.CASTS else parameter.split):
+                raise ValueError(f"{node.path} cannot be {format}: {parameter.obstacle}")
+
+
+def _check_settings(graph: Graph) -> None:
+    if problems := list(known.contradictions(graph.settings)):
+        raise ValueError(f"the settings contradict each other: {'; '.join(problems)}")
+
+
+def _with_settings(graph: Graph, name: str, settings: known.Inference | known.Training) -> Graph:
+    graph = graph.replace(settings={**graph.settings, name: known.as_entry(settings)})
+    _check_settings(graph)
+    return graph

@@ -1,0 +1,105 @@
+"""`trace_graph`: from a function to its `Graph`."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxaccel.formats import trees
+from jaxaccel.formats.array import Split, is_packed
+from jaxaccel.pipeline.graph import Graph, Node, Parameter, Program
+from jaxaccel.tracing import calls, rewrite, uses
+from jaxaccel.tracing.survey import Source, Step, survey
+
+
+def trace_graph(
+    fn: Callable[..., Any],
+    params: Any,
+    *example_args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+) -> Graph:
+    """The graph of `fn(params, *example_args, **kwargs)`. Nothing is computed, so any array may be a `ShapeDtypeStruct`.
+
+    Static arguments are numbered and named as for `jax.jit`, with `params` as number 0. Leaves of `params` that
+    are no arrays, and strings, booleans and functions anywhere, are static without being named.
+
+    >>> graph = trace_graph(lambda p, x: jnp.tanh(x @ p["w"]), {"w": jnp.ones((4, 8))}, jnp.ones(4))
+    >>> [(node.kind, node.path) for node in graph.nodes]
+    [('matmul', 'w'), ('compute', None)]
+    """
+    program = Program(fn, example_args, dict(kwargs or {}), calls.Statics.of(fn, static_argnums, static_argnames))
+    by_path = trees.arrays_by_path(params)
+    arrays, frame = calls.take_apart((params, *example_args), program.kwargs, program.statics)
+    jaxpr, result = rewrite.trace(functools.partial(calls.run_pure, fn, frame), arrays)
+
+    sources = [
+        Source(path, tuple(leaf.shape), var.dtype)
+        for (path, leaf), var in zip(by_path.items(), jaxpr.in_avals, strict=False)
+    ]
+    # A weight may leave packed as a module's state, since that comes back as parameters.
+    is_state = [
+        trees.is_variable(node) or part == 1
+        for part, tree in enumerate(result)
+        for node in jax.tree.leaves(tree, trees.is_variable)
+        for _ in jax.tree.leaves(node)
+    ]
+    steps = survey(jaxpr, [*sources, *[None] * (len(arrays) - len(sources))], is_state)
+
+    steps_of = collections.defaultdict(list)
+    for step in steps:
+        if step.view:
+            steps_of[step.view.source.path].append(step)
+    variable_of = dict(zip(trees.paths(params), trees.variables(params), strict=True))
+    parameters = tuple(_parameter(path, leaf, variable_of[path], steps_of[path]) for path, leaf in by_path.items())
+    return Graph(tuple(map(_node, range(len(steps)), steps)), parameters, program)
+
+
+def _node(id: int, step: Step) -> Node:
+    return Node(
+        id,
+        step.kind,
+        step.view.source.path if step.view else None,
+        tuple(sorted(step.inputs)),
+        tuple(step.input_shapes),
+        tuple(step.output_shapes),
+        tuple(step.operations),
+        step.repeats,
+        step.digest.hexdigest()[:16],
+    )
+
+
+def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step]) -> Parameter:
+    obstacle = None
+    if isinstance(variable, nnx.LoRAParam):
+        obstacle = "it is an adapter, to be trained"
+    elif variable is not None and not isinstance(variable, nnx.Param):
+        obstacle = f"it is state ({type(variable).__name__}), not an nnx.Param"
+    elif not jnp.issubdtype(leaf.dtype, jnp.floating):
+        obstacle = f"it holds {leaf.dtype}"
+    packed = leaf.format if is_packed(leaf) else None
+    choice = (None, obstacle) if obstacle else _choose_split(leaf, steps)
+    return Parameter(path, tuple(leaf.shape), str(leaf.dtype), obstacle is None, packed, *choice)
+
+
+def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str | None]:
+    """A split that serves every use of a weight, or else the reason that there is none."""
+    found = [(step.view, step.use) for step in steps if step.view and step.use]
+    if not found:
+        return None, "the function does not use it"
+    if reason := next((use.reason for _, use in found if isinstance(use, uses.Other)), None):
+        return None, reason
+    # Products come first, because a split may serve one of them only through the slower transposed kernel.
+    found.sort(key=lambda pair: not isinstance(pair[1], uses.Product))
+    candidates = [leaf.split] if is_packed(leaf) else dict.fromkeys(uses.suggest(*pair) for pair in found)
+    for split in candidates:
+        if split and all(uses.serves(split, *pair) for pair in found):
+            return split, None
+    if is_packed(leaf):
+        return None, "it was packed along other axes than those that the function contracts"
+    return None, "its uses need it packed along different axes" if any(candidates) else "it is read one row at a time"

@@ -1,0 +1,187 @@
+"""A call of a user's function, as arrays and a hashable rest, with NNX state carried in and out."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxaccel.formats import trees
+from jaxaccel.formats.array import is_packed
+from jaxaccel.kernels.matmul import check_activations
+from jaxaccel.tracing.rewrite import call_packed
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fixed:
+    """A value that is part of the compiled program. The type is kept because `1 == 1.0 == True`."""
+
+    value: Any
+    kind: type
+
+
+def _fixed(value: Any) -> _Fixed:
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(f"a {type(value).__name__} is neither an array nor hashable, so it cannot be static") from None
+    return _Fixed(value, type(value))
+
+
+@dataclasses.dataclass(frozen=True)
+class Statics:
+    """Which arguments are static, as for `jax.jit`."""
+
+    numbers: frozenset[int] = frozenset()
+    names: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], numbers: int | Iterable[int], names: str | Iterable[str]) -> "Statics":
+        """An argument is static whether it is passed by position or by name."""
+        numbers = {numbers} if isinstance(numbers, int) else set(numbers)
+        names = {names} if isinstance(names, str) else set(names)
+        for number, parameter in enumerate(inspect.signature(fn).parameters.values() if numbers or names else ()):
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and (number in numbers or parameter.name in names):
+                numbers.add(number)
+                names.add(parameter.name)
+        if 0 in numbers:
+            raise ValueError("argument 0 holds the parameters, and cannot be static")
+        return cls(frozenset(numbers), frozenset(names))
+
+    def mark(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with each static one made a single leaf that is no array."""
+        return (
+            tuple(_fixed(x) if {i, i - len(args)} & self.numbers else x for i, x in enumerate(args)),
+            {name: _fixed(x) if name in self.names else x for name, x in kwargs.items()},
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """All of a call but its arrays. Its leaves start with those of the first argument."""
+
+    structure: trees.Structure
+    leaves: tuple[_Fixed | None, ...]
+
+    def unflatten(self, arrays: Sequence[Any]) -> Any:
+        """`(args, kwargs)`, with new variables."""
+        remaining = iter(arrays)
+        return self.structure.unflatten([next(remaining) if leaf is None else leaf.value for leaf in self.leaves])
+
+
+def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics | None) -> tuple[list[Any], Frame]:
+    """The arrays and the rest. Given `statics`, Python numbers after the first argument are arrays, as for `jit`."""
+    leaves, structure = trees.flatten(statics.mark(args, kwargs) if statics else (tuple(args), dict(kwargs)))
+    traced = [trees.is_array(leaf) for leaf in leaves]
+    if statics and not all(traced):
+        first = len(trees.flatten(args[0])[0])
+        traced[first:] = [trees.is_array(leaf) or type(leaf) in (int, float, complex) for leaf in leaves[first:]]
+    pairs = list(zip(leaves, traced, strict=True))
+    rest = tuple(None if is_traced else leaf if isinstance(leaf, _Fixed) else _fixed(leaf) for leaf, is_traced in pairs)
+    return [leaf for leaf, is_traced in pairs if is_traced], Frame(structure, rest)
+
+
+def run_pure(fn: Callable[..., Any], frame: Frame, *arrays: Any) -> tuple[Any, dict[int, Any]]:
+    """Calls `fn` on copies of its arguments. Gives its result, and the new values of the NNX variables that it set.
+
+    A variable is known by its place in `_variables` of the call.
+    """
+    args, kwargs = frame.unflatten(arrays)
+    variables = _variables((args, kwargs))
+    before = variable_values(variables)
+    modules = [node for node in jax.tree.leaves((args, kwargs), _is_module) if _is_module(node)]
+    parts, shape = jax.tree.flatten(modules, trees.is_variable)
+    result = fn(*args, **kwargs)
+    parts_after, shape_after = jax.tree.flatten(modules, trees.is_variable)
+    if shape_after != shape or any(old is not new for old, new in zip(parts, parts_after, strict=True)):
+        raise ValueError(
+            "the function adds, removes or replaces an attribute of a module, as `sow` does, and that cannot be "
+            "carried out of the accelerated call; keep changing state in an nnx.Variable that exists beforehand"
+        )
+    after = enumerate(variable_values(variables))
+    return result, {number: value for number, value in after if not _same(value, before[number])}
+
+
+def _is_module(node: object) -> bool:
+    return isinstance(node, nnx.Pytree)
+
+
+def _variables(tree: Any) -> list[nnx.Variable[Any]]:
+    return list({id(x): x for x in jax.tree.leaves(tree, trees.is_variable) if trees.is_variable(x)}.values())
+
+
+def _same(a: Any, b: Any) -> bool:
+    return list(map(id, jax.tree.leaves(a, is_packed))) == list(map(id, jax.tree.leaves(b, is_packed)))
+
+
+def variable_values(tree: Any) -> list[Any]:
+    return [variable.get_raw_value() for variable in _variables(tree)]
+
+
+class PackedFunction:
+    """`fn`, jitted and rewritten for whichever packed weights each call holds.
+
+    `dtypes` gives, by path in the first argument, what weights that were cast are cast back to, so that `fn`
+    computes in the dtypes that it was written for.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], activations: str, statics: Statics | None, dtypes: Mapping[str, str] | None = None
+    ) -> None:
+        def accelerated(frame: Frame, arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
+            if dtypes:
+                paths = trees.arrays_by_path(frame.unflatten(arrays)[0][0])
+                arrays = [
+                    x.astype(dtypes[path]) if path in dtypes else x for x, path in itertools.zip_longest(arrays, paths)
+                ]
+            result, updates = call_packed(functools.partial(run_pure, fn, frame), arrays, activations)
+            # NNX's transformations set every variable. Returning a weight that only passed through would copy it.
+            before = variable_values(frame.unflatten(arrays))
+            return result, {number: value for number, value in updates.items() if not _same(value, before[number])}
+
+        self._statics = statics
+        self._jitted = jax.jit(accelerated, static_argnums=0)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result, updates = self.pure(*args, **kwargs)
+        if updates:
+            variables = _variables((args, kwargs))
+            for number, value in updates.items():
+                variables[number].set_raw_value(value)
+        return result
+
+    def pure(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[int, Any]]:
+        """The result and the changes of state, which are not applied."""
+        arrays, frame = take_apart(args, kwargs, self._statics)
+        result, updates = self._jitted(frame, arrays)
+        return result, updates
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        arrays, frame = take_apart(args, kwargs, self._statics)
+        return self._jitted.trace(frame, arrays)
+
+
+def with_packed_weights(fn: Callable[..., Any], *, activations: str = "int8") -> Callable[..., Any]:
+    """`fn`, made to accept `QuantizedArray` leaves wherever its arguments held floats.
+
+    Contractions and lookups that suit the way a weight was packed run on it as it is. For any other use the weight
+    is expanded, which is slow but correct. The result is jitted, with every leaf that is no array as a static one,
+    and can be transformed further. Changes to NNX variables are carried through.
+
+    >>> import jax.numpy as jnp, jaxaccel as ja
+    >>> apply = with_packed_weights(lambda params, x: x @ params["w"])
+    >>> apply({"w": ja.quantize(jnp.ones((64, 2)), "ternary")}, jnp.ones(64))
+    Array([64., 64.], dtype=float32)
+    """
+    check_activations("with_packed_weights", activations)
+    packed = PackedFunction(fn, activations, None)
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return packed(*args, **kwargs)
+
+    return call

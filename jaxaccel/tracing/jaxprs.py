@@ -1,0 +1,130 @@
+"""Walking a jaxpr. Whatever differs between versions of JAX is here."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+
+
+def walk(
+    jaxpr: Any, inputs: Sequence[Any], step: Step, constant: Callable[[Any], Any] = lambda value: value
+) -> list[Any]:
+    """Passes values of any kind through a jaxpr, open or closed. `step` gives an equation's outputs."""
+    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *inputs], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [constant(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, step(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Runs an equation as it stands."""
+    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def in_context(step: Step) -> Step:
+    """`step`, under each equation's own scope, source line and settings."""
+
+    def run(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+            return step(eqn, inputs)
+
+    return run
+
+
+def without_dead_code(closed: Any) -> Any:
+    """The same inputs and outputs, and only the equations that they need."""
+    if ClosedJaxpr is Jaxpr:  # since jax 0.11
+        return partial_eval.dce_jaxpr(closed, True, instantiate=True)[0]
+    return ClosedJaxpr(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), True)[0], closed.consts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`jit`, `checkpoint`, `custom_jvp` or `custom_vjp`: one body, on all the inputs."""
+
+    kind: str
+    body: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """The inputs are constants, then the carry, then what is scanned over."""
+
+    body: Any
+    constants: int
+    carried: int
+    length: int
+
+
+@dataclasses.dataclass(frozen=True)
+class While:
+    """The inputs are the condition's constants, then the body's, then the carry."""
+
+    condition: Any
+    body: Any
+    condition_constants: int
+    body_constants: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Cond:
+    """The inputs are the branch's number, then those of every branch."""
+
+    branches: tuple[Any, ...]
+
+
+_CALLS = {
+    "jit": ("jit", "jaxpr"),
+    "closed_call": ("jit", "call_jaxpr"),
+    "remat2": ("checkpoint", "jaxpr"),
+    "custom_jvp_call": ("custom_jvp", "call_jaxpr"),
+    "custom_vjp_call": ("custom_vjp", "call_jaxpr"),
+}
+
+
+def control_flow(eqn: JaxprEqn) -> Call | Scan | While | Cond | None:
+    name, params = eqn.primitive.name, eqn.params
+    if name in _CALLS and _CALLS[name][1] in params:
+        return Call(_CALLS[name][0], params[_CALLS[name][1]])
+    if name == "scan":
+        if "ft_in" in params:  # since jax 0.11
+            constants, carried, _ = map(len, params["ft_in"].unpack())
+        else:
+            constants, carried = params["num_consts"], params["num_carry"]
+        return Scan(params["jaxpr"], constants, carried, params["length"])
+    if name == "while":
+        return While(params["cond_jaxpr"], params["body_jaxpr"], params["cond_nconsts"], params["body_nconsts"])
+    # A choice by platform must stay as it is, so that only one of its branches is lowered.
+    if name == "cond" and not params.get("branches_platforms"):
+        return Cond(tuple(params["branches"]))
+    return None
+
+
+def cut(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
+    """Three parts, of which the first two have these lengths."""
+    return list(values[:first]), list(values[first : first + second]), list(values[first + second :])
+
+
+def outputs(jaxpr: Any) -> Sequence[Any]:
+    """The output atoms of an open or closed jaxpr."""
+    return list(getattr(jaxpr, "jaxpr", jaxpr).outvars)
+
+
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Every equation, those inside others too."""
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)

@@ -1,0 +1,148 @@
+"""Carrying out products and lookups on a view of a packed weight."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxaccel.formats.convert import dequantize
+from jaxaccel.kernels.lookup import take_columns
+from jaxaccel.kernels.matmul import flat_matmul
+from jaxaccel.tracing import uses
+from jaxaccel.tracing.views import Factor, View, clamp, digits, extent
+
+
+def _in_order(factors: Any) -> list[Factor]:
+    return sorted(factors, reverse=True)
+
+
+def _arrange(array: jax.Array, labels: Sequence[Any], wanted: Sequence[Any]) -> jax.Array:
+    """Sums over the axes whose labels are not wanted, and puts the others in the wanted order."""
+    if gone := [axis for axis, label in enumerate(labels) if label not in wanted]:
+        array = array.sum(gone)
+    kept = [label for label in labels if label in wanted]
+    return array.transpose([kept.index(label) for label in wanted])
+
+
+def _position(roles: dict[Factor, str], role: str, indices: dict[Factor, Any], shape: Sequence[int]) -> jax.Array:
+    """The flat index among the layers or the outputs, from an index for each of their factors."""
+    position: Any = np.int32(0)
+    for factor in _in_order(factor for factor in roles if roles[factor] == role):
+        position = position * factor.size + indices[factor]
+    return jnp.broadcast_to(position, shape).astype(jnp.int32)
+
+
+def _every_index(factors: Sequence[Factor], lead: int = 0) -> dict[Factor, Any]:
+    grids = np.indices([1] * lead + [factor.size for factor in factors], np.int32, sparse=True)
+    return dict(zip(factors, grids[lead:], strict=True))
+
+
+def product(eqn: JaxprEqn, view: View, use: uses.Product, x: jax.Array, activations: str) -> jax.Array:
+    """A `dot_general` or a convolution of `x` with a view whose weight serves this use."""
+    result = eqn.outvars[0].aval
+    x = jnp.asarray(x, jnp.float32)
+    if eqn.primitive.name == "dot_general":
+        contracted, batch = (pair[1 - use.operand] for pair in eqn.params["dimension_numbers"])
+        return _contract(x, contracted, batch, view, use, activations).reshape(result.shape).astype(result.dtype)
+
+    numbers = eqn.params["dimension_numbers"]
+    windows = [view.shape[axis] for axis in numbers.rhs_spec[2:]]
+    counts = [result.shape[axis] for axis in numbers.out_spec[2:]]
+    x = x.transpose(numbers.lhs_spec)
+    # Each spatial axis becomes two: which patch, and where in it.
+    spatial = zip(windows, counts, eqn.params["window_strides"], eqn.params["padding"], strict=True)
+    for axis, (window, count, stride, (before, _)) in reversed(list(enumerate(spatial, 2))):
+        padding = [(0, 0, 0)] * x.ndim
+        padding[axis] = (before, count * stride - before - x.shape[axis], 0)
+        x = lax.pad(x, np.float32(0), padding).reshape(*x.shape[:axis], count, stride, *x.shape[axis + 1 :])
+        x = lax.slice_in_dim(x, 0, window, axis=axis + 1)
+    y = _contract(x, range(1, x.ndim, 2), (), view, use, activations).reshape(x.shape[0], *counts, -1)
+    return jnp.moveaxis(y, -1, 1).transpose(np.argsort(numbers.out_spec).tolist()).astype(result.dtype)
+
+
+def _contract(
+    x: jax.Array, contracted: Sequence[int], batch: Sequence[int], view: View, use: uses.Product, activations: str
+) -> jax.Array:
+    """The product, with its axes in the order of `dot_general` but those of the weight still cut into factors."""
+    aligned = uses.align(view, view.source.split)
+    assert aligned is not None
+    view, roles = aligned
+    inner_role = uses.contracted_role(view, roles, use)
+    partner = dict(zip([*contracted, *batch], use.contracted + use.batch, strict=True))
+    # An axis is labelled by its factor of the weight, or by its number if it belongs to x alone.
+    labels = [label for axis in range(x.ndim) for label in (view.axes[partner[axis]] if axis in partner else [axis])]
+    rows = [axis for axis in range(x.ndim) if axis not in partner]
+    row_shape = [x.shape[axis] for axis in rows]
+    inner, paired = _in_order(view.factors(use.contracted)), view.factors(use.batch)
+    loose = [factor for factor in roles if roles[factor] == "stack" and factor not in view.picked + paired]
+    outer = _in_order(factor for factor in roles if roles[factor] not in ("stack", inner_role))
+
+    x = x.reshape([label.size if isinstance(label, Factor) else x.shape[label] for label in labels])
+    x = _arrange(x, labels, [*paired, *rows, *inner]).reshape(*(f.size for f in paired), *row_shape, extent(inner))
+    x = lax.broadcast(x, [factor.size for factor in loose])
+    layers = [*loose, *paired]
+    indices = dict(zip(view.picked, view.indices, strict=True)) | _every_index(layers)
+    layer = _position(roles, "stack", indices, x.shape[: len(layers)])
+    y = flat_matmul(x, view.source, layer, activations if inner_role == "in" else "transposed", None)
+    y = y.reshape(*y.shape[:-1], *(factor.size for factor in outer))
+    free = view.factors([axis for axis in range(len(view.axes)) if axis not in use.contracted + use.batch])
+    return _arrange(y, [*layers, *rows, *outer], [*paired, *rows, *free] if use.operand else [*paired, *free, *rows])
+
+
+def rows(eqn: JaxprEqn, view: View, axis: int, others: Sequence[Any]) -> jax.Array:
+    """A gather or a slice along `axis` of a view whose weight serves this use."""
+    params, count = eqn.params, view.shape[axis]
+    if eqn.primitive.name != "gather":
+        size = eqn.outvars[0].aval.shape[axis]
+        if eqn.primitive.name == "slice":
+            start, step = params["start_indices"][axis], params["strides"][axis] if params["strides"] else 1
+        else:
+            start, step = clamp(others[axis], count - size), 1
+        return jnp.moveaxis(_read_columns(view, axis, start + step * jnp.arange(size, dtype=jnp.int32)), 0, axis)
+    ids = others[0][..., 0]
+    values = _read_columns(view, axis, clamp(ids, count - 1))
+    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        inside = clamp(ids, count - 1).astype(ids.dtype) == ids
+        values = jnp.where(lax.expand_dims(inside, range(ids.ndim, values.ndim)), values, params["fill_value"])
+    return jnp.moveaxis(values, range(ids.ndim, values.ndim), params["dimension_numbers"].offset_dims)
+
+
+def _read_columns(view: View, axis: int, ids: jax.Array) -> jax.Array:
+    """`[*ids.shape, *the other axes]`, for a view none of whose inputs are picked or along `axis`."""
+    aligned = uses.align(view, view.source.split)
+    assert aligned is not None
+    view, roles = aligned
+    inner = _in_order(factor for factor in roles if roles[factor] == "in")
+    rest = view.factors([other for other in range(len(view.axes)) if other != axis])
+    every = [factor for factor in rest + view.summed if roles[factor] != "in"]
+    spread = ids.reshape(ids.shape + (1,) * len(every))
+    indices = dict(zip(view.picked + view.axes[axis], view.indices + digits(spread, view.axes[axis]), strict=True))
+    indices |= _every_index(every, ids.ndim)
+    shape = (*ids.shape, *(factor.size for factor in every))
+    values = take_columns(view.source, *(_position(roles, role, indices, shape) for role in ("stack", "out")))
+    values = values.reshape(*shape, *(factor.size for factor in inner))
+    values = _arrange(values, [*range(ids.ndim), *every, *inner], [*range(ids.ndim), *rest])
+    return values.reshape(*ids.shape, *map(extent, view.without([axis]))).astype(view.dtype)
+
+
+def expand(view: View, shape: Sequence[int]) -> jax.Array:
+    """The floats of a view whose true shape is `shape`. Picked layers and rows are expanded without the others."""
+    if math.prod(shape) == 0:
+        return jnp.zeros(shape, view.dtype)
+    aligned = uses.align(view, view.source.split)
+    if view.picked and aligned and all(aligned[1][factor] != "in" for factor in aligned[0].picked):
+        return _read_columns(dataclasses.replace(view, axes=((), *view.axes)), 0, jnp.zeros((), jnp.int32))
+    kept = view.factors(range(len(view.axes)))
+    labels = _in_order(kept + view.picked + view.summed)
+    values = dequantize(view.source).reshape([factor.size for factor in labels])
+    fixed = dict(zip(view.picked, view.indices, strict=True))
+    for factor, index in fixed.items():
+        values = lax.dynamic_index_in_dim(values, index, labels.index(factor), keepdims=False)
+        labels.remove(factor)
+    return _arrange(values, labels, kept).reshape(shape).astype(view.dtype)

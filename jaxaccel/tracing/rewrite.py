@@ -1,0 +1,199 @@
+"""Running a jaxpr that was traced with floats, on packed weights.
+
+Equations that no packed weight reaches run as they stand. Control flow that one does reach is built again through
+JAX's public functions, with the weights in its closure, so that no loop carries or slices them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
+
+from jaxaccel.formats.array import is_packed
+from jaxaccel.tracing import jaxprs, packed_ops, uses
+from jaxaccel.tracing.views import View, follow
+
+
+def trace(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
+    """The jaxpr of `fn(*inputs)` with floats in place of packed weights and views, and the shapes of its result."""
+    floats = [jax.ShapeDtypeStruct(x.shape, x.dtype) if is_packed(x) or isinstance(x, View) else x for x in inputs]
+    return jax.make_jaxpr(fn, return_shape=True)(*floats)
+
+
+def call_packed(fn: Callable[..., Any], inputs: Sequence[Any], activations: str) -> Any:
+    """`fn(*inputs)`, where each input is an array or a packed weight. One that `fn` returns stays packed."""
+    if not any(map(is_packed, inputs)):
+        return fn(*inputs)
+    jaxpr, result = trace(fn, inputs)
+    outputs = _Rewriter(activations).walk(jaxpr, [View.of(x) if is_packed(x) else x for x in inputs])
+    leaves = [
+        x.source if isinstance(x, View) and x.is_whole else _floats(x, aval)
+        for x, aval in zip(outputs, jaxpr.out_avals, strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(result), leaves)
+
+
+def _floats(value: Any, aval: Any) -> Any:
+    return packed_ops.expand(value, aval.shape) if isinstance(value, View) else value
+
+
+def _all_floats(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
+    return [_floats(value, atom.aval) for value, atom in zip(values, atoms, strict=True)]
+
+
+class _Rewriter:
+    def __init__(self, activations: str) -> None:
+        self._activations = activations
+
+    def walk(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        return jaxprs.walk(jaxpr, inputs, jaxprs.in_context(self._step))
+
+    def _run(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        return _all_floats(self.walk(jaxpr, inputs), jaxprs.outputs(jaxpr))
+
+    def _step(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        if not any(isinstance(x, View) for x in inputs):
+            return jaxprs.bind(eqn, inputs)
+        match flow := jaxprs.control_flow(eqn):
+            case jaxprs.Call("jit"):
+                return self.walk(flow.body, inputs)
+            case jaxprs.Call("checkpoint"):
+                return self._checkpoint(eqn, flow, inputs)
+            case jaxprs.Call("custom_jvp"):
+                return self._custom_jvp(eqn, flow, inputs)
+            case jaxprs.Call("custom_vjp"):
+                return self._custom_vjp(eqn, flow, inputs)
+            case jaxprs.Scan():
+                return self._scan(eqn, flow, inputs)
+            case jaxprs.While():
+                return self._while(eqn, flow, inputs)
+            case jaxprs.Cond():
+                return lax.switch(inputs[0], [functools.partial(self._run, b, inputs[1:]) for b in flow.branches])
+        return self._primitive(eqn, inputs)
+
+    def _primitive(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        views = [x if isinstance(x, View) else None for x in inputs]
+        if views[0] and not any(views[1:]) and (followed := follow(eqn, views[0], inputs[1:])):
+            return followed
+        for operand, view in enumerate(views):
+            if view is None or not uses.serves(view.source.split, view, use := uses.classify(eqn, views, operand)):
+                continue
+            if isinstance(use, uses.Product):
+                x = _floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
+                return [packed_ops.product(eqn, view, use, x, self._activations)]
+            if isinstance(use, uses.Rows) and use.axis is not None:
+                return [packed_ops.rows(eqn, view, use.axis, inputs[1:])]
+        return jaxprs.bind(eqn, _all_floats(inputs, eqn.invars))
+
+    def _checkpoint(self, eqn: JaxprEqn, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
+        # NNX's transformations return the weights that they were given.
+        passed: dict[int, View] = {}
+
+        def body() -> list[Any]:
+            outputs = self.walk(flow.body, inputs)
+            passed.update({i: x for i, x in enumerate(outputs) if isinstance(x, View) and any(x is y for y in inputs)})
+            return _all_floats([None if i in passed else x for i, x in enumerate(outputs)], eqn.outvars)
+
+        prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
+        outputs = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])()
+        return [passed.get(i, x) for i, x in enumerate(outputs)]
+
+    def _scan(self, eqn: JaxprEqn, flow: jaxprs.Scan, inputs: list[Any]) -> list[Any]:
+        constants, carry, stacks = jaxprs.cut(inputs, flow.constants, flow.carried)
+        passed: dict[int, View] = {}
+
+        def body(carry: list[Any], step: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
+            slices = [
+                x.pick(0, step[0]) if isinstance(x, View) else one for x, one in zip(stacks, step[1], strict=True)
+            ]
+            outputs = self.walk(flow.body, [*constants, *carry, *slices])
+            stack_of = {id(one): x for x, one in zip(stacks, slices, strict=True) if isinstance(x, View)}
+            passed.update(
+                {i: stack_of[id(x)] for i, x in enumerate(outputs) if i >= flow.carried and id(x) in stack_of}
+            )
+            outputs = _all_floats(
+                [None if i in passed else x for i, x in enumerate(outputs)], jaxprs.outputs(flow.body)
+            )
+            return outputs[: flow.carried], outputs[flow.carried :]
+
+        carry = _all_floats(carry, eqn.outvars[: flow.carried])
+        if flow.length == 0:
+            return [*carry, *(jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[flow.carried :])]
+        steps = jnp.arange(flow.length, dtype=jnp.int32), [None if isinstance(x, View) else x for x in stacks]
+        carry, stacked = lax.scan(body, carry, steps, reverse=eqn.params["reverse"], unroll=eqn.params["unroll"])
+        return [passed.get(i, x) for i, x in enumerate([*carry, *stacked])]
+
+    def _while(self, eqn: JaxprEqn, flow: jaxprs.While, inputs: list[Any]) -> list[Any]:
+        for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
+        return lax.while_loop(
+            lambda carry: self._run(flow.condition, [*for_condition, *carry])[0],
+            lambda carry: self._run(flow.body, [*for_body, *carry]),
+            _all_floats(carry, eqn.outvars),
+        )
+
+    # With a custom derivative, the value always comes from the rewritten body. The derivative comes from tracing
+    # the original equation's own rule with floats, and rewriting that too.
+
+    def _custom_jvp(self, eqn: JaxprEqn, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
+        function = jax.custom_jvp(lambda inputs: self._run(flow.body, inputs))
+
+        def rule(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[list[Any], list[Any]]:
+            (inputs,), (given,) = primals, tangents
+            moving = [i for i, t in enumerate(given) if _has_tangent(inputs[i]) and not isinstance(t, SymbolicZero)]
+
+            def push(*flat: Any) -> list[Any]:
+                original = _of_only(eqn, flat[: len(inputs)], moving)
+                return list(jax.jvp(original, [flat[i] for i in moving], list(flat[len(inputs) :]))[1])
+
+            return function(inputs), self._retrace(push, [*inputs, *(given[i] for i in moving)])
+
+        function.defjvp(rule, symbolic_zeros=True)
+        return list(function(inputs))
+
+    def _custom_vjp(self, eqn: JaxprEqn, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
+        function = jax.custom_vjp(lambda inputs: self._run(flow.body, inputs))
+
+        def forward(marked: list[Any]) -> tuple[list[Any], Any]:
+            inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(marked)
+            moving = [i for i, x in enumerate(inputs) if _has_tangent(x) and marked[i].perturbed]
+            return function(inputs), (inputs, dict.fromkeys(moving))
+
+        def backward(saved: Any, cotangents: list[Any]) -> tuple[list[Any]]:
+            inputs, moving = saved[0], sorted(saved[1])
+            given = {i: c for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero) and _has_tangent(c)}
+
+            def pull(*flat: Any) -> list[Any]:
+                original = _of_only(eqn, flat[: len(inputs)], moving)
+                _, pullback = jax.vjp(
+                    lambda *x: [y for i, y in enumerate(original(*x)) if i in given], *(flat[i] for i in moving)
+                )
+                return list(pullback(list(flat[len(inputs) :])))
+
+            found = dict(zip(moving, self._retrace(pull, [*inputs, *given.values()]), strict=True))
+            return ([found.get(i) for i in range(len(inputs))],)
+
+        function.defvjp(forward, backward, symbolic_zeros=True)
+        return list(function(inputs))
+
+    def _retrace(self, fn: Callable[..., list[Any]], inputs: list[Any]) -> list[Any]:
+        return self._run(jaxprs.without_dead_code(trace(fn, inputs)[0]), inputs)
+
+
+def _has_tangent(value: Any) -> bool:
+    return not isinstance(value, View) and jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
+
+
+def _of_only(eqn: JaxprEqn, inputs: Sequence[Any], moving: Sequence[int]) -> Callable[..., list[Any]]:
+    """The equation as a function of the inputs at `moving`."""
+
+    def run(*values: Any) -> list[Any]:
+        given = dict(zip(moving, values, strict=True))
+        return jaxprs.bind(eqn, [given.get(i, x) for i, x in enumerate(inputs)])
+
+    return run

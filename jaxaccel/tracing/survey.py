@@ -1,0 +1,195 @@
+"""Finding every use of each parameter in a jaxpr, and the work between those uses."""
+
+import dataclasses
+import enum
+import hashlib
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxaccel.tracing import jaxprs, uses
+from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
+
+_KINDS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Stands for a parameter in a `View`."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclasses.dataclass
+class Step:
+    """One use of a parameter, or a run of equations that use none.
+
+    Attributes:
+      inputs: the earlier steps whose results it reads.
+      repeats: how often the scans around it run it.
+      digest: of its equations' names, shapes and settings.
+    """
+
+    kind: str
+    repeats: int
+    view: View | None = None
+    use: uses.Use | None = None
+    inputs: set[int] = dataclasses.field(default_factory=set)
+    operations: list[str] = dataclasses.field(default_factory=list)
+    input_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    output_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    digest: Any = dataclasses.field(default_factory=hashlib.sha256)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Value:
+    """What is known of a value: the steps that made it, a constant, the view that it is, or the one it was cut from."""
+
+    steps: frozenset[int] = frozenset()
+    constant: Any = None
+    view: View | None = None
+    cut_from: View | None = None
+
+
+def survey(jaxpr: Any, sources: Sequence[Source | None], may_stay_packed: Sequence[bool]) -> list[Step]:
+    """The steps in program order. It follows control flow as `rewrite` does.
+
+    Args:
+      jaxpr: a closed jaxpr.
+      sources: for each input, the parameter that it is.
+      may_stay_packed: for each output, whether a whole parameter may leave through it without being used.
+    """
+    surveyor = _Surveyor()
+    inputs = [_Value(view=source and View.of(source)) for source in sources]
+    for value, allowed in zip(surveyor.walk(jaxprs.without_dead_code(jaxpr), inputs), may_stay_packed, strict=True):
+        if not (allowed and value.view and value.view.is_whole):
+            surveyor.floats([value], "it is returned")
+    return surveyor.steps
+
+
+class _Surveyor:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._repeats = 1
+
+    def walk(self, jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
+        return jaxprs.walk(
+            jaxpr, inputs, self._step, lambda x: _Value(constant=None if isinstance(x, jax.Array) else x)
+        )
+
+    def floats(self, values: Sequence[_Value], reason: str) -> list[_Value]:
+        """The values, where something that is no equation needs them as floats."""
+        return [
+            _Value(frozenset([self._use("other", x.view, uses.as_floats(x.view, reason), x.steps)])) if x.view else x
+            for x in values
+        ]
+
+    def _step(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+        match flow := jaxprs.control_flow(eqn):
+            case jaxprs.Call("jit"):
+                return self.walk(flow.body, inputs)
+            case jaxprs.Call():
+                reason = f"it is returned from {flow.kind}"
+                passes = {id(x.view) for x in inputs} if flow.kind == "checkpoint" else set()
+                return [
+                    x if id(x.view) in passes else self.floats([x], reason)[0] for x in self.walk(flow.body, inputs)
+                ]
+            case jaxprs.Scan():
+                return self._scan(flow, inputs)
+            case jaxprs.While():
+                for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
+                carry = self._carried(carry)
+                self.walk(flow.condition, for_condition + carry)
+                return self._carried(self.walk(flow.body, for_body + carry))
+            case jaxprs.Cond():
+                results = [self.floats(self.walk(b, inputs[1:]), "it is returned from cond") for b in flow.branches]
+                return [_Value(inputs[0].steps.union(*(x.steps for x in same))) for same in zip(*results, strict=True)]
+        return self._primitive(eqn, inputs)
+
+    def _carried(self, values: Sequence[_Value]) -> list[_Value]:
+        return [_Value(x.steps) for x in self.floats(values, "it is the state of a loop")]
+
+    def _scan(self, flow: jaxprs.Scan, inputs: list[_Value]) -> list[_Value]:
+        constants, carry, stacks = jaxprs.cut(inputs, flow.constants, flow.carried)
+        carry, slices = self._carried(carry), [_Value(x.steps, view=x.view and x.view.pick(0, 0)) for x in stacks]
+        outer, self._repeats = self._repeats, self._repeats * flow.length
+        outputs = self.walk(flow.body, constants + carry + slices)
+        stack_of = {id(one.view): x for x, one in zip(stacks, slices, strict=True) if x.view}
+        stacked = [stack_of.get(id(x.view)) or self._carried([x])[0] for x in outputs[flow.carried :]]
+        carry, self._repeats = self._carried(outputs[: flow.carried]), outer
+        return carry + stacked
+
+    def _primitive(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+        name, views = eqn.primitive.name, [x.view for x in inputs]
+        before = frozenset[int]().union(*(x.steps for x in inputs))
+        if (
+            views
+            and views[0]
+            and not any(views[1:])
+            and (followed := follow(eqn, views[0], [x.constant for x in inputs[1:]]))
+        ):
+            return [_Value(before, view=view) for view in followed]
+
+        found = [(view, uses.classify(eqn, views, operand)) for operand, view in enumerate(views) if view]
+        cut_from = inputs[0].cut_from if name in REARRANGEMENTS else None
+        if found and isinstance(found[0][1], uses.Rows) and name in ("slice", "dynamic_slice"):
+            cut_from = found[0][0]
+        if name in _KINDS and not found:
+            reason = "a slice of it that is not one of several equal parts is multiplied"
+            found = [(x.cut_from, uses.Other(reason)) for x in inputs if x.cut_from]
+
+        made = [
+            self._use(
+                "lookup" if isinstance(use, uses.Rows) and use.axis is not None else _KINDS.get(name, "other"),
+                view,
+                use,
+                before,
+            )
+            for view, use in found
+        ] or [self._work(before)]
+        for index in made:
+            step = self.steps[index]
+            step.operations.append(name)
+            step.input_shapes += [
+                v.aval.shape for v, x in zip(eqn.invars, inputs, strict=True) if _enters(x, index, found)
+            ]
+            step.output_shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
+            types = [
+                (getattr(v.aval, "shape", ()), str(getattr(v.aval, "dtype", ""))) for v in (*eqn.invars, *eqn.outvars)
+            ]
+            step.digest.update(repr((name, types, _plain(eqn.params), _plain([x.constant for x in inputs]))).encode())
+        return [_Value(frozenset(made), cut_from=cut_from) for _ in eqn.outvars]
+
+    def _use(self, kind: str, view: View, use: uses.Use, before: frozenset[int]) -> int:
+        self.steps.append(Step(kind, self._repeats, view, use, set(before)))
+        self.steps[-1].digest.update(repr((view.axes, view.picked, view.summed, _plain(view.indices))).encode())
+        return len(self.steps) - 1
+
+    def _work(self, before: frozenset[int]) -> int:
+        if not self.steps or self.steps[-1].view or self.steps[-1].repeats != self._repeats:
+            self.steps.append(Step("compute", self._repeats))
+        index = len(self.steps) - 1
+        self.steps[index].inputs |= before - {index}
+        return index
+
+
+def _enters(value: _Value, step: int, found: Sequence[Any]) -> bool:
+    """Whether a value is an input of a step: any operand of a use, and for other work what comes from outside it."""
+    return bool(found) or (step not in value.steps and value.constant is None)
+
+
+def _plain(value: Any) -> Any:
+    """As much of a setting or a constant as reads the same in every process."""
+    if isinstance(value, dict):
+        return sorted((key, _plain(item)) for key, item in value.items())
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, numbers.Number) or (getattr(value, "shape", None) == () and hasattr(value, "item")):
+        return np.asarray(value).item()
+    return str(value) if isinstance(value, str | enum.Enum | np.dtype) else None

@@ -1,0 +1,176 @@
+"""What an equation does with a view, which split of the weight suits that, and whether a given one serves it.
+
+The planner and the rewriter both ask here, so what the audit promises is what runs.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jaxaccel.formats.array import Split
+from jaxaccel.kernels.checks import FLOAT_DTYPES
+from jaxaccel.tracing.views import Factor, Factors, View, axis_factors, digits, extent, nominal
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """Operand number `operand` is the weight of a contraction. `batch` axes pair with axes of the other operand."""
+
+    operand: int
+    contracted: tuple[int, ...]
+    batch: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some entries along `axis` are read, or those that the view has picked already."""
+
+    axis: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Other:
+    """The weight is needed as floats."""
+
+    reason: str
+
+
+Use = Product | Rows | Other
+
+
+def classify(eqn: JaxprEqn, views: Sequence[View | None], operand: int) -> Use:
+    """How an equation that `follow` cannot pass uses the view among its inputs at `operand`."""
+    name, params, view = eqn.primitive.name, eqn.params, views[operand]
+    assert view is not None
+    if 0 in eqn.invars[operand].aval.shape:
+        return Other("it is empty")
+    if name in ("dot_general", "conv_general_dilated") and eqn.outvars[0].aval.dtype.name not in FLOAT_DTYPES:
+        return Other(f"its product is computed in {eqn.outvars[0].aval.dtype}")
+    if name == "dot_general":
+        sizes = [-1 if other is None else extent(other.factors(range(len(other.axes)))) for other in views]
+        if operand == int(sizes[1] >= sizes[0]):
+            contracted, batch = params["dimension_numbers"]
+            return Product(operand, tuple(contracted[operand]), tuple(batch[operand]))
+        return as_floats(view, "it is multiplied by another parameter, and only one side can be packed")
+    if name == "conv_general_dilated" and operand == 1:
+        if not _covers_patches(eqn):
+            return Other("its convolution has overlapping, dilated or grouped windows, so it is no matmul")
+        return Product(1, tuple(params["dimension_numbers"].rhs_spec[1:]))
+    if operand == 0 and not view.summed and (axis := _indexed_axis(eqn)) is not None:
+        return Rows(axis)
+    return as_floats(view, f"it is used by {name}")
+
+
+def as_floats(view: View, reason: str) -> Use:
+    """The use by something that needs the view's values. For a few rows of a table that is no harm."""
+    table = [factors[0] for factors in axis_factors(view.source.shape) if factors]
+    if len(table) == 2 and view.picked and all(factor.stride >= table[0].stride for factor in view.picked):
+        return Rows(None)
+    return Other(reason)
+
+
+def _covers_patches(eqn: JaxprEqn) -> bool:
+    params = eqn.params
+    window = [eqn.invars[1].aval.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
+    plain = {
+        *params["lhs_dilation"],
+        *params["rhs_dilation"],
+        params["feature_group_count"],
+        params["batch_group_count"],
+    }
+    tiles = all(size in (1, stride) for size, stride in zip(window, params["window_strides"], strict=True))
+    return plain == {1} and tiles and eqn.outvars[0].aval.size > 0
+
+
+def _indexed_axis(eqn: JaxprEqn) -> int | None:
+    """The axis of a matrix along which a gather or a slice takes whole vectors."""
+    name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    if name not in ("gather", "slice", "dynamic_slice") or len(long_axes) != 2:
+        return None
+    sizes = params["slice_sizes"] if name == "gather" else eqn.outvars[0].aval.shape
+    cut = [axis for axis, size in enumerate(sizes) if size != shape[axis]]
+    if name != "gather":
+        return cut[0] if cut == long_axes[:1] else None
+    numbers = params["dimension_numbers"]
+    plain = tuple(cut) == numbers.start_index_map == numbers.collapsed_slice_dims and not numbers.operand_batching_dims
+    return cut[0] if plain and len(cut) == 1 else None
+
+
+def suggest(view: View, use: Use) -> Split | None:
+    """The split that serves this use best."""
+    everything = view.factors(range(len(view.axes)))
+    if isinstance(use, Product):
+        return _split(view, view.factors(use.contracted), view.picked + view.factors(use.batch))
+    if isinstance(use, Rows) and use.axis is not None:
+        return _split(view, tuple(set(everything) - set(view.axes[use.axis])), view.picked)
+    if isinstance(use, Rows):
+        # One row at a time is also how stacked biases are read, which are better left alone.
+        row = next(factors for factors in reversed(axis_factors(view.source.shape)) if factors)
+        return _split(view, row, ()) if extent(everything) > extent(row) else None
+    return None
+
+
+def _split(view: View, inputs: Factors, stack: Factors) -> Split:
+    shape = view.source.shape
+
+    def role(stride: int) -> int:
+        return next((i for i, group in enumerate((inputs, stack)) if any(f.stride <= stride < f.top for f in group)), 2)
+
+    total = extent([factor for factors in axis_factors(shape) for factor in factors])
+    edges = {edge for factor in inputs + stack for edge in (factor.stride, factor.top) if 1 < edge < total}
+    cuts = {edge for edge in edges if role(edge) != role(edge - 1)}
+    if not cuts <= {factors[0].stride for factors in axis_factors(shape) if factors} and shape == nominal(shape):
+        # The program treats part of an axis differently from the rest, so the weight is packed in another shape.
+        shape = tuple(high // low for high, low in itertools.pairwise(sorted({1, total, *cuts}, reverse=True)))
+    roles = [role(factors[0].stride) if factors else 2 for factors in axis_factors(shape)]
+    return Split(shape, *(tuple(axis for axis, found in enumerate(roles) if found == wanted) for wanted in (0, 1)))
+
+
+def align(view: View, split: Split) -> tuple[View, dict[Factor, str]] | None:
+    """The view with its factors cut at the split's axes, and the role of each: "in", "out" or "stack"."""
+    bounds = [(axis, factors[0]) for axis, factors in enumerate(axis_factors(split.shape)) if factors]
+    pieces: dict[Factor, Factors] = {}
+    roles: dict[Factor, str] = {}
+    for factor in (*view.factors(range(len(view.axes))), *view.picked, *view.summed):
+        pieces[factor] = ()
+        for axis, bound in bounds:
+            low, high = max(factor.stride, bound.stride), min(factor.top, bound.top)
+            if low < high:
+                if high % low:
+                    return None
+                pieces[factor] += (Factor(low, high // low),)
+                roles[pieces[factor][-1]] = (
+                    "in" if axis in split.in_axes else "out" if axis in split.out_axes else "stack"
+                )
+
+    def refine(factors: Factors) -> Factors:
+        return tuple(piece for factor in factors for piece in pieces[factor])
+
+    pairs = zip(view.picked, view.indices, strict=True)
+    indices: tuple[Any, ...] = tuple(digit for factor, index in pairs for digit in digits(index, pieces[factor]))
+    axes = tuple(map(refine, view.axes))
+    return View(view.source, indices, axes, refine(view.picked), refine(view.summed), view.dtype), roles
+
+
+def contracted_role(view: View, roles: dict[Factor, str], use: Product) -> str | None:
+    """For an aligned view: "in" if the kernel can run this product, "out" if its transpose can, or else None."""
+    if any(roles[factor] != "stack" for factor in view.picked + view.factors(use.batch)):
+        return None
+    contracted = set(view.factors(use.contracted))
+    return next((role for role in ("in", "out") if contracted == {f for f in roles if roles[f] == role}), None)
+
+
+def serves(split: Split, view: View, use: Use) -> bool:
+    """Whether a weight that is packed this way serves the use without being expanded."""
+    aligned = align(view, split)
+    if aligned is None or isinstance(use, Other):
+        return False
+    view, roles = aligned
+    if isinstance(use, Product):
+        return contracted_role(view, roles, use) is not None
+    found = {roles[factor] for factor in view.picked + (() if use.axis is None else view.axes[use.axis])}
+    return "out" in found and "in" not in found
