@@ -58,10 +58,16 @@ class Tensors:
         index = folder / "model.safetensors.index.json"
         names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
         self._folder = folder
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}
         for name in names:
             with self._open(folder / name) as file:
-                self._files |= dict.fromkeys(file.keys(), folder / name)
+                self._files |= {key: (folder / name, key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def rename(self, old: str, new: str) -> None:
+        self._files[new] = self._files.pop(old)
 
     def check_names(self, needed: Iterable[str], is_spare: Callable[[str], bool]) -> None:
         """Raises if a tensor is missing, or if one that is not spare would be left out of the model."""
@@ -77,7 +83,8 @@ class Tensors:
 
     def read(self, name: str) -> np.ndarray:
         # Opened anew for each tensor, since the pages of a mapped file count as our memory until it is closed.
-        with self._open(self._files[name]) as file:
+        path, name = self._files[name]
+        with self._open(path) as file:
             dtype = file.get_slice(name).get_dtype()
             if dtype not in ("F32", "F16", "BF16"):
                 raise ValueError(f"the tensor {name} is {dtype}; only F32, F16 and BF16 can be loaded")

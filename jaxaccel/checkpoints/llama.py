@@ -1,5 +1,6 @@
 """A Hugging Face Llama checkpoint, in the terms of our decoder."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from jaxaccel.checkpoints.folder import Tensors, locate, read_json, require
 from jaxaccel.models.config import DecoderConfig
 
+_TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MODULES = {
     "embedding": ["model.embed_tokens"],
     "norm": ["model.norm"],
@@ -30,11 +32,16 @@ class Checkpoint:
         settings = read_json(self.folder / "config.json")
         self.config = _decoder_config(settings)
         self._tensors = Tensors(self.folder)
-        # Some checkpoints also hold the rotary frequencies, or a second copy of a tied table.
-        self._tensors.check_names(_all_names(self.config), lambda name: name.endswith(("inv_freq", "lm_head.weight")))
-        if (generation := self.folder / "generation_config.json").exists():
-            settings |= read_json(generation)
+        if self.config.tied and _HEAD in self._tensors:
+            # As in transformers: a tied table may go by either name, and two tables that differ are not tied.
+            if _TABLE not in self._tensors:
+                self._tensors.rename(_HEAD, _TABLE)
+            elif not np.array_equal(self._tensors.read(_HEAD), self._tensors.read(_TABLE)):
+                self.config = dataclasses.replace(self.config, tied=False)
+        self._tensors.check_names(_all_names(self.config), lambda name: name == _HEAD or name.endswith("inv_freq"))
         end = settings.get("eos_token_id")
+        if (generation := self.folder / "generation_config.json").exists():
+            end = own if (own := read_json(generation).get("eos_token_id")) is not None else end
         self.end_tokens = frozenset([] if end is None else np.atleast_1d(end).tolist())
 
     def read(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -82,7 +89,7 @@ def _decoder_config(settings: dict[str, Any]) -> DecoderConfig:
         c = llama.from_dict(dict(settings))
     except Exception as error:  # its validators raise types of their own
         raise ValueError(f"config.json is not a valid Llama configuration: {' '.join(str(error).split())}") from error
-    if c.hidden_act != "silu":
+    if c.hidden_act not in ("silu", "swish"):
         raise ValueError(f"hidden_act={c.hidden_act!r} is not supported; 'silu' is")
     return DecoderConfig(
         vocabulary=c.vocab_size,

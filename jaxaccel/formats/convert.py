@@ -48,7 +48,7 @@ def quantize(
 
 def quantize_as(w: jax.Array, format: str, split: Split, name: str) -> tuple[QuantizedArray, jax.Array]:
     """`w` packed as if it had the shape of `split`, and the norm of its error relative to its own."""
-    packed, error = _quantize(w, format, split)
+    packed, error = _quantize(lax.stop_gradient(w), format, split)
     if not isinstance(error, jax.core.Tracer) and np.isnan(error):
         raise ValueError(f"{name} {w.dtype}{list(w.shape)} holds non-finite values (NaN or Inf)")
     return packed, error
@@ -89,6 +89,8 @@ def _checked_split(
 def _panel_reader(w: jax.Array, split: Split) -> Callable[[jax.Array], jax.Array]:
     """A function from a panel's number in the stack to its `[inputs, 128]` floats, with zeros past the last column."""
     layers, inputs, outputs = split.matrices
+    if (sharding := jax.typeof(w).sharding).mesh.explicit_axes:
+        w = jax.sharding.reshard(w, sharding.update(spec=jax.P()))
     # Both usual orders, [in, out] and [out, in], are read in place, so that a large weight is never copied whole.
     columns_first = split.stack_axes + split.out_axes + split.in_axes == tuple(range(len(split.shape)))
     if columns_first:

@@ -22,7 +22,7 @@ def attention(
     *,
     causal: bool = False,
     lengths: ArrayLike | None = None,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`softmax(scale * q @ k.T) @ v` per head, in float32. The native kernel reads only live positions.
@@ -58,9 +58,11 @@ def attention(
     lengths = checks.as_indices("attention", "lengths", slots if lengths is None else lengths, 0, slots)
     if lengths.shape not in ((), (batch,)):
         raise ValueError(f"attention: lengths must be one number or [{batch}], not {list(lengths.shape)}")
-    scale = head_size**-0.5 if scale is None else float(scale)
-    lengths = jnp.broadcast_to(lengths, (batch,))
-    return kernel(q, k, v, lengths, causal=bool(causal), scale=scale, implementation=implementation)
+    lengths, dtype = jnp.broadcast_to(lengths, (batch,)), q.dtype
+    if isinstance(scale, jax.core.Tracer):
+        q, scale = q.astype(jnp.float32) * scale.astype(jnp.float32), 1.0
+    factor = head_size**-0.5 if scale is None else float(np.asarray(scale))
+    return kernel(q, k, v, lengths, causal=bool(causal), scale=factor, implementation=implementation).astype(dtype)
 
 
 def _xla(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *, causal: bool, scale: float) -> jax.Array:
@@ -84,6 +86,10 @@ def _native(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *, cau
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> tuple[jax.Array, int]:
+    if axes[0] is not None and all(axis is None for axis in axes[1:]):
+        # More queries on the same keys are more heads that share them, so the cache is not copied for each.
+        q = jnp.moveaxis(operands[0], axes[0], 3)
+        return kernel(lax.collapse(q, 2, 4), *operands[1:], **params).reshape(q.shape), 3
     pairs = list(zip(operands, axes, strict=True))
     size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
     fronted = [batching.bdim_at_front(operand, axis, size) for operand, axis in pairs]

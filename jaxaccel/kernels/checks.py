@@ -34,4 +34,4 @@ def as_indices(caller: str, name: str, value: Any, low: int, high: int) -> jax.A
     if not traced and array.size and not low <= array.min() <= array.max() <= high:
         bad = array.min() if array.min() < low else array.max()
         raise ValueError(f"{caller}: {name} must lie from {low} to {high}, and {bad} does not")
-    return jnp.asarray(array, jnp.int32)
+    return jnp.asarray(value if isinstance(value, jax.Array) else array).astype(jnp.int32)

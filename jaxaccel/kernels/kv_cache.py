@@ -48,6 +48,7 @@ class KVCache:
         if start.shape not in ((), (batch,)):
             raise ValueError(f"KVCache.write: start must be one number or [{batch}], not {list(start.shape)}")
         positions = start.reshape(-1, 1, 1) + lax.broadcasted_iota(jnp.int32, (batch, k.shape[1], 1), 1)
+        positions = jnp.where(positions[:, :1] < 0, -1, positions)
         numbers = lax.ScatterDimensionNumbers((2, 3), (1,), (1,), (0,), (0,))
 
         def put(old: jax.Array, new: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from jaxaccel.formats import layout
 from jaxaccel.formats.array import QuantizedArray, require_packed
 from jaxaccel.formats.spec import PANEL
 from jaxaccel.kernels import checks
+from jaxaccel.kernels.primitive import without_explicit_axes
 
 
 def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
@@ -37,11 +38,14 @@ def take_columns(qw: QuantizedArray, layers: jax.Array, columns: jax.Array) -> j
     depth, inputs, outputs = qw.split.matrices
     codes, scales = (leaf.reshape(depth, *leaf.shape[-3:]) for leaf in (qw.codes, qw.scales))
 
-    def take(layer: jax.Array, column: jax.Array) -> jax.Array:
+    def take(
+        codes: jax.Array, scales: jax.Array, exponent: jax.Array, layer: jax.Array, column: jax.Array
+    ) -> jax.Array:
         words, rows = (leaf[layer, column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
-        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(qw.exponent.reshape(-1)[layer])
+        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(exponent[layer])
         return jnp.where((column >= 0) & (column < outputs), values, jnp.nan)
 
     for _ in columns.shape:
-        take = jax.vmap(take)
-    return take(layers, columns)
+        take = jax.vmap(take, (None, None, None, 0, 0))
+    like_ids = jax.typeof(columns).sharding
+    return without_explicit_axes(take, like_ids)(codes, scales, qw.exponent.reshape(depth), layers, columns)

@@ -101,7 +101,10 @@ def _transpose(cotangent: Any, x: Any, *weight: jax.Array, mode: str, width: int
     if type(cotangent) is ad.Zero:
         return [None] * 5
     back = "float" if mode == "transposed" else "transposed"
-    return [kernel(cotangent, *weight, mode=back, width=x.aval.shape[-1], **params), *[None] * 4]
+    gradient = kernel(cotangent, *weight, mode=back, width=x.aval.shape[-1], **params)
+    if x.aval.sharding.mesh.explicit_axes:
+        gradient = jax.sharding.reshard(gradient, x.aval.sharding)
+    return [gradient, *[None] * 4]
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> tuple[jax.Array, int]:

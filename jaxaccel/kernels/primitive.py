@@ -39,8 +39,8 @@ class Kernel:
         self.primitive = Primitive(name)
         self._xla, self._cpu, self._row_axes = xla, cpu, row_axes
         self.primitive.def_abstract_eval(self._abstract_eval)
-        jitted = functools.lru_cache(1024)(lambda items: jax.jit(functools.partial(self, **dict(items))))
-        self.primitive.def_impl(lambda *operands, **params: jitted(tuple(params.items()))(*operands))
+        self.primitive.def_impl(self._run_eagerly)
+        self._jitted = functools.lru_cache(1024)(lambda items: jax.jit(functools.partial(self, **dict(items))))
         self._partitioned = functools.lru_cache(1024)(self._trace_partitioned)
         mlir.register_lowering(self.primitive, functools.partial(self._lower, False))
         mlir.register_lowering(self.primitive, functools.partial(self._lower, True), platform="cpu")
@@ -71,6 +71,10 @@ class Kernel:
 
         ad.primitive_jvps[self.primitive] = jvp
 
+    def _run_eagerly(self, *operands: jax.Array, **params: Any) -> Any:
+        with jax.disable_jit(False):  # a kernel exists only as a lowering
+            return self._jitted(tuple(params.items()))(*operands)
+
     def _abstract_eval(self, *avals: Any, **params: Any) -> Any:
         first = avals[0]
         rows = self._row_axes(*(aval.ndim for aval in avals))[0]
@@ -92,7 +96,9 @@ class Kernel:
         code: Callable[..., jax.Array] = functools.partial(self._cpu if native else self._xla, **params)
         if native and partitioned is not None and not ctx.module_context.lowering_parameters.for_export:
             code = self._with_partitioning(code, [aval.ndim for aval in ctx.avals_in])
-        return mlir.lower_fun(_without_explicit_axes(code, ctx.avals_out[0]), multiple_results=False)(ctx, *operands)
+        return mlir.lower_fun(without_explicit_axes(code, ctx.avals_out[0].sharding), multiple_results=False)(
+            ctx, *operands
+        )
 
     def _trace_partitioned(self, shapes: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> Any:
         # JAX hands the devices to a lowering only if it finds `custom_partitioning` among the program's jaxprs.
@@ -137,11 +143,11 @@ def _may_be_split(aval: Any) -> bool:
     return not aval.sharding.mesh.manual_axes and jax.default_backend() == "cpu" and jax.device_count() > 1
 
 
-def _without_explicit_axes(code: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
+def without_explicit_axes(code: Callable[..., jax.Array], result: NamedSharding) -> Callable[..., jax.Array]:
     """Leaves the sharding of `code`'s own steps to XLA. Only its result has a sharding to keep."""
-    if not result.sharding.mesh.explicit_axes:
+    if not result.mesh.explicit_axes:
         return code
-    return jax.sharding.auto_axes(code, axes=result.sharding.mesh.explicit_axes, out_sharding=result.sharding)
+    return jax.sharding.auto_axes(code, axes=result.mesh.explicit_axes, out_sharding=result)
 
 
 @functools.cache

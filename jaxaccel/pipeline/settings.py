@@ -81,7 +81,8 @@ class Inference:
             yield f"activations='int8' needs packed weights, but weights={self.weights!r} only casts"
         for name in ("batch_size", "tolerance") if is_decoder else ("kv_cache", "max_seq_len"):
             if getattr(self, name) is not None:
-                yield f"{name} applies only to {'a function of your own' if is_decoder else 'the decoder of text_generation'}"
+                where = "a function of your own" if is_decoder else "the decoder of text_generation"
+                yield f"{name} applies only to {where}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -106,16 +106,14 @@ def audit() -> Stage:
 
     def stage(graph: Graph) -> Graph:
         left = [node for node in graph.nodes if FORMAT not in node.metadata]
-        events = [
-            ("audit.skipped", "debug", f"node {node.id} uses no parameter")
-            if node.path is None
-            else (
-                "audit.skipped",
-                "debug" if node.kind == "other" else "info",
-                f"node {node.id}, {node.path}, stays as it is: {node.metadata.get(REASON, 'no stage gave it a format')}",
-            )
-            for node in left
-        ]
+        matrices = {parameter.path for parameter in graph.parameters if len(parameter.shape) > 1}
+        events = []
+        for node in left:
+            reason = node.metadata.get(REASON, "no stage gave it a format")
+            message = "uses no parameter" if node.path is None else f"leaves {node.path} as it is: {reason}"
+            # Biases and plain arithmetic would drown out the matrices.
+            level = "info" if node.path in matrices else "debug"
+            events.append(("audit.skipped", level, f"node {node.id} {message}"))
         count, total = len(graph.nodes) - len(left), len(graph.nodes)
         events.append(("audit.summary", "info", f"{count} of {total} nodes are accelerated"))
         if count == 0:

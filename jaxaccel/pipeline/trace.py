@@ -24,7 +24,7 @@ def trace_graph(
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
 ) -> Graph:
-    """The graph of `fn(params, *example_args, **kwargs)`. Nothing is computed, so any array may be a `ShapeDtypeStruct`.
+    """The graph of `fn(params, *example_args, **kwargs)`, from shapes alone: any array may be a `ShapeDtypeStruct`.
 
     Static arguments are numbered and named as for `jax.jit`, with `params` as number 0. Leaves of `params` that
     are no arrays, and strings, booleans and functions anywhere, are static without being named.
@@ -57,14 +57,16 @@ def trace_graph(
             steps_of[step.view.source.path].append(step)
     variable_of = dict(zip(trees.paths(params), trees.variables(params), strict=True))
     parameters = tuple(_parameter(path, leaf, variable_of[path], steps_of[path]) for path, leaf in by_path.items())
-    return Graph(tuple(map(_node, range(len(steps)), steps)), parameters, program)
+    packable = {parameter.path for parameter in parameters if parameter.split}
+    return Graph(tuple(_node(id, step, packable) for id, step in enumerate(steps)), parameters, program)
 
 
-def _node(id: int, step: Step) -> Node:
+def _node(id: int, step: Step, packable: set[str]) -> Node:
+    path = step.view.source.path if step.view else None
     return Node(
         id,
-        step.kind,
-        step.view.source.path if step.view else None,
+        "lookup" if isinstance(step.use, uses.Rows) and path in packable else step.kind,
+        path,
         tuple(sorted(step.inputs)),
         tuple(step.input_shapes),
         tuple(step.output_shapes),

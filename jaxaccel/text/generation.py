@@ -117,12 +117,13 @@ class TextGenerator:
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            return list(self.tokenizer(prompt, verbose=False)["input_ids"])
+            return list(self.tokenizer(_valid(prompt), verbose=False)["input_ids"])
         if not _is_chat(prompt):
             raise TypeError(f"a prompt is text or a list of messages with 'role' and 'content', not {prompt!r:.80}")
         if not self.tokenizer.chat_template:
             raise ValueError("this model has no chat template, so its prompts must be plain text")
-        return list(self.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=False))
+        messages = [{**message, "content": _valid(message["content"])} for message in prompt]
+        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
 
     def _continue(self, ids: Any, max_new_tokens: int | None, ignore_eos: bool) -> Iterator[int]:
         if max_new_tokens is None:
@@ -149,6 +150,16 @@ def _is_chat(prompt: Any) -> bool:
         and bool(prompt)
         and all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt)
     )
+
+
+def _valid(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"a message's content must be text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
+    return text
 
 
 def _finish(stream: TextStream) -> Generation:

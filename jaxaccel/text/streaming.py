@@ -24,14 +24,19 @@ def _pieces(
     # A token's text depends on those before it, for example in whether it keeps a leading space. So each is
     # decoded after a context that has been shown already, and the context's own text is cut off.
     context, pending = prompt, []
-    shown = len(decode(context))
+    shown = decode(context)
+
+    def new_text() -> str:
+        text = decode(context + pending)
+        # With byte tokens, half a character makes the decoder spoil the whole characters before it too.
+        return text[len(shown) :] if text.startswith(shown) else decode(pending)
+
     for token in tokens:
         seen.append(token)
         pending.append(token)
-        piece = decode(context + pending)[shown:]
-        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+        if (piece := new_text()) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
             yield piece
             context, pending = pending, []
-            shown = len(decode(context))
-    if rest := decode(context + pending)[shown:]:
+            shown = decode(context)
+    if rest := new_text():
         yield rest

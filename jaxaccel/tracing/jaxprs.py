@@ -112,6 +112,23 @@ def control_flow(eqn: JaxprEqn) -> Call | Scan | While | Cond | None:
     return None
 
 
+def passed_through(flow: Call | Scan | While | Cond | None) -> dict[int, int]:
+    """From each output that is one of the inputs, unchanged, to that input. NNX returns all its state like this."""
+    if not isinstance(flow, Scan) and not (isinstance(flow, Call) and flow.kind in ("jit", "checkpoint")):
+        return {}
+
+    def step(eqn: JaxprEqn, inputs: list[int | None]) -> list[int | None]:
+        inner = passed_through(control_flow(eqn)) if any(x is not None for x in inputs) else {}
+        return [inputs[inner[i]] if i in inner else None for i in range(len(eqn.outvars))]
+
+    origins = walk(flow.body, range(len(getattr(flow.body, "jaxpr", flow.body).invars)), step, lambda _: None)
+    found = {output: origin for output, origin in enumerate(origins) if origin is not None}
+    if isinstance(flow, Call):
+        return found
+    fixed = flow.constants + flow.carried
+    return {out: at for out, at in found.items() if (at == flow.constants + out if out < flow.carried else at >= fixed)}
+
+
 def cut(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
     """Three parts, of which the first two have these lengths."""
     return list(values[:first]), list(values[first : first + second]), list(values[first + second :])

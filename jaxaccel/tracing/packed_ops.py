@@ -105,12 +105,16 @@ def rows(eqn: JaxprEqn, view: View, axis: int, others: Sequence[Any]) -> jax.Arr
         else:
             start, step = clamp(others[axis], count - size), 1
         return jnp.moveaxis(_read_columns(view, axis, start + step * jnp.arange(size, dtype=jnp.int32)), 0, axis)
-    ids = others[0][..., 0]
-    values = _read_columns(view, axis, clamp(ids, count - 1))
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    starts = {indexed: others[0][..., i] for i, indexed in enumerate(numbers.start_index_map)}
+    lead = starts[axis].shape
+    values = _read_columns(view, axis, clamp(starts[axis], count - 1))
+    values = values.reshape(*lead, *(size for i, size in enumerate(sizes) if i not in numbers.collapsed_slice_dims))
     if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        inside = clamp(ids, count - 1).astype(ids.dtype) == ids
-        values = jnp.where(lax.expand_dims(inside, range(ids.ndim, values.ndim)), values, params["fill_value"])
-    return jnp.moveaxis(values, range(ids.ndim, values.ndim), params["dimension_numbers"].offset_dims)
+        for indexed, start in starts.items():
+            inside = clamp(start, view.shape[indexed] - sizes[indexed]).astype(start.dtype) == start
+            values = jnp.where(lax.expand_dims(inside, range(len(lead), values.ndim)), values, params["fill_value"])
+    return jnp.moveaxis(values, range(len(lead), values.ndim), numbers.offset_dims)
 
 
 def _read_columns(view: View, axis: int, ids: jax.Array) -> jax.Array:

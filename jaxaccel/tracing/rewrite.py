@@ -22,14 +22,22 @@ from jaxaccel.tracing.views import View, follow
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
     """The jaxpr of `fn(*inputs)` with floats in place of packed weights and views, and the shapes of its result."""
-    floats = [jax.ShapeDtypeStruct(x.shape, x.dtype) if is_packed(x) or isinstance(x, View) else x for x in inputs]
-    return jax.make_jaxpr(fn, return_shape=True)(*floats)
+    return jax.make_jaxpr(fn, return_shape=True)(*map(_stand_in, inputs))
+
+
+def _stand_in(value: Any) -> Any:
+    packed = value.source if isinstance(value, View) else value
+    if not is_packed(packed):
+        return value
+    codes = jax.typeof(packed.codes) if isinstance(packed.codes, jax.core.Tracer) else None
+    if codes is None or not codes.manual_axis_type.varying:
+        return jax.ShapeDtypeStruct(value.shape, value.dtype)
+    whole = codes.sharding.update(spec=jax.P())
+    return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=whole, manual_axis_type=codes.manual_axis_type)
 
 
 def call_packed(fn: Callable[..., Any], inputs: Sequence[Any], activations: str) -> Any:
     """`fn(*inputs)`, where each input is an array or a packed weight. One that `fn` returns stays packed."""
-    if not any(map(is_packed, inputs)):
-        return fn(*inputs)
     jaxpr, result = trace(fn, inputs)
     outputs = _Rewriter(activations).walk(jaxpr, [View.of(x) if is_packed(x) else x for x in inputs])
     leaves = [
@@ -40,7 +48,11 @@ def call_packed(fn: Callable[..., Any], inputs: Sequence[Any], activations: str)
 
 
 def _floats(value: Any, aval: Any) -> Any:
-    return packed_ops.expand(value, aval.shape) if isinstance(value, View) else value
+    if not isinstance(value, View):
+        return value
+    floats = packed_ops.expand(value, aval.shape)
+    missing = aval.manual_axis_type.varying - jax.typeof(floats).manual_axis_type.varying
+    return lax.pcast(floats, tuple(missing), to="varying") if missing else floats
 
 
 def _all_floats(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
@@ -58,13 +70,20 @@ class _Rewriter:
         return _all_floats(self.walk(jaxpr, inputs), jaxprs.outputs(jaxpr))
 
     def _step(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
-        if not any(isinstance(x, View) for x in inputs):
-            return jaxprs.bind(eqn, inputs)
-        match flow := jaxprs.control_flow(eqn):
+        flow = jaxprs.control_flow(eqn)
+        reached = any(isinstance(x, View) for x in inputs)
+        outputs = self._rebuild(eqn, flow, inputs) if reached else jaxprs.bind(eqn, inputs)
+        # What was computed for these is dead code, and a weight that passes through stays packed.
+        passed = jaxprs.passed_through(flow)
+        return [inputs[passed[i]] if i in passed else x for i, x in enumerate(outputs)]
+
+    def _rebuild(self, eqn: JaxprEqn, flow: Any, inputs: list[Any]) -> Sequence[Any]:
+        match flow:
             case jaxprs.Call("jit"):
                 return self.walk(flow.body, inputs)
             case jaxprs.Call("checkpoint"):
-                return self._checkpoint(eqn, flow, inputs)
+                options = {"prevent_cse": bool(np.any(eqn.params["prevent_cse"])), "policy": eqn.params["policy"]}
+                return list(jax.checkpoint(lambda: self._run(flow.body, inputs), **options)())
             case jaxprs.Call("custom_jvp"):
                 return self._custom_jvp(eqn, flow, inputs)
             case jaxprs.Call("custom_vjp"):
@@ -91,35 +110,13 @@ class _Rewriter:
                 return [packed_ops.rows(eqn, view, use.axis, inputs[1:])]
         return jaxprs.bind(eqn, _all_floats(inputs, eqn.invars))
 
-    def _checkpoint(self, eqn: JaxprEqn, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
-        # NNX's transformations return the weights that they were given.
-        passed: dict[int, View] = {}
-
-        def body() -> list[Any]:
-            outputs = self.walk(flow.body, inputs)
-            passed.update({i: x for i, x in enumerate(outputs) if isinstance(x, View) and any(x is y for y in inputs)})
-            return _all_floats([None if i in passed else x for i, x in enumerate(outputs)], eqn.outvars)
-
-        prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
-        outputs = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])()
-        return [passed.get(i, x) for i, x in enumerate(outputs)]
-
     def _scan(self, eqn: JaxprEqn, flow: jaxprs.Scan, inputs: list[Any]) -> list[Any]:
         constants, carry, stacks = jaxprs.cut(inputs, flow.constants, flow.carried)
-        passed: dict[int, View] = {}
 
         def body(carry: list[Any], step: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
-            slices = [
-                x.pick(0, step[0]) if isinstance(x, View) else one for x, one in zip(stacks, step[1], strict=True)
-            ]
-            outputs = self.walk(flow.body, [*constants, *carry, *slices])
-            stack_of = {id(one): x for x, one in zip(stacks, slices, strict=True) if isinstance(x, View)}
-            passed.update(
-                {i: stack_of[id(x)] for i, x in enumerate(outputs) if i >= flow.carried and id(x) in stack_of}
-            )
-            outputs = _all_floats(
-                [None if i in passed else x for i, x in enumerate(outputs)], jaxprs.outputs(flow.body)
-            )
+            index, sliced = step
+            slices = [x.pick(0, index) if isinstance(x, View) else one for x, one in zip(stacks, sliced, strict=True)]
+            outputs = self._run(flow.body, [*constants, *carry, *slices])
             return outputs[: flow.carried], outputs[flow.carried :]
 
         carry = _all_floats(carry, eqn.outvars[: flow.carried])
@@ -127,7 +124,7 @@ class _Rewriter:
             return [*carry, *(jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[flow.carried :])]
         steps = jnp.arange(flow.length, dtype=jnp.int32), [None if isinstance(x, View) else x for x in stacks]
         carry, stacked = lax.scan(body, carry, steps, reverse=eqn.params["reverse"], unroll=eqn.params["unroll"])
-        return [passed.get(i, x) for i, x in enumerate([*carry, *stacked])]
+        return [*carry, *stacked]
 
     def _while(self, eqn: JaxprEqn, flow: jaxprs.While, inputs: list[Any]) -> list[Any]:
         for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)

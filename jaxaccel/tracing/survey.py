@@ -95,11 +95,7 @@ class _Surveyor:
             case jaxprs.Call("jit"):
                 return self.walk(flow.body, inputs)
             case jaxprs.Call():
-                reason = f"it is returned from {flow.kind}"
-                passes = {id(x.view) for x in inputs} if flow.kind == "checkpoint" else set()
-                return [
-                    x if id(x.view) in passes else self.floats([x], reason)[0] for x in self.walk(flow.body, inputs)
-                ]
+                return self._leaving(flow, inputs, self.walk(flow.body, inputs), f"it is returned from {flow.kind}")
             case jaxprs.Scan():
                 return self._scan(flow, inputs)
             case jaxprs.While():
@@ -120,10 +116,15 @@ class _Surveyor:
         carry, slices = self._carried(carry), [_Value(x.steps, view=x.view and x.view.pick(0, 0)) for x in stacks]
         outer, self._repeats = self._repeats, self._repeats * flow.length
         outputs = self.walk(flow.body, constants + carry + slices)
-        stack_of = {id(one.view): x for x, one in zip(stacks, slices, strict=True) if x.view}
-        stacked = [stack_of.get(id(x.view)) or self._carried([x])[0] for x in outputs[flow.carried :]]
-        carry, self._repeats = self._carried(outputs[: flow.carried]), outer
-        return carry + stacked
+        outputs, self._repeats = self._leaving(flow, inputs, outputs, "it is returned from scan"), outer
+        return outputs
+
+    def _leaving(self, flow: Any, inputs: list[_Value], outputs: list[_Value], reason: str) -> list[_Value]:
+        passed = jaxprs.passed_through(flow)
+        return [
+            inputs[passed[i]] if i in passed else _Value(self.floats([x], reason)[0].steps)
+            for i, x in enumerate(outputs)
+        ]
 
     def _primitive(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
         name, views = eqn.primitive.name, [x.view for x in inputs]
@@ -146,7 +147,7 @@ class _Surveyor:
 
         made = [
             self._use(
-                "lookup" if isinstance(use, uses.Rows) and use.axis is not None else _KINDS.get(name, "other"),
+                _KINDS.get(name, "other"),
                 view,
                 use,
                 before,

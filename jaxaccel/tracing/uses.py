@@ -96,8 +96,8 @@ def _indexed_axis(eqn: JaxprEqn) -> int | None:
     if name != "gather":
         return cut[0] if cut == long_axes[:1] else None
     numbers = params["dimension_numbers"]
-    plain = tuple(cut) == numbers.start_index_map == numbers.collapsed_slice_dims and not numbers.operand_batching_dims
-    return cut[0] if plain and len(cut) == 1 else None
+    by_index = len(cut) == 1 and sizes[cut[0]] == 1 and cut[0] in numbers.start_index_map
+    return cut[0] if by_index and not numbers.operand_batching_dims else None
 
 
 def suggest(view: View, use: Use) -> Split | None:

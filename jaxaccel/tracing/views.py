@@ -24,7 +24,7 @@ class Factor(NamedTuple):
 
 
 Factors = tuple[Factor, ...]
-_IDENTITIES = {"copy", "name", "sharding_constraint", "stop_gradient"}
+_IDENTITIES = {"copy", "name", "pvary", "sharding_constraint", "stop_gradient"}
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
 REARRANGEMENTS = _IDENTITIES | _RESHAPES | {"transpose", "convert_element_type"}
 
@@ -70,7 +70,7 @@ class View:
 
     @classmethod
     def of(cls, source: Any) -> "View":
-        return cls(source, (), axis_factors(source.shape), (), (), jnp.dtype(source.dtype))
+        return cls(source, (), axis_factors(source.shape), (), (), source.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -67,3 +67,14 @@ def test_an_unknown_model_or_format_is_named(tmp_path, monkeypatch):
         ja.text_generation(tmp_path)
     with pytest.raises(ValueError, match="unknown weight format 'int3'"):
         ja.text_generation(tmp_path, "int3")
+
+
+def test_a_tied_table_may_go_by_either_name_and_a_head_that_differs_is_used(tmp_path):
+    table, head = "model.embed_tokens.weight", "lm_head.weight"
+
+    def logits(edit):
+        return ja.text_generation(write_checkpoint(tmp_path, "tied", edit), "float32").logits(IDS[:5])
+
+    tied = logits(lambda t: t.update({head: t[table].copy()}))
+    np.testing.assert_array_equal(logits(lambda t: t.update({head: t.pop(table)})), tied)
+    np.testing.assert_allclose(logits(lambda t: t.update({head: t[table] * 2})), tied * 2, rtol=1e-6)

@@ -110,3 +110,17 @@ def test_outgrowing_the_cache_is_an_error():
 def test_bad_arguments_are_named(arguments, kind, message):
     with pytest.raises(kind, match=message):
         ja.attention(**dict(zip("qkv", inputs(2, 1, 5, 2, 2, 8), strict=True)) | arguments)
+
+
+def test_vmap_over_queries_shares_the_cache_and_over_keys_does_not():
+    q, k, v = inputs(1, 2, 4096, 2, 2, 8)
+    many, attend = np.stack([q, -q, 2 * q]), functools.partial(ja.attention, causal=True, lengths=5)
+    assert temporary_bytes(jax.vmap(attend, (0, None, None)), many, k, v) < k.nbytes
+    mapped = jax.vmap(attend, (None, 0, None))(q, np.stack([k, -k]), v)
+    assert error(mapped[1], oracles.attention(q, -k, v, [5], True)) < 1e-6
+
+
+def test_the_scale_may_be_traced():
+    q, k, v = inputs(1, 2, 5, 2, 2, 8)
+    out = jax.jit(lambda scale: ja.attention(q, k, v, scale=scale))(0.3)
+    assert error(out, oracles.attention(q, k, v, [5], False, 0.3)) < 1e-6

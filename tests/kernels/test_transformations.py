@@ -188,3 +188,33 @@ def test_64_bit_mode_and_strict_promotion_change_nothing(case, implementation):
         y = block(case[0], weights, implementation)
         row = ja.lookup(ja.quantize(normal(3, 300), "q4_k", axes=1), [1])
     assert y.dtype == row.dtype == jnp.float32 and error(y, case[2]) < 1e-5
+
+
+def test_kernels_run_with_jit_disabled(case):
+    with jax.disable_jit():
+        assert error(block(*case[:2]), case[2]) < 1e-5
+
+
+def test_a_straight_through_estimator_can_call_quantize():
+    def rounded_sum(w):
+        return (w + lax.stop_gradient(ja.dequantize(ja.quantize(w, "int4")) - w)).sum()
+
+    np.testing.assert_array_equal(jax.grad(rounded_sum)(normal(40, 32)), 1)
+
+
+def test_mapped_loops_of_different_lengths_may_step_past_the_stack():
+    x, (stack, values) = normal(2, 40), weight("q4_k", 3, 40, 40)
+    y = jax.vmap(lambda first: lax.fori_loop(first, 3, lambda i, x: exact()(x, stack, layer=i), x))(np.array([0, 2]))
+    assert error(y, np.stack([functools.reduce(np.matmul, values, x), x @ values[2]])) < 1e-6
+
+
+def test_lookup_quantize_and_gradients_on_an_explicit_mesh():
+    x, ids, (_, values) = normal(8, 1024), np.arange(8), weight("int4", 1024, 256)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+        qw = ja.quantize(jax.device_put(normal(1024, 256, seed=1), P(None, "model")), "int4")
+        gradient = jax.jit(jax.grad(lambda x: ja.matmul(x, qw).sum()))(jax.device_put(x, P("data", "model")))
+        table = ja.quantize(normal(1024, 256, seed=1).T, "int4", axes=1)
+        for lookup in (ja.lookup, jax.jit(ja.lookup)):
+            rows = lookup(table, jax.device_put(ids, P("data")))
+            assert error(rows, values.T[ids]) < 1e-6 and rows.sharding.spec[0] == "data"
+    assert error(gradient, np.ones((8, 256)) @ values.T) < 1e-6

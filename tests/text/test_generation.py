@@ -134,3 +134,49 @@ def test_logits_that_overflow_are_an_error_and_no_token(tmp_path):
     folder = write_checkpoint(tmp_path, "tied", lambda weights: weights["model.norm.weight"].fill(3e38))
     with pytest.raises(FloatingPointError, match="not finite"):
         ja.text_generation(folder, "float32").tokens([1, 2], 3)
+
+
+def test_a_stream_that_ends_inside_a_character_spoils_only_that_one():
+    def decode(ids):  # as SentencePiece does with a run of byte tokens
+        text = bytes(ids).decode(errors="replace")
+        return "\N{REPLACEMENT CHARACTER}" * len(ids) if "\N{REPLACEMENT CHARACTER}" in text else text
+
+    pieces = TextStream([], "\N{LLAMA}\N{LLAMA}".encode()[:6], decode)
+    assert list(pieces) == ["\N{LLAMA}", "\N{REPLACEMENT CHARACTER}" * 2]
+
+
+def test_text_that_is_no_text_is_named(real):
+    with pytest.raises(ValueError, match="not valid Unicode at character 3"):
+        real("caf\udce9")
+    with pytest.raises(TypeError, match="content must be text"):
+        real([{"role": "user", "content": None}])
+
+
+def test_without_a_kv_cache_none_is_made_and_the_tokens_are_the_same(tiny_model, monkeypatch):
+    monkeypatch.setattr(ja.KVCache, "empty", None)
+    generate = ja.text_generation(tiny_model, "float32", kv_cache=False)
+    assert generate.tokens(IDS, 8, ignore_eos=True) == REFERENCE["tied_tokens"][:8].tolist()
+    assert_matches(generate.logits(IDS)[::POSITION_STEP], REFERENCE["tied_logits"])
+
+
+def test_the_plan_and_the_cache_come_from_the_stages(tiny_model):
+    pipeline = ja.inference_pipeline("int4", rules={"*/down/*": "q4_k"}, exclude="layers/0/*", max_seq_len=8)
+    generate = ja.text_generation(tiny_model, pipeline=pipeline)
+    formats = {weight.path.removesuffix("/kernel"): weight.format for weight in generate.report.weights}
+    assert [formats[path] for path in ("embedding", "layers/0/down", "layers/1/down", "layers/1/qkv")] == [
+        "int8",
+        "float32",
+        "q4_k",
+        "int4",
+    ]
+    with pytest.raises(ValueError, match="cache of 8"):
+        generate.tokens(IDS[:9])
+    with pytest.raises(ValueError, match="batch_size applies only to a function of your own"):
+        ja.text_generation(tiny_model, batch_size=4)
+
+
+def test_float_activations_reach_the_decoder(tiny_model):
+    rounded, kept = (ja.text_generation(tiny_model, "int8", activations=name).logits(IDS) for name in ("int8", "float"))
+    assert error(kept[::POSITION_STEP], REFERENCE["tied_logits"]) < 0.9 * error(
+        rounded[::POSITION_STEP], REFERENCE["tied_logits"]
+    )

@@ -66,7 +66,12 @@ ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ff
   const int64_t rows = out->element_count() / out_width / calls;
   for (int64_t call = 0; call < calls; ++call) {
     const int64_t pick = picks.typed_data()[call];
-    if (pick < 0 || pick >= layers) return Invalid("matmul: the layer index is outside the stack");
+    if (pick < 0 || pick >= layers) {
+      if (pick_dims.size() == 0) return Invalid("matmul: the layer index is outside the stack");
+      // Under vmap a finished loop or an untaken branch still runs, with any index, and its result is dropped.
+      std::fill_n(out->typed_data() + call * rows * out_width, rows * out_width, NAN);
+      continue;
+    }
     const Layer layer{geometry,
                       reinterpret_cast<uint32_t*>(codes.typed_data()) + pick * geometry.panels * geometry.code_rows * kPanel,
                       scales.typed_data() + pick * geometry.panels * geometry.scale_rows * kPanel,
