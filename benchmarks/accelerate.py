@@ -53,7 +53,9 @@ class Transformer(nn.Module):
 def with_qwix(model: nn.Module, params: Any, ids: jax.Array, **rule: Any) -> Callable[[], jax.Array]:
     import qwix
 
-    quantized = qwix.quantize_model(model, qwix.PtqProvider([qwix.QuantizationRule(module_path=".*", **rule)]))
+    # The tables stay in float, because qwix 0.1.10 fails on a quantized `nn.Embed`.
+
+    quantized = qwix.quantize_model(model, qwix.PtqProvider([qwix.QuantizationRule(module_path="Block.*", **rule)]))
     abstract = jax.eval_shape(quantized.init, jax.random.key(0), ids)["params"]
     return functools.partial(
         jax.jit(quantized.apply), {"params": qwix.quantize_params(params["params"], abstract)}, ids
