@@ -1,7 +1,8 @@
 """The leaves of a tree of parameters, under paths that are spelled one way everywhere."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +13,15 @@ from jax import tree_util
 from jaxaccel.formats.array import QuantizedArray, is_packed
 
 
-def is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | QuantizedArray)
+def _instance_of(*kinds: type) -> Callable[[object], bool]:
+    """`isinstance`, remembered by type. Each call of a packed function asks for every leaf, and these are slow."""
+    known = functools.lru_cache(1024)(lambda kind: issubclass(kind, kinds))
+    return lambda value: known(type(value))
 
 
-def is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)
+is_array = _instance_of(jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, QuantizedArray)
+is_variable = _instance_of(nnx.Variable)
+_is_whole = _instance_of(nnx.Variable, QuantizedArray)
 
 
 def key_of(entry: Any) -> Any:
@@ -89,16 +93,14 @@ def check_shapes(problem: str, given: Mapping[str, Any], expected: Mapping[str, 
             raise ValueError(f"{problem}: {path} is {list(given[path].shape)}, not {list(expected[path].shape)}")
 
 
-def _is_whole(node: object) -> bool:
-    return isinstance(node, nnx.Variable | QuantizedArray)
-
-
 def _leaves(node: Any) -> list[Any]:
     return jax.tree.leaves(node, is_leaf=is_packed)
 
 
 def _distinct(tree: Any) -> tuple[list[Any], Any, tuple[int, ...]]:
     nodes, outer = jax.tree.flatten(tree, is_leaf=_is_whole)
+    if not any(map(is_variable, nodes)):
+        return nodes, outer, tuple(range(len(nodes)))
     distinct: list[Any] = []
     slot_of: dict[int, int] = {}
     slots = []

@@ -77,7 +77,9 @@ def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics 
     """The arrays and the rest. Given `statics`, Python numbers after the first argument are arrays, as for `jit`."""
     leaves, structure = trees.flatten(statics.mark(args, kwargs) if statics else (tuple(args), dict(kwargs)))
     traced = [trees.is_array(leaf) for leaf in leaves]
-    if statics and not all(traced):
+    if all(traced):
+        return leaves, Frame(structure, (None,) * len(leaves))
+    if statics:
         first = len(trees.flatten(args[0])[0])
         traced[first:] = [trees.is_array(leaf) or type(leaf) in (int, float, complex) for leaf in leaves[first:]]
     pairs = list(zip(leaves, traced, strict=True))

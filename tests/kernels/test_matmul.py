@@ -30,7 +30,7 @@ def test_outlier_features_stay_within_two_percent(implementation, format, size):
 
 
 @settings(max_examples=25)
-@given(st.sampled_from(FORMATS), st.integers(1, 21), st.integers(1, 1100), st.integers(1, 300), st.integers(0, 99))
+@given(st.sampled_from(FORMATS), st.integers(1, 45), st.integers(1, 1100), st.integers(1, 300), st.integers(0, 99))
 def test_every_path_agrees_with_float64_on_any_bits(format, rows, inputs, outputs, seed):
     qw = random_bits(format, inputs, outputs, seed)
     values = np.asarray(ja.dequantize(qw), np.float64)
@@ -55,7 +55,7 @@ def test_every_path_agrees_with_float64_on_any_bits(format, rows, inputs, output
 
 
 @each_format
-@pytest.mark.parametrize("rows", [2, 10])
+@pytest.mark.parametrize("rows", [2, 34])
 @pytest.mark.parametrize("word", [0, -1])
 def test_the_largest_codes_do_not_saturate(implementation, format, rows, word):
     x, qw, exact = largest_codes(format, rows, word)

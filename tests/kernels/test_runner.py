@@ -68,7 +68,7 @@ def matmul(run, x, qw, mode):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 1, 1), (1, 1000, 257), (2, 33, 7), (7, 1000, 257), (19, 600, 70), (203, 96, 130)],
+    [(1, 1, 1), (1, 1000, 257), (2, 33, 7), (7, 1000, 257), (39, 600, 70), (203, 96, 130)],
 )
 def test_matmul_matches_float64(run, format, rows, inputs, outputs):
     x, y, (qw, values) = normal(rows, inputs), normal(rows, outputs), weight(format, inputs, outputs)
@@ -88,7 +88,7 @@ def test_identity_zeros_and_nan(run, format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("rows", [2, 10])
+@pytest.mark.parametrize("rows", [2, 34])
 @pytest.mark.parametrize("word", [0, -1])
 def test_the_largest_codes_do_not_saturate(run, format, rows, word):
     x, qw, exact = largest_codes(format, rows, word)

@@ -114,7 +114,7 @@ struct Int8Matmul {
   };
 
   // Few rows wait for memory, so the panel is read once, in order, and unpacked in registers for each tile.
-  static constexpr int kStreamedRows = 2 * kTileRows;
+  static constexpr int kStreamedRows = 32;
   static constexpr int kGroupsAhead = 4096 / (Reader::kBits * kPanel * 4);
 
   template <int kRows, int kGroups>
