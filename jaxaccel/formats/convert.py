@@ -123,7 +123,7 @@ def _is_ternary(w: jax.Array, split: Split) -> jax.Array:
         size = jnp.abs(read(number))
         return (number < count) & jnp.all((size == 0) | (size == size.max(axis=0, keepdims=True)))
 
-    return lax.while_loop(goes_on, lambda number: number + 1, np.int32(0)) == count
+    return lax.while_loop(goes_on, lambda number: number + 1, jnp.int32(0)) == count
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

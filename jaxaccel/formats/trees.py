@@ -15,7 +15,7 @@ from jaxaccel.formats.array import QuantizedArray, is_packed
 
 def _instance_of(*kinds: type) -> Callable[[object], bool]:
     """`isinstance`, remembered by type. Each call of a packed function asks for every leaf, and these are slow."""
-    known = functools.lru_cache(1024)(lambda kind: issubclass(kind, kinds))
+    known: Callable[[type], bool] = functools.lru_cache(1024)(lambda kind: issubclass(kind, kinds))
     return lambda value: known(type(value))
 
 
@@ -78,7 +78,7 @@ def arrays_by_path(tree: Any) -> dict[str, Any]:
     return arrays
 
 
-def with_arrays(tree: Any, arrays: dict[str, Any]) -> Any:
+def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
     """A copy of `tree`, with new variables, in which these paths hold these arrays."""
     leaves, structure = flatten(tree)
     return structure.unflatten([arrays.get(path, leaf) for path, leaf in zip(paths(tree), leaves, strict=True)])

@@ -113,8 +113,8 @@ class Decoder(nnx.Module):
         # The barrier keeps XLA from computing the sines again inside each layer's fusion.
         turn = jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
         x, written = self.embedding.rows(ids), []
-        for layer, layer_cache in zip(self.layers, cache or [None] * len(self.layers), strict=True):
-            x, layer_cache = _run_layer(layer, x, layer_cache, start, turn, self.kernels)
+        for index, layer in enumerate(self.layers):
+            x, layer_cache = _run_layer(layer, x, cache and cache[index], start, turn, self.kernels)
             written.append(layer_cache)
         return x, written
 

@@ -64,7 +64,7 @@ class Batcher:
             ]
             return jax.device_put(xp.concatenate(kept, axis))
 
-        if jax.tree.structure(results[0]) != jax.tree.structure(self._out_axes):
+        if len({jax.tree.structure(tree) for tree in (results[0], self._out_axes)}) > 1:
             raise ValueError("with batch_size, the result must have the structure that it had for the example")
         return jax.tree.map(join, self._out_axes, *results)
 

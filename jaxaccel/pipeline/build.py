@@ -62,8 +62,8 @@ def accelerate(
     ('ternary', 32768.0)
     """
     pipeline = inference_pipeline(weights, **settings)
-    statics = {"static_argnums": static_argnums, "static_argnames": static_argnames}
-    return build(pipeline(trace_graph(fn, params, *example_args, kwargs=kwargs, **statics)), params)  # type: ignore[arg-type]
+    statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    return build(pipeline(trace_graph(fn, params, *example_args, kwargs=kwargs, **statics)), params)
 
 
 def build_inference(graph: Graph, params: Any) -> tuple[Accelerated, Any]:

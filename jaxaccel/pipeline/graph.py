@@ -129,7 +129,7 @@ class Graph(Tabular):
         }
 
     def replace(self, **changes: Any) -> "Graph":
-        stale = {"fingerprint": None} if changes.keys() & {"nodes", "parameters", "settings"} else {}
+        stale: dict[str, Any] = {"fingerprint": None} if changes.keys() & {"nodes", "parameters", "settings"} else {}
         return dataclasses.replace(self, **stale | changes)
 
     def with_events(self, events: Iterable[tuple[str, str, str]]) -> "Graph":

@@ -37,7 +37,7 @@ def accelerate_module(
         raise TypeError(f"accelerate_module needs a callable nnx.Module, not a {type(module).__name__}; see accelerate")
     plain = getattr(type(module), "_plain_class", type(module))
     pipeline = inference_pipeline(weights, **settings)
-    statics = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     # The copy has the subclass from the start, so the program that is compiled for the report serves its calls.
     copy = nnx.clone(module)
     subclass = _subclass(plain)

@@ -23,8 +23,8 @@ def _pieces(
 ) -> Iterator[str]:
     # A token's text depends on those before it, for example in whether it keeps a leading space. So each is
     # decoded after a context that has been shown already, and the context's own text is cut off.
-    context, pending = prompt, []
-    shown = decode(context)
+    context, shown = prompt, decode(prompt)
+    pending: list[int] = []
 
     def new_text() -> str:
         text = decode(context + pending)

@@ -96,10 +96,10 @@ def run_pure(fn: Callable[..., Any], frame: Frame, *arrays: Any) -> tuple[Any, d
     variables = _variables((args, kwargs))
     before = variable_values(variables)
     modules = [node for node in jax.tree.leaves((args, kwargs), _is_module) if _is_module(node)]
-    parts, shape = jax.tree.flatten(modules, trees.is_variable)
+    before_call: tuple[list[Any], Any] = jax.tree.flatten(modules, trees.is_variable)
     result = fn(*args, **kwargs)
-    parts_after, shape_after = jax.tree.flatten(modules, trees.is_variable)
-    if shape_after != shape or any(old is not new for old, new in zip(parts, parts_after, strict=True)):
+    parts, structure = jax.tree.flatten(modules, trees.is_variable)
+    if before_call[1] != structure or not _same_objects(before_call[0], parts):
         raise ValueError(
             "the function adds, removes or replaces an attribute of a module, as `sow` does, and that cannot be "
             "carried out of the accelerated call; keep changing state in an nnx.Variable that exists beforehand"
@@ -117,7 +117,11 @@ def _variables(tree: Any) -> list[nnx.Variable[Any]]:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return list(map(id, jax.tree.leaves(a, is_packed))) == list(map(id, jax.tree.leaves(b, is_packed)))
+    return _same_objects(jax.tree.leaves(a, is_packed), jax.tree.leaves(b, is_packed))
+
+
+def _same_objects(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return list(map(id, a)) == list(map(id, b))
 
 
 def variable_values(tree: Any) -> list[Any]:

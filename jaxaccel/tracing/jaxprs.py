@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+Equation: TypeAlias = Any
+"""A `JaxprEqn`, whose own annotations do not say that its variables have shapes."""
+
+Step = Callable[[Equation, list[Any]], Sequence[Any]]
 
 
 def walk(
@@ -26,7 +29,7 @@ def walk(
     return read(jaxpr.outvars)
 
 
-def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+def bind(eqn: Equation, inputs: Sequence[Any]) -> list[Any]:
     """Runs an equation as it stands."""
     outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
@@ -35,7 +38,7 @@ def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
 def in_context(step: Step) -> Step:
     """`step`, under each equation's own scope, source line and settings."""
 
-    def run(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def run(eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
             return step(eqn, inputs)
@@ -94,7 +97,7 @@ _CALLS = {
 }
 
 
-def control_flow(eqn: JaxprEqn) -> Call | Scan | While | Cond | None:
+def control_flow(eqn: Equation) -> Call | Scan | While | Cond | None:
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS and _CALLS[name][1] in params:
         return Call(_CALLS[name][0], params[_CALLS[name][1]])
@@ -117,7 +120,7 @@ def passed_through(flow: Call | Scan | While | Cond | None) -> dict[int, int]:
     if not isinstance(flow, Scan) and not (isinstance(flow, Call) and flow.kind in ("jit", "checkpoint")):
         return {}
 
-    def step(eqn: JaxprEqn, inputs: list[int | None]) -> list[int | None]:
+    def step(eqn: Equation, inputs: list[int | None]) -> list[int | None]:
         inner = passed_through(control_flow(eqn)) if any(x is not None for x in inputs) else {}
         return [inputs[inner[i]] if i in inner else None for i in range(len(eqn.outvars))]
 
@@ -139,7 +142,7 @@ def outputs(jaxpr: Any) -> Sequence[Any]:
     return list(getattr(jaxpr, "jaxpr", jaxpr).outvars)
 
 
-def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+def equations(jaxpr: Any) -> Iterator[Equation]:
     """Every equation, those inside others too."""
     for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
         yield eqn

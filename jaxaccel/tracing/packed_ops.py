@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jaxaccel.formats.convert import dequantize
 from jaxaccel.kernels.lookup import take_columns
 from jaxaccel.kernels.matmul import flat_matmul
 from jaxaccel.tracing import uses
+from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import Factor, View, clamp, digits, extent
 
 
@@ -43,7 +43,7 @@ def _every_index(factors: Sequence[Factor], lead: int = 0) -> dict[Factor, Any]:
     return dict(zip(factors, grids[lead:], strict=True))
 
 
-def product(eqn: JaxprEqn, view: View, use: uses.Product, x: jax.Array, activations: str) -> jax.Array:
+def product(eqn: Equation, view: View, use: uses.Product, x: jax.Array, activations: str) -> jax.Array:
     """A `dot_general` or a convolution of `x` with a view whose weight serves this use."""
     result = eqn.outvars[0].aval
     x = jnp.asarray(x, jnp.float32)
@@ -95,7 +95,7 @@ def _contract(
     return _arrange(y, [*layers, *rows, *outer], [*paired, *rows, *free] if use.operand else [*paired, *free, *rows])
 
 
-def rows(eqn: JaxprEqn, view: View, axis: int, others: Sequence[Any]) -> jax.Array:
+def rows(eqn: Equation, view: View, axis: int, others: Sequence[Any]) -> jax.Array:
     """A gather or a slice along `axis` of a view whose weight serves this use."""
     params, count = eqn.params, view.shape[axis]
     if eqn.primitive.name != "gather":

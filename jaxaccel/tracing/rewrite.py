@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn
 
 from jaxaccel.formats.array import is_packed
 from jaxaccel.tracing import jaxprs, packed_ops, uses
+from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import View, follow
 
 
@@ -69,7 +69,7 @@ class _Rewriter:
     def _run(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         return _all_floats(self.walk(jaxpr, inputs), jaxprs.outputs(jaxpr))
 
-    def _step(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _step(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         flow = jaxprs.control_flow(eqn)
         reached = any(isinstance(x, View) for x in inputs)
         outputs = self._rebuild(eqn, flow, inputs) if reached else jaxprs.bind(eqn, inputs)
@@ -77,7 +77,7 @@ class _Rewriter:
         passed = jaxprs.passed_through(flow)
         return [inputs[passed[i]] if i in passed else x for i, x in enumerate(outputs)]
 
-    def _rebuild(self, eqn: JaxprEqn, flow: Any, inputs: list[Any]) -> Sequence[Any]:
+    def _rebuild(self, eqn: Equation, flow: Any, inputs: list[Any]) -> Sequence[Any]:
         match flow:
             case jaxprs.Call("jit"):
                 return self.walk(flow.body, inputs)
@@ -96,7 +96,7 @@ class _Rewriter:
                 return lax.switch(inputs[0], [functools.partial(self._run, b, inputs[1:]) for b in flow.branches])
         return self._primitive(eqn, inputs)
 
-    def _primitive(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _primitive(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         views = [x if isinstance(x, View) else None for x in inputs]
         if views[0] and not any(views[1:]) and (followed := follow(eqn, views[0], inputs[1:])):
             return followed
@@ -110,7 +110,7 @@ class _Rewriter:
                 return [packed_ops.rows(eqn, view, use.axis, inputs[1:])]
         return jaxprs.bind(eqn, _all_floats(inputs, eqn.invars))
 
-    def _scan(self, eqn: JaxprEqn, flow: jaxprs.Scan, inputs: list[Any]) -> list[Any]:
+    def _scan(self, eqn: Equation, flow: jaxprs.Scan, inputs: list[Any]) -> list[Any]:
         constants, carry, stacks = jaxprs.cut(inputs, flow.constants, flow.carried)
 
         def body(carry: list[Any], step: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
@@ -126,7 +126,7 @@ class _Rewriter:
         carry, stacked = lax.scan(body, carry, steps, reverse=eqn.params["reverse"], unroll=eqn.params["unroll"])
         return [*carry, *stacked]
 
-    def _while(self, eqn: JaxprEqn, flow: jaxprs.While, inputs: list[Any]) -> list[Any]:
+    def _while(self, eqn: Equation, flow: jaxprs.While, inputs: list[Any]) -> list[Any]:
         for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
         return lax.while_loop(
             lambda carry: self._run(flow.condition, [*for_condition, *carry])[0],
@@ -137,7 +137,7 @@ class _Rewriter:
     # With a custom derivative, the value always comes from the rewritten body. The derivative comes from tracing
     # the original equation's own rule with floats, and rewriting that too.
 
-    def _custom_jvp(self, eqn: JaxprEqn, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
+    def _custom_jvp(self, eqn: Equation, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
         function = jax.custom_jvp(lambda inputs: self._run(flow.body, inputs))
 
         def rule(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[list[Any], list[Any]]:
@@ -153,7 +153,7 @@ class _Rewriter:
         function.defjvp(rule, symbolic_zeros=True)
         return list(function(inputs))
 
-    def _custom_vjp(self, eqn: JaxprEqn, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
+    def _custom_vjp(self, eqn: Equation, flow: jaxprs.Call, inputs: list[Any]) -> list[Any]:
         function = jax.custom_vjp(lambda inputs: self._run(flow.body, inputs))
 
         def forward(marked: list[Any]) -> tuple[list[Any], Any]:
@@ -186,7 +186,7 @@ def _has_tangent(value: Any) -> bool:
     return not isinstance(value, View) and jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
-def _of_only(eqn: JaxprEqn, inputs: Sequence[Any], moving: Sequence[int]) -> Callable[..., list[Any]]:
+def _of_only(eqn: Equation, inputs: Sequence[Any], moving: Sequence[int]) -> Callable[..., list[Any]]:
     """The equation as a function of the inputs at `moving`."""
 
     def run(*values: Any) -> list[Any]:

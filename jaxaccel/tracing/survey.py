@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from jaxaccel.tracing import jaxprs, uses
+from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
 
 _KINDS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
@@ -66,7 +66,7 @@ def survey(jaxpr: Any, sources: Sequence[Source | None], may_stay_packed: Sequen
       may_stay_packed: for each output, whether a whole parameter may leave through it without being used.
     """
     surveyor = _Surveyor()
-    inputs = [_Value(view=source and View.of(source)) for source in sources]
+    inputs = [_Value(view=View.of(source) if source else None) for source in sources]
     for value, allowed in zip(surveyor.walk(jaxprs.without_dead_code(jaxpr), inputs), may_stay_packed, strict=True):
         if not (allowed and value.view and value.view.is_whole):
             surveyor.floats([value], "it is returned")
@@ -90,7 +90,7 @@ class _Surveyor:
             for x in values
         ]
 
-    def _step(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+    def _step(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
         match flow := jaxprs.control_flow(eqn):
             case jaxprs.Call("jit"):
                 return self.walk(flow.body, inputs)
@@ -126,7 +126,7 @@ class _Surveyor:
             for i, x in enumerate(outputs)
         ]
 
-    def _primitive(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+    def _primitive(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
         name, views = eqn.primitive.name, [x.view for x in inputs]
         before = frozenset[int]().union(*(x.steps for x in inputs))
         if (

@@ -8,10 +8,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn
-
 from jaxaccel.formats.array import Split
 from jaxaccel.kernels.checks import FLOAT_DTYPES
+from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import Factor, Factors, View, axis_factors, digits, extent, nominal
 
 
@@ -41,7 +40,7 @@ class Other:
 Use = Product | Rows | Other
 
 
-def classify(eqn: JaxprEqn, views: Sequence[View | None], operand: int) -> Use:
+def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
     """How an equation that `follow` cannot pass uses the view among its inputs at `operand`."""
     name, params, view = eqn.primitive.name, eqn.params, views[operand]
     assert view is not None
@@ -72,7 +71,7 @@ def as_floats(view: View, reason: str) -> Use:
     return Other(reason)
 
 
-def _covers_patches(eqn: JaxprEqn) -> bool:
+def _covers_patches(eqn: Equation) -> bool:
     params = eqn.params
     window = [eqn.invars[1].aval.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
     plain = {
@@ -85,7 +84,7 @@ def _covers_patches(eqn: JaxprEqn) -> bool:
     return plain == {1} and tiles and eqn.outvars[0].aval.size > 0
 
 
-def _indexed_axis(eqn: JaxprEqn) -> int | None:
+def _indexed_axis(eqn: Equation) -> int | None:
     """The axis of a matrix along which a gather or a slice takes whole vectors."""
     name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+
+from jaxaccel.tracing.jaxprs import Equation
 
 
 class Factor(NamedTuple):
@@ -127,7 +128,7 @@ class View:
         return parts and parts.pick(axis, index)
 
 
-def follow(eqn: JaxprEqn, view: View, others: Sequence[Any]) -> list[View] | None:
+def follow(eqn: Equation, view: View, others: Sequence[Any]) -> list[View] | None:
     """The outputs of an equation on `view` and `others`, if they are views too. None stands for an unknown input."""
     name, params = eqn.primitive.name, eqn.params
     outputs: list[View | None] = [None]
