@@ -10,7 +10,7 @@ demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
 
 test: install
-	$(VENV)/bin/python -m pytest -q
+	$(VENV)/bin/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-slow: install
 	$(VENV)/bin/python -m pytest -q -m slow

@@ -53,8 +53,8 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
       path: the file.
       like: a tree with the same paths and shapes, whose arrays may be float, packed or `ShapeDtypeStruct`s. The
-        result is a copy of it that holds the file's arrays. Without it, dicts, lists and tuples come back as they
-        were, and any other container, such as a module, as a dict.
+        result is a copy of it that holds the file's arrays and numbers. Without it, dicts, lists and tuples come
+        back as they were, and any other container, such as a module, as a dict.
     """
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -71,7 +71,11 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
         raise ValueError(f"{path} is cut short, damaged or no safetensors file: {error}") from error
     if like is None:
         return tree
-    trees.check_shapes(f"{path} does not fit `like`", arrays, trees.arrays_by_path(like))
+    # A Python number and an array without axes stand for each other.
+    numbers, expected = trees.numbers_by_path(tree), trees.arrays_by_path(like)
+    expected |= {name: x for name, x in trees.numbers_by_path(like).items() if name in arrays or name in numbers}
+    arrays |= {name: x for name, x in numbers.items() if name in expected}
+    trees.check_shapes(f"{path} does not fit `like`", arrays, expected)
     return trees.with_arrays(like, arrays)
 
 
@@ -124,7 +128,7 @@ def _restore(name: str, entry: dict[str, Any], file: Any) -> Any:
 
 def _outline(node: Any, keys: tuple[Any, ...], first_keys: dict[int, tuple[Any, ...]]) -> Any:
     """The containers of a tree as JSON, with a path in place of each array."""
-    if trees.is_variable(node):
+    if trees.is_box(node):
         return _outline(
             jax.tree.leaves(node, lambda x: x is not node)[0], first_keys.setdefault(id(node), keys), first_keys
         )
@@ -133,6 +137,7 @@ def _outline(node: Any, keys: tuple[Any, ...], first_keys: dict[int, tuple[Any, 
     if node is None or isinstance(node, str | int | float):
         return {"value": node}
     if jax.tree_util.all_leaves([node]):
+        trees.check_opaque(node)
         return {"value": None}  # a function, say, which only `like` can supply
     children = jax.tree_util.tree_leaves_with_path(node, lambda x: x is not node)
     outlines = [(trees.key_of(key), _outline(child, (*keys, key), first_keys)) for (key,), child in children]

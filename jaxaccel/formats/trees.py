@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from flax.core.meta import AxisMetadata
 from jax import tree_util
 
 from jaxaccel.formats.array import QuantizedArray, is_packed
@@ -21,7 +22,29 @@ def _instance_of(*kinds: type) -> Callable[[object], bool]:
 
 is_array = _instance_of(jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, QuantizedArray)
 is_variable = _instance_of(nnx.Variable)
-_is_whole = _instance_of(nnx.Variable, QuantizedArray)
+is_module = _instance_of(nnx.Pytree)
+is_box = _instance_of(nnx.Variable, AxisMetadata)
+_is_whole = _instance_of(nnx.Variable, AxisMetadata, QuantizedArray)
+
+
+def check_opaque(leaf: object) -> None:
+    """Raises for a leaf that is no array but may hide some, which would be frozen into a program or not saved."""
+    has_state = type(leaf).__hash__ is object.__hash__ and getattr(leaf, "__dict__", None) and not callable(leaf)
+    if has_state or is_module(leaf):
+        raise TypeError(
+            f"a {type(leaf).__name__} is neither an array nor a pytree; register it as a pytree, or if it never "
+            "changes, close over it or name its argument as static"
+        )
+
+
+def check_acyclic(tree: Any, ancestors: tuple[int, ...] = ()) -> None:
+    """Raises for an NNX module that holds itself, which JAX would flatten without end."""
+    for module in filter(is_module, jax.tree.leaves(tree, is_module)):
+        if id(module) in ancestors:
+            raise ValueError(
+                f"a {type(module).__name__} holds a reference to itself or to its parent, so it is no tree"
+            )
+        check_acyclic(vars(module), (*ancestors, id(module)))
 
 
 def key_of(entry: Any) -> Any:
@@ -65,17 +88,22 @@ def paths(tree: Any) -> list[str]:
     for (keys, node), slot in zip(tree_util.tree_leaves_with_path(tree, _is_whole), _distinct(tree)[2], strict=True):
         if slot == seen:
             seen += 1
-            # A variable is not a step of the path.
+            # A variable, or Linen's box around a partitioned parameter, is not a step of the path.
             found += [spell(keys + more[1:]) for more, _ in tree_util.tree_leaves_with_path(node, is_packed)]
     return found
 
 
 def arrays_by_path(tree: Any) -> dict[str, Any]:
+    check_acyclic(tree)
     arrays: dict[str, Any] = {}
     for path, leaf in zip(paths(tree), flatten(tree)[0], strict=True):
         if is_array(leaf) and arrays.setdefault(path, leaf) is not leaf:
             raise ValueError(f"two parameters have the path {path!r}; rename one of their keys")
     return arrays
+
+
+def numbers_by_path(tree: Any) -> dict[str, Any]:
+    return {path: x for path, x in zip(paths(tree), flatten(tree)[0], strict=True) if isinstance(x, int | float)}
 
 
 def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
@@ -85,12 +113,13 @@ def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 def check_shapes(problem: str, given: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
-    """Raises unless both have the same paths, with a `.shape` that is the same."""
+    """Raises unless both have the same paths, and the same shape at each."""
     for path in {**expected, **given}:
         if path not in given or path not in expected:
             raise ValueError(f"{problem}: {path} is {'not expected' if path in given else 'missing'}")
-        if given[path].shape != expected[path].shape:
-            raise ValueError(f"{problem}: {path} is {list(given[path].shape)}, not {list(expected[path].shape)}")
+        found, wanted = (list(getattr(leaves[path], "shape", ())) for leaves in (given, expected))
+        if found != wanted:
+            raise ValueError(f"{problem}: {path} is {found}, not {wanted}")
 
 
 def _leaves(node: Any) -> list[Any]:

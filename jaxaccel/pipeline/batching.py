@@ -11,7 +11,7 @@ from jaxaccel.formats import trees
 from jaxaccel.pipeline.graph import Program
 from jaxaccel.pipeline.report import output_error
 from jaxaccel.tracing import jaxprs
-from jaxaccel.tracing.calls import PackedFunction, variable_values
+from jaxaccel.tracing.calls import Frame, PackedFunction, take_apart, variable_values
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -37,36 +37,42 @@ class Batcher:
             size,
             0 if axes is None else axes,
         )
+        self._out_axes: dict[Frame, Any] = {}
         random = np.random.default_rng(0)
         example = jax.tree.map(lambda x: _with_values(x, random), (program.args, dict(program.kwargs)))
-        if self._rows(example) == 0:
-            raise ValueError("batch_size needs an example with at least one row")
-        self._out_axes = self._find_out_axes(params, example)
-        # An example of zeros, or of one row, would hide what rows do to each other.
-        varied = self._map(example, lambda x, axis: _varied(np.asarray(x), axis, max(min(size, 8), 3), random))
-        with jax.default_matmul_precision("highest"):
-            for arguments in (example, varied):
-                self._check(params, arguments)
+        self._checked_out_axes(params, example)
 
-    def __call__(self, params: Any, arguments: Arguments, step: int | None = None) -> Any:
-        """The result for all the rows, `step` of them at a time."""
-        rows, step = self._rows(arguments), step or self._size
+    def __call__(self, params: Any, arguments: Arguments) -> Any:
+        return self._in_pieces(params, arguments, self._checked_out_axes(params, arguments), self._size)
+
+    def _checked_out_axes(self, params: Any, arguments: Arguments) -> Any:
+        """Other static values make another function, so each is checked when it is first seen."""
+        arrays, frame = take_apart((params, *arguments[0]), arguments[1], self._statics)
+        if frame not in self._out_axes:
+            if self._rows(arguments) == 0 or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
+                raise ValueError("batch_size must first be checked on these static values, with rows and outside jit")
+            out_axes, random = self._find_out_axes(params, arguments), np.random.default_rng(0)
+            # An example of zeros, or of one row, would hide what rows do to each other.
+            varied = self._map(arguments, lambda x, axis: _varied(x, axis, self._size + 1, random))
+            with jax.default_matmul_precision("highest"):
+                for sample in (arguments, varied):
+                    self._check(params, sample, out_axes)
+            self._out_axes[frame] = out_axes
+        return self._out_axes[frame]
+
+    def _in_pieces(self, params: Any, arguments: Arguments, out_axes: Any, step: int, rows: int | None = None) -> Any:
+        """The result for the first `rows` rows, `step` of them at a time."""
+        rows = self._rows(arguments) if rows is None else rows
         counts = [min(step, rows - start) for start in range(0, rows, step)] or [0]
         results = [self._run(params, self.piece(arguments, i * step, count)) for i, count in enumerate(counts)]
 
         def join(axis: int, *parts: Any) -> Any:
             if axis < 0 or counts == [self._size]:
                 return parts[0]
-            xp = _library(parts)
-            kept = [
-                xp.asarray(part)[(slice(None),) * axis + (slice(count),)]
-                for part, count in zip(parts, counts, strict=True)
-            ]
-            return jax.device_put(xp.concatenate(kept, axis))
+            kept = [_head(part, axis, count) for part, count in zip(parts, counts, strict=True)]
+            return jax.device_put(_library(kept).concatenate(kept, axis))
 
-        if len({jax.tree.structure(tree) for tree in (results[0], self._out_axes)}) > 1:
-            raise ValueError("with batch_size, the result must have the structure that it had for the example")
-        return jax.tree.map(join, self._out_axes, *results)
+        return jax.tree.map(join, out_axes, *results)
 
     def piece(self, arguments: Arguments, start: int = 0, count: int | None = None) -> Arguments:
         """These rows, padded to the batch size with copies of the last, which cannot bring a NaN of their own."""
@@ -127,11 +133,10 @@ class Batcher:
     def _find_out_axes(self, params: Any, example: Arguments) -> Any:
         """For each leaf of the result, the axis that follows the batch's length, or -1."""
 
-        def shapes(rows: int) -> Any:
-            args, kwargs = self._map(
+        def with_rows(rows: int) -> Arguments:
+            return self._map(
                 example, lambda x, axis: jax.ShapeDtypeStruct((*x.shape[:axis], rows, *x.shape[axis + 1 :]), x.dtype)
             )
-            return self._function.trace(params, *args, **kwargs).out_info[0]
 
         def axis_of(one: Any, other: Any) -> int:
             moved = [(axis, a, b) for axis, (a, b) in enumerate(zip(one.shape, other.shape, strict=False)) if a != b]
@@ -140,24 +145,41 @@ class Batcher:
             return moved[0][0] if moved else -1
 
         try:
-            results = shapes(self._size), shapes(self._size + 1)
+            one, other = (self._trace(params, with_rows(rows)) for rows in (self._size, self._size + 1))
         except TypeError as error:
             raise ValueError(
                 f"batch_size is refused: the function fails on a batch of another length: {error}"
             ) from error
-        return jax.tree.map(axis_of, *results)
-
-    def _check(self, params: Any, arguments: Arguments) -> None:
-        whole = self._run(params, arguments)
-        error = output_error(self(params, arguments, step=min(self._size, -(-self._rows(arguments) // 2))), whole)
-        # Another batch length may change the order of sums, and with it how values round.
-        if error > 1e-4 and not (
-            error < 2e-2 and _rounds_coarsely(self._function.trace(params, *arguments[0], **arguments[1]).jaxpr)
-        ):
+        out_axes = jax.tree.map(axis_of, one.out_info[0], other.out_info[0])
+        unbatched = [axis < 0 for axis in jax.tree.leaves(out_axes)] + [False] * len(jax.tree.leaves(one.out_info[1]))
+        inputs = zip(jaxprs.needed_inputs(one.jaxpr, unbatched), one.jaxpr.in_avals, other.jaxpr.in_avals, strict=True)
+        if any(needed and a.shape != b.shape for needed, a, b in inputs):
             raise ValueError(
-                f"batch_size is refused: splitting the batch changes the result by {error:.3g}, "
-                "so its rows affect each other, as they do in a mean over the batch"
+                "batch_size is refused: a result has no batch axis but depends on the rows, as a mean does"
             )
+        return out_axes
+
+    def _trace(self, params: Any, arguments: Arguments) -> Any:
+        return self._function.trace(params, *arguments[0], **arguments[1])
+
+    def _check(self, params: Any, arguments: Arguments, out_axes: Any) -> None:
+        rows = self._rows(arguments)
+        half = -(-min(rows, self._size) // 2)
+        # The same rows in the same places, beside other rows: nothing at all may differ.
+        few, more = (self._in_pieces(params, arguments, out_axes, n, n) for n in (half, min(rows, self._size)))
+        leak = output_error(few, jax.tree.map(lambda axis, x: x if axis < 0 else _head(x, axis, half), out_axes, more))
+        # Another batch length may change the order of sums, and with it how values round.
+        drift = output_error(self._in_pieces(params, arguments, out_axes, half), self._run(params, arguments))
+        is_rounding = drift <= 1e-4 or (drift < 2e-2 and _rounds_coarsely(self._trace(params, arguments).jaxpr))
+        if leak > 1e-6 or not is_rounding:
+            raise ValueError(
+                f"batch_size is refused: splitting the batch changes the result by {max(leak, drift):.3g}, "
+                "so its rows affect each other"
+            )
+
+
+def _head(x: Any, axis: int, rows: int) -> Any:
+    return _library([x]).asarray(x)[(slice(None),) * axis + (slice(rows),)]
 
 
 def _rounds_coarsely(jaxpr: Any) -> bool:
@@ -182,9 +204,12 @@ def _with_values(x: Any, random: np.random.Generator) -> Any:
     return (random.random(x.shape) if floats else random.integers(0, 2, x.shape)).astype(x.dtype)
 
 
-def _varied(x: np.ndarray, axis: int, rows: int, random: np.random.Generator) -> np.ndarray:
+def _varied(x: Any, axis: int, rows: int, random: np.random.Generator) -> Any:
     """Rows that differ from each other, with values near the example's so that they are still valid."""
-    x = np.take(x, np.arange(rows) % x.shape[axis], axis)
+    x = jnp.take(x, np.arange(rows) % x.shape[axis], axis)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return x
+    x = np.asarray(x)
     if jnp.issubdtype(x.dtype, jnp.floating):
         return (x * random.uniform(0.5, 1, x.shape) + (0 if x.any() else random.random(x.shape))).astype(x.dtype)
     values = np.unique(x)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
@@ -93,7 +94,7 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         changed = trees.with_arrays(params, changes)
         if batcher:
             return batcher(changed, (program.args, dict(program.kwargs)))
-        return function.pure(changed, *program.args, **program.kwargs)[0]
+        return function.pure(changed, *program.args, **program.kwargs)
 
     def measure(changes: Mapping[str, Any]) -> float:
         return output_error(run(changes), expected)
@@ -109,6 +110,9 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         if event.level in ("warning", "error"):
             warnings.warn(event.message, stacklevel=3)
     report.warn(stacklevel=3)
+    is_float = any(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(expected))
+    if is_float and report.output_error == 0 and any(weight.error for weight in report.weights):
+        warnings.warn("the example's output does not depend on the packed weights, so it shows no error", stacklevel=3)
     return Accelerated(function, batcher, graph, report), trees.with_arrays(params, values)
 
 

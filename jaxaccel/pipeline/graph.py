@@ -49,7 +49,6 @@ class Node:
       inputs: the ids of the nodes whose results it reads.
       operations: the names of its JAX primitives.
       repeats: how often the scans around it run it.
-      digest: a hash of its primitives' shapes and settings.
       metadata: what stages decided. "accel.format" is the format that its parameter will have, and "accel.reason"
         is why it will have none.
     """
@@ -62,7 +61,6 @@ class Node:
     output_shapes: tuple[tuple[int, ...], ...] = ()
     operations: tuple[str, ...] = ()
     repeats: int = 1
-    digest: str = ""
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -101,6 +99,7 @@ class Graph(Tabular):
     """Made by `trace_graph`. As a pytree it is all static data, with no leaves.
 
     Attributes:
+      digest: a hash of the traced equations.
       settings: what the stages have set, such as `settings["inference"]["weights"]`.
       fingerprint: None until the stage of that name has run, and again once the nodes or settings change.
       program: the function itself, which is in neither the JSON nor the fingerprint.
@@ -108,6 +107,7 @@ class Graph(Tabular):
 
     nodes: tuple[Node, ...]
     parameters: tuple[Parameter, ...]
+    digest: str
     program: Program
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     events: tuple[Event, ...] = ()
@@ -146,7 +146,10 @@ class Graph(Tabular):
 
     def to_json(self) -> str:
         return as_json(
-            {name: getattr(self, name) for name in ("nodes", "parameters", "settings", "events", "fingerprint")}
+            {
+                name: getattr(self, name)
+                for name in ("nodes", "parameters", "digest", "settings", "events", "fingerprint")
+            }
         )
 
     def to_dot(self) -> str:

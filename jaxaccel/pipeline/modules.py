@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
+from jaxaccel.formats import trees
 from jaxaccel.pipeline.build import Accelerated, build
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.trace import trace_graph
@@ -35,6 +36,7 @@ def accelerate_module(
     """
     if not isinstance(module, nnx.Module) or not callable(module):
         raise TypeError(f"accelerate_module needs a callable nnx.Module, not a {type(module).__name__}; see accelerate")
+    trees.check_acyclic(module)
     plain = getattr(type(module), "_plain_class", type(module))
     pipeline = inference_pipeline(weights, **settings)
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}

@@ -22,6 +22,7 @@ class Decision:
 
     format: str | None = None
     reason: str | None = None
+    warning: str | None = None
 
 
 def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
@@ -38,7 +39,10 @@ def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
 def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str, str | None] | None) -> Decision:
     if parameter.packed:
         reason = f"it is packed already, but is expanded for each call because {parameter.obstacle}"
-        return Decision(parameter.packed) if parameter.split else Decision(reason=reason)
+        warning = None
+        if rule and rule[1] not in (None, "auto", parameter.packed):
+            warning = f"the rule {rule[0]!r} does not change {parameter.path}, which is {parameter.packed} already"
+        return Decision(parameter.packed, None, warning) if parameter.split else Decision(None, reason, warning)
     if rule:
         if rule[1] is None:
             return Decision(reason=f"the rule {rule[0]!r} excludes it")

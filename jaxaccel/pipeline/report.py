@@ -94,7 +94,8 @@ def _leaf_error(actual: Any, expected: Any) -> float:
     actual, expected = (
         np.asarray(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (actual, expected)
     )
-    finite = np.isfinite(expected)
+    # A huge value that is the same in both is a mask, and would hide the error of the rest.
+    finite = np.isfinite(expected) & ~((actual == expected) & (np.abs(expected) >= 1e4))
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
         return np.inf
     lost, whole = np.linalg.norm(actual[finite] - expected[finite]), np.linalg.norm(expected[finite])

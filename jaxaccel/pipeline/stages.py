@@ -70,6 +70,7 @@ def inference(
         graph = _with_settings(graph, "inference", settings).replace(nodes=nodes)
         counts = collections.Counter(graph.plan.values())
         summary = ", ".join(f"{count} as {format}" for format, count in sorted(counts.items())) or "none"
+        graph = graph.with_events(("inference.ignored", "warning", d.warning) for d in decisions.values() if d.warning)
         return graph.with_event("inference.planned", "info", f"weights to convert: {summary}")
 
     return stage
@@ -124,13 +125,15 @@ def audit() -> Stage:
 
 
 def fingerprint() -> Stage:
-    """Sets `graph.fingerprint` to a SHA-256 over the nodes, the parameters' shapes and the settings.
+    """Sets `graph.fingerprint` to a SHA-256 over the equations, the nodes, the parameters' shapes and the settings.
 
     It is the same in every process with one version of JAX and of the model's libraries.
     """
 
     def stage(graph: Graph) -> Graph:
-        digest = hashlib.sha256(as_json([graph.nodes, graph.parameters, graph.settings]).encode()).hexdigest()
+        digest = hashlib.sha256(
+            as_json([graph.nodes, graph.parameters, graph.digest, graph.settings]).encode()
+        ).hexdigest()
         return graph.replace(fingerprint=digest).with_event("fingerprint.computed", "debug", digest)
 
     return stage

@@ -13,6 +13,7 @@ from jaxaccel.formats import trees
 from jaxaccel.formats.array import Split, is_packed
 from jaxaccel.pipeline.graph import Graph, Node, Parameter, Program
 from jaxaccel.tracing import calls, rewrite, uses
+from jaxaccel.tracing.digest import digest
 from jaxaccel.tracing.survey import Source, Step, survey
 
 
@@ -42,14 +43,20 @@ def trace_graph(
         Source(path, tuple(leaf.shape), var.dtype)
         for (path, leaf), var in zip(by_path.items(), jaxpr.in_avals, strict=False)
     ]
-    # A weight may leave packed as a module's state, since that comes back as parameters.
-    is_state = [
-        trees.is_variable(node) or part == 1
-        for part, tree in enumerate(result)
-        for node in jax.tree.leaves(tree, trees.is_variable)
+    if any(isinstance(x, jax.Ref) for x in (*arrays, *jaxpr.consts)):
+        raise ValueError("the function uses a jax.Ref, which running the example would change; use an nnx.Variable")
+    exits = [
+        (trees.spell(keys), trees.is_variable(node))
+        for keys, node in jax.tree.leaves_with_path(result, trees.is_box)
         for _ in jax.tree.leaves(node)
     ]
-    steps = survey(jaxpr, [*sources, *[None] * (len(arrays) - len(sources))], is_state)
+
+    def comes_back_as_parameter(output: int, path: str) -> bool:
+        # The result is the function's own, then the changes of state.
+        where, in_variable = exits[output]
+        return in_variable or where.startswith("1/") or (where.endswith(f"/{path}") and not path.isdigit())
+
+    steps = survey(jaxpr, [*sources, *[None] * (len(arrays) - len(sources))], comes_back_as_parameter)
 
     steps_of = collections.defaultdict(list)
     for step in steps:
@@ -58,7 +65,7 @@ def trace_graph(
     variable_of = dict(zip(trees.paths(params), trees.variables(params), strict=True))
     parameters = tuple(_parameter(path, leaf, variable_of[path], steps_of[path]) for path, leaf in by_path.items())
     packable = {parameter.path for parameter in parameters if parameter.split}
-    return Graph(tuple(_node(id, step, packable) for id, step in enumerate(steps)), parameters, program)
+    return Graph(tuple(_node(id, step, packable) for id, step in enumerate(steps)), parameters, digest(jaxpr), program)
 
 
 def _node(id: int, step: Step, packable: set[str]) -> Node:
@@ -72,7 +79,6 @@ def _node(id: int, step: Step, packable: set[str]) -> Node:
         tuple(step.output_shapes),
         tuple(step.operations),
         step.repeats,
-        step.digest.hexdigest()[:16],
     )
 
 

@@ -83,6 +83,9 @@ def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics 
         first = len(trees.flatten(args[0])[0])
         traced[first:] = [trees.is_array(leaf) or type(leaf) in (int, float, complex) for leaf in leaves[first:]]
     pairs = list(zip(leaves, traced, strict=True))
+    for leaf, is_traced in pairs:
+        if not is_traced:
+            trees.check_opaque(leaf)
     rest = tuple(None if is_traced else leaf if isinstance(leaf, _Fixed) else _fixed(leaf) for leaf, is_traced in pairs)
     return [leaf for leaf, is_traced in pairs if is_traced], Frame(structure, rest)
 
@@ -94,34 +97,29 @@ def run_pure(fn: Callable[..., Any], frame: Frame, *arrays: Any) -> tuple[Any, d
     """
     args, kwargs = frame.unflatten(arrays)
     variables = _variables((args, kwargs))
-    before = variable_values(variables)
-    modules = [node for node in jax.tree.leaves((args, kwargs), _is_module) if _is_module(node)]
-    before_call: tuple[list[Any], Any] = jax.tree.flatten(modules, trees.is_variable)
+    modules = list(filter(trees.is_module, jax.tree.leaves((args, kwargs), trees.is_module)))
+    attributes, before = _snapshot(modules), list(map(_snapshot, variable_values(variables)))
     result = fn(*args, **kwargs)
-    parts, structure = jax.tree.flatten(modules, trees.is_variable)
-    if before_call[1] != structure or not _same_objects(before_call[0], parts):
+    if _snapshot(modules)[:2] != attributes[:2]:
         raise ValueError(
             "the function adds, removes or replaces an attribute of a module, as `sow` does, and that cannot be "
             "carried out of the accelerated call; keep changing state in an nnx.Variable that exists beforehand"
         )
-    after = enumerate(variable_values(variables))
-    return result, {number: value for number, value in after if not _same(value, before[number])}
-
-
-def _is_module(node: object) -> bool:
-    return isinstance(node, nnx.Pytree)
+    return result, _changed(enumerate(variable_values(variables)), before)
 
 
 def _variables(tree: Any) -> list[nnx.Variable[Any]]:
     return list({id(x): x for x in jax.tree.leaves(tree, trees.is_variable) if trees.is_variable(x)}.values())
 
 
-def _same(a: Any, b: Any) -> bool:
-    return _same_objects(jax.tree.leaves(a, is_packed), jax.tree.leaves(b, is_packed))
+def _snapshot(tree: Any) -> tuple[Any, list[int], list[Any]]:
+    """The first two are equal while `tree` holds the very same leaves. The third keeps their ids from reuse."""
+    leaves, structure = jax.tree.flatten(tree, lambda node: is_packed(node) or trees.is_variable(node))
+    return structure, list(map(id, leaves)), leaves
 
 
-def _same_objects(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return list(map(id, a)) == list(map(id, b))
+def _changed(values: Iterable[tuple[int, Any]], before: Sequence[Any]) -> dict[int, Any]:
+    return {number: value for number, value in values if _snapshot(value)[:2] != before[number][:2]}
 
 
 def variable_values(tree: Any) -> list[Any]:
@@ -146,8 +144,7 @@ class PackedFunction:
                 ]
             result, updates = call_packed(functools.partial(run_pure, fn, frame), arrays, activations)
             # NNX's transformations set every variable. Returning a weight that only passed through would copy it.
-            before = variable_values(frame.unflatten(arrays))
-            return result, {number: value for number, value in updates.items() if not _same(value, before[number])}
+            return result, _changed(updates.items(), list(map(_snapshot, variable_values(frame.unflatten(arrays)))))
 
         self._statics = statics
         self._jitted = jax.jit(accelerated, static_argnums=0)

@@ -14,11 +14,15 @@ Equation: TypeAlias = Any
 Step = Callable[[Equation, list[Any]], Sequence[Any]]
 
 
+def opened(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
 def walk(
     jaxpr: Any, inputs: Sequence[Any], step: Step, constant: Callable[[Any], Any] = lambda value: value
 ) -> list[Any]:
     """Passes values of any kind through a jaxpr, open or closed. `step` gives an equation's outputs."""
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    consts, jaxpr = getattr(jaxpr, "consts", None) or [None] * len(opened(jaxpr).constvars), opened(jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *inputs], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
@@ -51,6 +55,11 @@ def without_dead_code(closed: Any) -> Any:
     if ClosedJaxpr is Jaxpr:  # since jax 0.11
         return partial_eval.dce_jaxpr(closed, True, instantiate=True)[0]
     return ClosedJaxpr(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), True)[0], closed.consts)
+
+
+def needed_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
+    """Which inputs the marked outputs depend on."""
+    return list(partial_eval.dce_jaxpr(opened(jaxpr), outputs)[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +133,7 @@ def passed_through(flow: Call | Scan | While | Cond | None) -> dict[int, int]:
         inner = passed_through(control_flow(eqn)) if any(x is not None for x in inputs) else {}
         return [inputs[inner[i]] if i in inner else None for i in range(len(eqn.outvars))]
 
-    origins = walk(flow.body, range(len(getattr(flow.body, "jaxpr", flow.body).invars)), step, lambda _: None)
+    origins = walk(flow.body, range(len(opened(flow.body).invars)), step, lambda _: None)
     found = {output: origin for output, origin in enumerate(origins) if origin is not None}
     if isinstance(flow, Call):
         return found
@@ -139,12 +148,12 @@ def cut(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], list
 
 def outputs(jaxpr: Any) -> Sequence[Any]:
     """The output atoms of an open or closed jaxpr."""
-    return list(getattr(jaxpr, "jaxpr", jaxpr).outvars)
+    return list(opened(jaxpr).outvars)
 
 
 def equations(jaxpr: Any) -> Iterator[Equation]:
     """Every equation, those inside others too."""
-    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+    for eqn in opened(jaxpr).eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner)

@@ -1,14 +1,10 @@
 """Finding every use of each parameter in a jaxpr, and the work between those uses."""
 
 import dataclasses
-import enum
-import hashlib
-import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxaccel.tracing import jaxprs, uses
 from jaxaccel.tracing.jaxprs import Equation
@@ -33,7 +29,6 @@ class Step:
     Attributes:
       inputs: the earlier steps whose results it reads.
       repeats: how often the scans around it run it.
-      digest: of its equations' names, shapes and settings.
     """
 
     kind: str
@@ -44,7 +39,6 @@ class Step:
     operations: list[str] = dataclasses.field(default_factory=list)
     input_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     output_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
-    digest: Any = dataclasses.field(default_factory=hashlib.sha256)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,18 +51,18 @@ class _Value:
     cut_from: View | None = None
 
 
-def survey(jaxpr: Any, sources: Sequence[Source | None], may_stay_packed: Sequence[bool]) -> list[Step]:
+def survey(jaxpr: Any, sources: Sequence[Source | None], may_stay_packed: Callable[[int, str], bool]) -> list[Step]:
     """The steps in program order. It follows control flow as `rewrite` does.
 
     Args:
       jaxpr: a closed jaxpr.
       sources: for each input, the parameter that it is.
-      may_stay_packed: for each output, whether a whole parameter may leave through it without being used.
+      may_stay_packed: whether the output with this number may be the whole parameter at this path, still packed.
     """
     surveyor = _Surveyor()
     inputs = [_Value(view=View.of(source) if source else None) for source in sources]
-    for value, allowed in zip(surveyor.walk(jaxprs.without_dead_code(jaxpr), inputs), may_stay_packed, strict=True):
-        if not (allowed and value.view and value.view.is_whole):
+    for number, value in enumerate(surveyor.walk(jaxprs.without_dead_code(jaxpr), inputs)):
+        if not (value.view and value.view.is_whole and may_stay_packed(number, value.view.source.path)):
             surveyor.floats([value], "it is returned")
     return surveyor.steps
 
@@ -161,15 +155,10 @@ class _Surveyor:
                 v.aval.shape for v, x in zip(eqn.invars, inputs, strict=True) if _enters(x, index, found)
             ]
             step.output_shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
-            types = [
-                (getattr(v.aval, "shape", ()), str(getattr(v.aval, "dtype", ""))) for v in (*eqn.invars, *eqn.outvars)
-            ]
-            step.digest.update(repr((name, types, _plain(eqn.params), _plain([x.constant for x in inputs]))).encode())
         return [_Value(frozenset(made), cut_from=cut_from) for _ in eqn.outvars]
 
     def _use(self, kind: str, view: View, use: uses.Use, before: frozenset[int]) -> int:
         self.steps.append(Step(kind, self._repeats, view, use, set(before)))
-        self.steps[-1].digest.update(repr((view.axes, view.picked, view.summed, _plain(view.indices))).encode())
         return len(self.steps) - 1
 
     def _work(self, before: frozenset[int]) -> int:
@@ -183,14 +172,3 @@ class _Surveyor:
 def _enters(value: _Value, step: int, found: Sequence[Any]) -> bool:
     """Whether a value is an input of a step: any operand of a use, and for other work what comes from outside it."""
     return bool(found) or (step not in value.steps and value.constant is None)
-
-
-def _plain(value: Any) -> Any:
-    """As much of a setting or a constant as reads the same in every process."""
-    if isinstance(value, dict):
-        return sorted((key, _plain(item)) for key, item in value.items())
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    if isinstance(value, numbers.Number) or (getattr(value, "shape", None) == () and hasattr(value, "item")):
-        return np.asarray(value).item()
-    return str(value) if isinstance(value, str | enum.Enum | np.dtype) else None

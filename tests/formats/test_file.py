@@ -131,3 +131,9 @@ def test_what_cannot_be_saved_is_refused(tmp_path):
     with pytest.raises(ValueError, match="two parameters have the path 'a/b'"):
         ja.save_params(tmp_path / "file", {"a/b": normal(1), "a": {"b": normal(1)}})
     assert not list(tmp_path.iterdir())
+
+
+def test_python_numbers_and_arrays_without_axes_stand_for_each_other(tmp_path):
+    ja.save_params(tmp_path / "file", {"a": 0.5, "b": jnp.int32(3), "c": 7})
+    like = {"a": jax.ShapeDtypeStruct((), "float32"), "b": 0, "c": 0}
+    assert ja.load_params(tmp_path / "file", like) == {"a": 0.5, "b": 3, "c": 7}

@@ -128,6 +128,15 @@ def test_the_fingerprint_follows_structure_and_settings():
     assert ja.stages.inference("int4")(graphs[0]).fingerprint is None
 
 
+def test_the_fingerprint_sees_the_order_of_operands_and_the_direction_of_a_scan():
+    variants = [
+        lambda p, ids: (x := fn(p, ids)) - jnp.sin(x),
+        lambda p, ids: jnp.sin(x := fn(p, ids)) - x,
+        *(lambda p, ids, r=r: jax.lax.scan(lambda a, b: (a - b, a), 0, ids, reverse=r) for r in (False, True)),
+    ]
+    assert len({ja.stages.fingerprint()(traced(variant)).fingerprint for variant in variants}) == 4
+
+
 def test_the_fingerprint_is_the_same_in_another_process():
     code = "from tests.pipeline.test_graph import *; print(ja.inference_pipeline()(traced()).fingerprint)"
     other = subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "1"}, capture_output=True)
@@ -139,7 +148,7 @@ def test_names_stay_text_in_every_view():
     graph = ja.inference_pipeline("int8")(
         ja.trace_graph(lambda p, x: -(x @ p[name]), {name: normal(64, 128)}, normal(64))
     )
-    assert json.loads(graph.to_json())["nodes"][0] | {"digest": ""} == {
+    assert json.loads(graph.to_json())["nodes"][0] == {
         "id": 0,
         "kind": "matmul",
         "path": name,
@@ -148,7 +157,6 @@ def test_names_stay_text_in_every_view():
         "output_shapes": [[128]],
         "operations": ["dot_general"],
         "repeats": 1,
-        "digest": "",
         "metadata": {"accel.format": "int8"},
     }
     shown = r'<b x="1">\ & [red]\x1b[2J\n'

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jaxaccel as ja
 from jaxaccel.formats import trees
@@ -139,3 +139,44 @@ def test_lora_adapters_train_over_a_packed_module(inside):
 
     losses = [step(model, optimizer) for _ in range(40)]
     assert losses[-1] < losses[0] / 5
+
+
+def test_a_variable_that_holds_a_container_is_carried():
+    class Counting(nnx.Linear):
+        def __call__(self, x):
+            self.seen["calls"] += 1
+            return super().__call__(x)
+
+    module, x = Counting(128, 128, rngs=nnx.Rngs(0)), normal(128)
+    module.seen = nnx.Cache({"calls": jnp.zeros(())})
+    model = ja.accelerate_module(module, x)
+    model(x), model(x)
+    assert (model.seen["calls"], module.seen["calls"]) == (2, 0)
+
+
+def test_modules_that_are_no_trees_are_refused(tmp_path):
+    class Opaque(nnx.Module, pytree=False):
+        pass
+
+    model = models.Stateful(nnx.Rngs(0))
+    model.extra = nnx.data(Opaque())
+    for action in (
+        lambda: ja.accelerate_module(model, normal(2, 128)),
+        lambda: ja.save_params(tmp_path / "file", model),
+    ):
+        with pytest.raises(TypeError, match="Opaque is neither an array nor a pytree"):
+            action()
+    model.extra = nnx.data([model])
+    with pytest.raises(ValueError, match="reference to itself"):
+        ja.accelerate_module(model, normal(2, 128))
+
+
+def test_linen_boxes_are_no_step_of_a_path_and_mutable_variables_come_back_packed(tmp_path):
+    boxed = linen.Dense(128, kernel_init=linen.with_partitioning(linen.initializers.lecun_normal(), (None, None)))
+    apply, params, x = linen_case(linen.Sequential([boxed, linen.Dense(128)]), normal(2, 128))
+    fast, packed = ja.accelerate(apply, params, x, kwargs={"mutable": True}, rules={"*0/kernel": "int4"})
+    y, returned = fast(packed, x, mutable=True)
+    assert [w.format for w in trees.arrays_by_path(returned).values() if is_packed(w)] == ["int4", "int8"]
+    ja.save_params(tmp_path / "file", returned)
+    for like in (None, params):
+        assert error(fast(ja.load_params(tmp_path / "file", like), x), y) < 1e-6

@@ -197,3 +197,46 @@ def test_params_that_do_not_fit_the_graph_are_named(params):
             ja.build_inference(graph, wrong)
     with pytest.raises(ValueError, match="no plan"):
         ja.build_inference(ja.trace_graph(mlp, params, X), params)
+
+
+@pytest.mark.parametrize("across", [lambda y: (y.astype("float32") + 100).mean(), lambda y: y + y.mean(0)[None] / 50])
+def test_batch_size_is_refused_even_where_16_bit_rounding_is_larger_than_the_effect(params, across):
+    coarse = jax.tree.map(jnp.bfloat16, params[:1])
+    with pytest.raises(ValueError, match="batch_size is refused"):
+        ja.accelerate(lambda p, x: across(mlp(p, x)), coarse, jnp.bfloat16(X[:5]), batch_size=32)
+
+
+def test_batch_size_is_checked_again_for_other_static_values(params):
+    def fn(params, x, keys, center=False, gain="1"):
+        y = mlp(params, x) * int(gain) + jax.vmap(jax.random.normal)(keys)[:, None]
+        return y - y.mean(0)[None] if center else y
+
+    keys = jax.random.split(jax.random.key(0), len(X))
+    fast, packed = ja.accelerate(fn, params, X, keys, batch_size=3)
+    assert error(fast(packed, X, keys, gain="2"), fn(params, X, keys, gain="2")) < 0.02
+    with pytest.raises(ValueError, match="batch_size is refused"):
+        fast(packed, X, keys, center=True)
+
+
+def test_a_mask_or_a_dead_example_does_not_pass_for_accuracy(params):
+    fast, _ = ja.accelerate(lambda p, x: mlp(p, x).at[:, 0].set(-1e9), params, X, weights="int4")
+    assert fast.report.output_error > 0.1
+    with pytest.warns(UserWarning, match="does not depend on the packed weights"):
+        ja.accelerate(mlp, params[:1], X * 0, weights="int4")
+
+
+def test_an_object_that_could_change_unseen_is_refused_and_so_is_a_ref(params):
+    class Batch:
+        def __init__(self, x):
+            self.x = x
+
+    with pytest.raises(TypeError, match="a Batch is neither an array nor a pytree"):
+        ja.accelerate(lambda p, batch: mlp(p, batch.x), params, Batch(X))
+    count = jax.new_ref(0)
+    with pytest.raises(ValueError, match=r"jax\.Ref"):
+        ja.accelerate(lambda p, x: (jax.ref.addupdate(count, (), 1), mlp(p, x))[1], params, X)
+
+
+def test_a_rule_that_cannot_change_a_packed_weight_warns(params):
+    with pytest.warns(UserWarning, match="does not change 0/w, which is int8 already"):
+        ja.accelerate(mlp, ja.accelerate(mlp, params, X)[1], X, rules={"0/w": "int4"})
