@@ -37,13 +37,11 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
 
 def reasons(graph: Graph) -> Mapping[str, str]:
     """Why each parameter that has no format has none."""
-    unused = {parameter.path: parameter.obstacle or "" for parameter in graph.parameters}
-    used = (node for node in graph.nodes if node.path is not None)
-    return unused | {
-        node.path: "" if FORMAT in node.metadata else node.metadata.get(REASON, "")
-        for node in used
-        if node.path is not None
-    }
+    found = {parameter.path: parameter.obstacle or "" for parameter in graph.parameters}
+    for node in graph.nodes:
+        if node.path is not None:
+            found[node.path] = "" if FORMAT in node.metadata else node.metadata.get(REASON, "")
+    return found
 
 
 @functools.partial(jax.jit, static_argnums=1)

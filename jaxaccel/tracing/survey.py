@@ -139,22 +139,14 @@ class _Surveyor:
             reason = "a slice of it that is not one of several equal parts is multiplied"
             found = [(x.cut_from, uses.Other(reason)) for x in inputs if x.cut_from]
 
-        made = [
-            self._use(
-                _KINDS.get(name, "other"),
-                view,
-                use,
-                before,
-            )
-            for view, use in found
-        ] or [self._work(before)]
+        made = [self._use(_KINDS.get(name, "other"), view, use, before) for view, use in found] or [self._work(before)]
         for index in made:
             step = self.steps[index]
             step.operations.append(name)
             step.input_shapes += [
-                v.aval.shape for v, x in zip(eqn.invars, inputs, strict=True) if _enters(x, index, found)
+                _shape(v) for v, x in zip(eqn.invars, inputs, strict=True) if _enters(x, index, found)
             ]
-            step.output_shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
+            step.output_shapes = list(map(_shape, eqn.outvars))
         return [_Value(frozenset(made), cut_from=cut_from) for _ in eqn.outvars]
 
     def _use(self, kind: str, view: View, use: uses.Use, before: frozenset[int]) -> int:
@@ -167,6 +159,10 @@ class _Surveyor:
         index = len(self.steps) - 1
         self.steps[index].inputs |= before - {index}
         return index
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())  # a token has none
 
 
 def _enters(value: _Value, step: int, found: Sequence[Any]) -> bool:

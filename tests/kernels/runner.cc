@@ -52,7 +52,8 @@ int main(int argc, char** argv) {
   for (int i = 3; i < argc; ++i) numbers.push_back(std::stoll(argv[i]));
   std::vector<std::thread> threads;
   std::vector<float> out;
-  const bool done = Compute({5, [&](std::function<void()> work) { threads.emplace_back(work); }}, argv[2], numbers, out);
+  const Pool pool{5, [&](std::function<void()> work) { threads.emplace_back(work); }};
+  const bool done = Compute(pool, argv[2], numbers, out);
   for (std::thread& thread : threads) thread.join();
   return done && std::fwrite(out.data(), sizeof(float), out.size(), stdout) == out.size() ? 0 : 4;
 }

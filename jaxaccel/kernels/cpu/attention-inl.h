@@ -68,7 +68,9 @@ class AttentionTask {
   // Keys or values as rows of floats that can be read in whole vectors: in place where they are so already.
   Strided Fetch(const void* array, int64_t first, int64_t keys) const {
     const int64_t step = job_.kv_heads * size_, start = first_key_ + first * step;
-    if (job_.element == Element::kFloat32 && size_ == width_) return {static_cast<const float*>(array) + start, step, 1};
+    if (job_.element == Element::kFloat32 && size_ == width_) {
+      return {static_cast<const float*>(array) + start, step, 1};
+    }
     for (int64_t key = 0; key < keys; ++key) {
       float* to = staged_ + key * width_;
       if (job_.element == Element::kFloat32) {

@@ -43,7 +43,8 @@ ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ff
   if (!transposed && mode_name != "int8" && mode_name != "float") {
     return Invalid("matmul: unknown mode '" + std::string(mode_name) + "'");
   }
-  const MatmulMode mode = transposed ? MatmulMode::kTransposed : mode_name == "int8" ? MatmulMode::kInt8 : MatmulMode::kFloat;
+  const MatmulMode mode =
+      transposed ? MatmulMode::kTransposed : mode_name == "int8" ? MatmulMode::kInt8 : MatmulMode::kFloat;
 
   const Dims x_dims = x.dimensions(), out_dims = out->dimensions(), pick_dims = picks.dimensions();
   if (x_dims.size() <= pick_dims.size() || !std::equal(pick_dims.begin(), pick_dims.end(), x_dims.begin())) {
@@ -72,9 +73,9 @@ ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ff
       std::fill_n(out->typed_data() + call * rows * out_width, rows * out_width, NAN);
       continue;
     }
-    const Layer layer{geometry,
-                      reinterpret_cast<uint32_t*>(codes.typed_data()) + pick * geometry.panels * geometry.code_rows * kPanel,
-                      scales.typed_data() + pick * geometry.panels * geometry.scale_rows * kPanel,
+    const int64_t columns = pick * geometry.panels * kPanel;
+    const Layer layer{geometry, reinterpret_cast<uint32_t*>(codes.typed_data()) + columns * geometry.code_rows,
+                      scales.typed_data() + columns * geometry.scale_rows,
                       std::ldexp(1.0f, exponent.typed_data()[pick])};
     if (!RunMatmul(Borrow(pool), mode, layer, rows, x.typed_data() + call * rows * x_width,
                    out->typed_data() + call * rows * out_width)) {
@@ -104,7 +105,8 @@ ffi::Error AttentionCall(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::A
     }
   }
   if (q.element_count() == 0) return ffi::Error::Success();
-  const Element element = type == ffi::F32 ? Element::kFloat32 : type == ffi::F16 ? Element::kFloat16 : Element::kBfloat16;
+  const Element element =
+      type == ffi::F32 ? Element::kFloat32 : type == ffi::F16 ? Element::kFloat16 : Element::kBfloat16;
   return Outcome(RunAttention(
       Borrow(pool), {q_dims[0], q_dims[1], q_dims[2], k_dims[1], k_dims[2], q_dims[3], causal, scale, element,
                      q.typed_data(), k.untyped_data(), v.untyped_data(), lengths.typed_data(), out->typed_data()}));
@@ -137,7 +139,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_attention, AttentionCall,
                                   .Attr<bool>("causal").Attr<float>("scale"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_rms_norm, RmsNormCall,
-                              Pooled().Arg<Floats>().Arg<ffi::BufferR1<ffi::F32>>().Ret<Floats>().Attr<float>("epsilon"));
+                              Pooled().Arg<Floats>().Arg<ffi::BufferR1<ffi::F32>>().Ret<Floats>()
+                                  .Attr<float>("epsilon"));
 
 #pragma GCC visibility pop
 

@@ -19,7 +19,8 @@ bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t ro
   if (!blocks) return false;
   const Matmul job{layer, rows, x, out, blocks.get()};
 
-  const FormatKernels::Part multiply = int8 ? format.int8_panel : transposed ? format.transposed_block : format.float_panel;
+  const FormatKernels::Part multiply =
+      int8 ? format.int8_panel : transposed ? format.transposed_block : format.float_panel;
   const int64_t parts = transposed ? CeilDiv(layer.inputs, kTransposedGroups * kGroup) : layer.panels;
   // Rows are cut to fit the scratch, and further, down to 32, while that is needed to give each thread a few tasks.
   const int64_t wanted = Min(CeilDiv(4 * pool.threads, Max(parts, 1)), rows / 32);
