@@ -13,30 +13,46 @@ from jaxaccel.pipeline.build import accelerate, build_inference
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.modules import accelerate_module
 from jaxaccel.pipeline.presets import chain, inference_pipeline, training_pipeline
+from jaxaccel.pipeline.ternary import ternary_aware
 from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.pipeline.train import build_train_step
 from jaxaccel.text.generation import text_generation
 from jaxaccel.tracing.calls import with_packed_weights
+from jaxaccel.training.compress import compress_gradients
+from jaxaccel.training.gradients import worker_value_and_grad
+from jaxaccel.training.linear import TernaryLinear
+from jaxaccel.training.local import local_steps
+from jaxaccel.training.precision import mixed_precision
+from jaxaccel.training.wire import wire_bytes
 
 __all__ = [
     "Graph",
     "KVCache",
     "QuantizedArray",
+    "TernaryLinear",
     "accelerate",
     "accelerate_module",
     "attention",
     "build_inference",
+    "build_train_step",
     "chain",
+    "compress_gradients",
     "dequantize",
     "inference_pipeline",
     "load_params",
+    "local_steps",
     "lookup",
     "matmul",
+    "mixed_precision",
     "quantize",
     "rms_norm",
     "save_params",
     "stages",
+    "ternary_aware",
     "text_generation",
     "trace_graph",
     "training_pipeline",
+    "wire_bytes",
     "with_packed_weights",
+    "worker_value_and_grad",
 ]

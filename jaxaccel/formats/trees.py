@@ -1,6 +1,8 @@
 """The leaves of a tree of parameters, under paths that are spelled one way everywhere."""
 
 import dataclasses
+import difflib
+import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -110,6 +112,18 @@ def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
     """A copy of `tree`, with new variables, in which these paths hold these arrays."""
     leaves, structure = flatten(tree)
     return structure.unflatten([arrays.get(path, leaf) for path, leaf in zip(paths(tree), leaves, strict=True)])
+
+
+def as_globs(patterns: str | Iterable[str]) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def matching(pattern: str, paths: Sequence[str]) -> list[str]:
+    """The paths that a glob matches, of which there must be one."""
+    if found := [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]:
+        return found
+    near = difflib.get_close_matches(pattern, paths, cutoff=0)
+    raise ValueError(f"the rule {pattern!r} matches no parameter; the nearest paths are {near}")
 
 
 def check_shapes(problem: str, given: Mapping[str, Any], expected: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
-"""Checks on the arguments that the kernels' entry points share."""
+"""Checks on arguments that several entry points share."""
 
+import numbers
 from typing import Any
 
 import jax
@@ -35,3 +36,8 @@ def as_indices(caller: str, name: str, value: Any, low: int, high: int) -> jax.A
         bad = array.min() if array.min() < low else array.max()
         raise ValueError(f"{caller}: {name} must lie from {low} to {high}, and {bad} does not")
     return jnp.asarray(value if isinstance(value, jax.Array) else array).astype(jnp.int32)
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")

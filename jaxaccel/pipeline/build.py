@@ -85,7 +85,14 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 
     dtypes = {path: parameters[path].dtype for path, format in graph.plan.items() if format in CASTS}
-    function = PackedFunction(program.fn, settings.activations or "int8", program.statics, dtypes)
+
+    def cast_back(args: tuple[Any, ...], _: Any) -> dict[str, Any]:
+        """So that the function computes in the dtypes that it was written for."""
+        return {path: x.astype(dtypes[path]) for path, x in trees.arrays_by_path(args[0]).items() if path in dtypes}
+
+    function = PackedFunction(
+        program.fn, settings.activations or "int8", program.statics, prepare=cast_back if dtypes else None
+    )
     batcher = None
     if settings.batch_size is not None:
         batcher = Batcher(function, program, params, settings.batch_size, settings.batch_axes)

@@ -29,6 +29,7 @@ class Parameter:
       packed: its format, if it was packed already.
       split: the way to pack it that serves all its uses, or None.
       obstacle: why there is no such way.
+      rounded: whether the function rounds it to ternary before every use, as `TernaryLinear` does.
     """
 
     path: str
@@ -38,6 +39,7 @@ class Parameter:
     packed: str | None
     split: Split | None
     obstacle: str | None
+    rounded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.convert import is_ternary, quantize_as
+from jaxaccel.formats.rounding import round_as
 from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, Parameter
 from jaxaccel.pipeline.report import WeightReport
 from jaxaccel.pipeline.settings import CASTS
@@ -27,6 +28,8 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
                 raise ValueError(f"{parameter.path} holds values that are non-finite in {format}")
         else:
             assert parameter.split is not None
+            if parameter.rounded:
+                floats = round_as(floats, parameter.split)
             if format == "auto":
                 format = "ternary" if is_ternary(floats, parameter.split) else "int8"
             result, lost = quantize_as(floats, format, parameter.split, parameter.path)

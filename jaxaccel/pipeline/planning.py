@@ -7,8 +7,9 @@ import math
 import jax.numpy as jnp
 
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.trees import matching
 from jaxaccel.pipeline.graph import Graph, Parameter
-from jaxaccel.pipeline.settings import CASTS, Inference, matching
+from jaxaccel.pipeline.settings import CASTS, Inference
 from jaxaccel.tracing.views import nominal
 
 # A format that was asked for by name is used even where padding makes a small weight larger, up to this many bytes.
@@ -51,6 +52,10 @@ def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str
         # An error in an embedding reaches every later layer.
         weights = _TABLE_FORMATS.get(weights, weights)
 
+    if parameter.rounded:
+        if weights in CASTS:
+            return Decision(reason="a cast would change how the function rounds it to ternary")
+        weights = "ternary"
     if weights in CASTS:
         if not parameter.is_weight or not (parameter.split or kinds - {"other"}):
             return Decision(reason=parameter.obstacle)

@@ -1,42 +1,25 @@
 """The settings of the `inference` and `training` stages, and the checks on them."""
 
 import dataclasses
-import difflib
-import fnmatch
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxaccel.formats.spec import FORMATS
+from jaxaccel.kernels.checks import check_count
 from jaxaccel.kernels.matmul import check_activations
+from jaxaccel.training.exchange import check_method, check_share
+from jaxaccel.training.precision import DTYPES
 
 CASTS = ("float32", "bfloat16", "float16")
 WEIGHTS = ("auto", *FORMATS, *CASTS)
-METHODS = ("powersgd", "topk", "ternary", "vsa")
 DECODER = "decoder"
 """The entry of `Graph.settings` that marks the graph of our own decoder."""
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
 def check_weights(name: str, weights: object) -> None:
     if weights not in WEIGHTS:
         raise ValueError(f"{name}: unknown weight format {weights!r}; choose from {', '.join(WEIGHTS)}")
-
-
-def as_globs(patterns: str | Iterable[str]) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
-
-
-def matching(pattern: str, paths: Sequence[str]) -> list[str]:
-    """The paths that a glob matches, of which there must be one."""
-    if found := [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]:
-        return found
-    near = difflib.get_close_matches(pattern, paths, cutoff=0)
-    raise ValueError(f"the rule {pattern!r} matches no parameter; the nearest paths are {near}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,15 +77,19 @@ class Training:
     seed: int | None = 0
     deterministic: bool = False
     mixed_precision: str | None = None
+    warmup_steps: int = 0
+    local_steps: int | None = None
+    dense: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.ratio, numbers.Real) and 0 < self.ratio <= 1):
-            raise ValueError(f"ratio must lie in (0, 1], not {self.ratio!r}")
-        if self.method not in METHODS:
-            raise ValueError(f"unknown method {self.method!r}; choose from {', '.join(METHODS)}")
+        check_share("ratio", self.ratio)
+        check_method(self.method)
+        check_count("warmup_steps", self.warmup_steps, least=0)
+        if self.local_steps is not None:
+            check_count("local_steps", self.local_steps, least=1)
         if self.seed is not None:
             check_count("seed", self.seed, least=0)
-        if self.mixed_precision not in (None, "bfloat16", "float16"):
+        if self.mixed_precision not in (None, *DTYPES):
             raise ValueError(f"mixed_precision must be None, 'bfloat16' or 'float16', not {self.mixed_precision!r}")
 
     def contradictions(self) -> Iterable[str]:

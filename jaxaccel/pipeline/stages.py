@@ -5,6 +5,7 @@ import graphlib
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from jaxaccel.formats import trees
 from jaxaccel.pipeline import planning
 from jaxaccel.pipeline import settings as known
 from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, as_json
@@ -54,7 +55,7 @@ def inference(
       max_seq_len: for `text_generation`: the most tokens that a prompt and its answer may have together.
     """
     axes = tuple(batch_axes) if isinstance(batch_axes, Sequence) else batch_axes
-    rule_pairs, excluded = tuple((rules or {}).items()), known.as_globs(exclude)
+    rule_pairs, excluded = tuple((rules or {}).items()), trees.as_globs(exclude)
     settings = known.Inference(
         weights, rule_pairs, excluded, activations, tolerance, batch_size, axes, kv_cache, max_seq_len
     )
@@ -83,20 +84,31 @@ def training(
     seed: int | None = 0,
     deterministic: bool = False,
     mixed_precision: str | None = None,
+    warmup_steps: int = 0,
+    local_steps: int | None = None,
+    dense: str | Iterable[str] = (),
 ) -> Stage:
-    """Checks settings for data-parallel training, and puts them in `graph.settings["training"]`.
+    """Sets up data-parallel training, for `build_train_step`. A later one replaces an earlier one.
 
     Args:
-      ratio: the share of the float32 gradient's bytes that a worker may send, in (0, 1].
+      ratio: the share of the float32 gradient's bytes that a worker may send per step, in (0, 1].
       method: `"powersgd"`, `"topk"`, `"ternary"` or `"vsa"`.
-      seed: for the method's random choices.
-      deterministic: whether the same seed must give the same bits.
+      seed: for the method's random choices. None draws a new one for each step that is built.
+      deterministic: whether the same seed must give the same bits. It needs a seed, and on a GPU it rules out the
+        kernels that sum in a varying order.
       mixed_precision: None, `"bfloat16"` or `"float16"`.
+      warmup_steps: how many steps at the start send the gradient whole.
+      local_steps: the period of `jaxaccel.local_steps`, or None to exchange gradients in every step.
+      dense: globs of parameters that are always sent whole, out of the same budget.
     """
-    settings = known.Training(ratio, method, seed, deterministic, mixed_precision)
+    globs = trees.as_globs(dense)
+    settings = known.Training(ratio, method, seed, deterministic, mixed_precision, warmup_steps, local_steps, globs)
 
     def stage(graph: Graph) -> Graph:
+        for glob in globs:
+            trees.matching(glob, [parameter.path for parameter in graph.parameters])
         message = f"{method} at {ratio:g} of the gradient's bytes"
+        message += f", exchanged once in {local_steps} steps" if local_steps else ""
         return _with_settings(graph, "training", settings).with_event("training.planned", "info", message)
 
     return stage
@@ -145,6 +157,13 @@ def inference_settings(graph: Graph) -> known.Inference:
         raise ValueError("the graph has no plan: run stages.inference or inference_pipeline on it first")
     _check(graph)
     return known.Inference(**graph.settings["inference"])
+
+
+def training_settings(graph: Graph) -> known.Training:
+    if "training" not in graph.settings:
+        raise ValueError("the graph has no settings for training: run stages.training or training_pipeline on it first")
+    _check(graph)
+    return known.Training(**graph.settings["training"])
 
 
 def _check(graph: Graph) -> None:

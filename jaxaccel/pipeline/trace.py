@@ -91,8 +91,12 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step]) -> Pa
     elif not jnp.issubdtype(leaf.dtype, jnp.floating):
         obstacle = f"it holds {leaf.dtype}"
     packed = leaf.format if is_packed(leaf) else None
-    choice = (None, obstacle) if obstacle else _choose_split(leaf, steps)
-    return Parameter(path, tuple(leaf.shape), str(leaf.dtype), obstacle is None, packed, *choice)
+    split, reason = (None, obstacle) if obstacle else _choose_split(leaf, steps)
+    sources = [step.view.source for step in steps if step.view]
+    rounded = any(source.rounded is not None for source in sources)
+    if split and rounded and not all(s.rounded is not None and uses.has_inputs(split, s, s.rounded) for s in sources):
+        split, reason = None, "its uses do not all round it to ternary along the axes that they contract"
+    return Parameter(path, tuple(leaf.shape), str(leaf.dtype), obstacle is None, packed, split, reason, rounded)
 
 
 def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str | None]:

@@ -12,11 +12,10 @@ import numpy as np
 
 from jaxaccel.checkpoints.llama import Checkpoint
 from jaxaccel.checkpoints.loading import load_decoder
-from jaxaccel.kernels.checks import as_indices, check_implementation
+from jaxaccel.kernels.checks import as_indices, check_count, check_implementation
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report
-from jaxaccel.pipeline.settings import check_count
 from jaxaccel.pipeline.stages import Stage
 from jaxaccel.text.engine import Engine
 from jaxaccel.text.streaming import TextStream

@@ -126,23 +126,35 @@ def variable_values(tree: Any) -> list[Any]:
     return [variable.get_raw_value() for variable in _variables(tree)]
 
 
+def set_variables(tree: Any, changes: Mapping[int, Any]) -> None:
+    """Applies the changes from `run_pure` to the call's own variables."""
+    variables = _variables(tree) if changes else []
+    for number, value in changes.items():
+        variables[number].set_raw_value(value)
+
+
 class PackedFunction:
     """`fn`, jitted and rewritten for whichever packed weights each call holds.
 
-    `dtypes` gives, by path in the first argument, what weights that were cast are cast back to, so that `fn`
-    computes in the dtypes that it was written for.
+    From the call's `args` and `kwargs`, `prepare` gives the arrays that replace some of the first argument, by path.
+    `products` is the dtype that float32 matmuls are narrowed to.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], activations: str, statics: Statics | None, dtypes: Mapping[str, str] | None = None
+        self,
+        fn: Callable[..., Any],
+        activations: str,
+        statics: Statics | None,
+        *,
+        prepare: Callable[[tuple[Any, ...], dict[str, Any]], Mapping[str, Any]] | None = None,
+        products: str | None = None,
     ) -> None:
         def accelerated(frame: Frame, arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
-            if dtypes:
-                paths = trees.arrays_by_path(frame.unflatten(arrays)[0][0])
-                arrays = [
-                    x.astype(dtypes[path]) if path in dtypes else x for x, path in itertools.zip_longest(arrays, paths)
-                ]
-            result, updates = call_packed(functools.partial(run_pure, fn, frame), arrays, activations)
+            if prepare:
+                args, kwargs = frame.unflatten(arrays)
+                paths, new = trees.arrays_by_path(args[0]), prepare(args, kwargs)
+                arrays = [new.get(path, x) for x, path in itertools.zip_longest(arrays, paths)]
+            result, updates = call_packed(functools.partial(run_pure, fn, frame), arrays, activations, products)
             # NNX's transformations set every variable. Returning a weight that only passed through would copy it.
             return result, _changed(updates.items(), list(map(_snapshot, variable_values(frame.unflatten(arrays)))))
 
@@ -151,11 +163,12 @@ class PackedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result, updates = self.pure(*args, **kwargs)
-        if updates:
-            variables = _variables((args, kwargs))
-            for number, value in updates.items():
-                variables[number].set_raw_value(value)
+        set_variables((args, kwargs), updates)
         return result
+
+    def like(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """As a plain function with the name and signature of `fn`."""
+        return functools.wraps(fn, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
 
     def pure(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[int, Any]]:
         """The result and the changes of state, which are not applied."""
@@ -181,10 +194,4 @@ def with_packed_weights(fn: Callable[..., Any], *, activations: str = "int8") ->
     Array([64., 64.], dtype=float32)
     """
     check_activations("with_packed_weights", activations)
-    packed = PackedFunction(fn, activations, None)
-
-    @functools.wraps(fn, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return packed(*args, **kwargs)
-
-    return call
+    return PackedFunction(fn, activations, None).like(fn)

@@ -141,6 +141,27 @@ def passed_through(flow: Call | Scan | While | Cond | None) -> dict[int, int]:
     return {out: at for out, at in found.items() if (at == flow.constants + out if out < flow.carried else at >= fixed)}
 
 
+def dependents(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
+    """Which outputs may depend on the marked inputs, or on the place of the device in a mesh."""
+
+    def settle(body: Any, before: list[bool], carry: list[bool], after: list[bool]) -> list[bool]:
+        while True:
+            found = dependents(body, before + carry + after)
+            if (wider := [a or b for a, b in zip(carry, found, strict=False)]) == carry:
+                return carry + found[len(carry) :]
+            carry = wider
+
+    def step(eqn: Equation, inputs: list[bool]) -> list[bool]:
+        match flow := control_flow(eqn):
+            case Call():
+                return dependents(flow.body, inputs)
+            case Scan():
+                return settle(flow.body, *cut(inputs, flow.constants, flow.carried))
+        return [any(inputs) or any(e.primitive.name == "axis_index" for e in (eqn, *within(eqn)))] * len(eqn.outvars)
+
+    return walk(jaxpr, marked, step, lambda _: False)
+
+
 def cut(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
     """Three parts, of which the first two have these lengths."""
     return list(values[:first]), list(values[first : first + second]), list(values[first + second :])
@@ -155,5 +176,9 @@ def equations(jaxpr: Any) -> Iterator[Equation]:
     """Every equation, those inside others too."""
     for eqn in opened(jaxpr).eqns:
         yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+        yield from within(eqn)
+
+
+def within(eqn: Equation) -> Iterator[Equation]:
+    for inner in jaxprs_in_params(eqn.params):
+        yield from equations(inner)

@@ -1,4 +1,4 @@
-"""Running a jaxpr that was traced with floats, on packed weights.
+"""Running a jaxpr that was traced with floats, on packed weights or with 16-bit products.
 
 Equations that no packed weight reaches run as they stand. Control flow that one does reach is built again through
 JAX's public functions, with the weights in its closure, so that no loop carries or slices them.
@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxaccel.formats.array import is_packed
-from jaxaccel.tracing import jaxprs, packed_ops, uses
+from jaxaccel.tracing import jaxprs, narrow, packed_ops, uses
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import View, follow
 
@@ -36,10 +36,13 @@ def _stand_in(value: Any) -> Any:
     return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=whole, manual_axis_type=codes.manual_axis_type)
 
 
-def call_packed(fn: Callable[..., Any], inputs: Sequence[Any], activations: str) -> Any:
-    """`fn(*inputs)`, where each input is an array or a packed weight. One that `fn` returns stays packed."""
+def call_packed(fn: Callable[..., Any], inputs: Sequence[Any], activations: str, products: str | None) -> Any:
+    """`fn(*inputs)`, where each input is an array or a packed weight. One that `fn` returns stays packed.
+
+    `products` is the dtype that the operands of float32 matmuls are narrowed to.
+    """
     jaxpr, result = trace(fn, inputs)
-    outputs = _Rewriter(activations).walk(jaxpr, [View.of(x) if is_packed(x) else x for x in inputs])
+    outputs = _Rewriter(activations, products).walk(jaxpr, [View.of(x) if is_packed(x) else x for x in inputs])
     leaves = [
         x.source if isinstance(x, View) and x.is_whole else _floats(x, aval)
         for x, aval in zip(outputs, jaxpr.out_avals, strict=True)
@@ -60,8 +63,8 @@ def _all_floats(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
 
 
 class _Rewriter:
-    def __init__(self, activations: str) -> None:
-        self._activations = activations
+    def __init__(self, activations: str, products: str | None = None) -> None:
+        self._activations, self._products = activations, products
 
     def walk(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         return jaxprs.walk(jaxpr, inputs, jaxprs.in_context(self._step))
@@ -71,23 +74,30 @@ class _Rewriter:
 
     def _step(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         flow = jaxprs.control_flow(eqn)
-        reached = any(isinstance(x, View) for x in inputs)
+        reached = any(isinstance(x, View) for x in inputs) or self._narrows(eqn, flow)
         outputs = self._rebuild(eqn, flow, inputs) if reached else jaxprs.bind(eqn, inputs)
         # What was computed for these is dead code, and a weight that passes through stays packed.
         passed = jaxprs.passed_through(flow)
         return [inputs[passed[i]] if i in passed else x for i, x in enumerate(outputs)]
 
+    def _narrows(self, eqn: Equation, flow: Any) -> bool:
+        if self._products is None or (isinstance(flow, jaxprs.Call) and flow.kind.startswith("custom")):
+            return False
+        return any(map(narrow.suits, jaxprs.within(eqn))) if flow else narrow.suits(eqn)
+
     def _rebuild(self, eqn: Equation, flow: Any, inputs: list[Any]) -> Sequence[Any]:
         match flow:
+            case jaxprs.Call("jit") if uses.rounded_axes(eqn) is not None and inputs[0].source.format == "ternary":
+                return inputs
             case jaxprs.Call("jit"):
                 return self.walk(flow.body, inputs)
             case jaxprs.Call("checkpoint"):
                 options = {"prevent_cse": bool(np.any(eqn.params["prevent_cse"])), "policy": eqn.params["policy"]}
                 return list(jax.checkpoint(lambda: self._run(flow.body, inputs), **options)())
             case jaxprs.Call("custom_jvp"):
-                return self._custom_jvp(eqn, flow, inputs)
+                return _Rewriter(self._activations)._custom_jvp(eqn, flow, inputs)
             case jaxprs.Call("custom_vjp"):
-                return self._custom_vjp(eqn, flow, inputs)
+                return _Rewriter(self._activations)._custom_vjp(eqn, flow, inputs)
             case jaxprs.Scan():
                 return self._scan(eqn, flow, inputs)
             case jaxprs.While():
@@ -108,7 +118,12 @@ class _Rewriter:
                 return [packed_ops.product(eqn, view, use, x, self._activations)]
             if isinstance(use, uses.Rows) and use.axis is not None:
                 return [packed_ops.rows(eqn, view, use.axis, inputs[1:])]
-        return jaxprs.bind(eqn, _all_floats(inputs, eqn.invars))
+        floats = _all_floats(inputs, eqn.invars)
+        return (
+            [narrow.product(eqn, floats, self._products)]
+            if self._products and narrow.suits(eqn)
+            else jaxprs.bind(eqn, floats)
+        )
 
     def _scan(self, eqn: Equation, flow: jaxprs.Scan, inputs: list[Any]) -> list[Any]:
         constants, carry, stacks = jaxprs.cut(inputs, flow.constants, flow.carried)

@@ -8,18 +8,19 @@ import jax
 
 from jaxaccel.tracing import jaxprs, uses
 from jaxaccel.tracing.jaxprs import Equation
-from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
+from jaxaccel.tracing.views import REARRANGEMENTS, Factors, View, follow
 
 _KINDS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Stands for a parameter in a `View`."""
+    """Stands for a parameter in a `View`. If it was rounded to ternary first, `rounded` share a scale."""
 
     path: str
     shape: tuple[int, ...]
     dtype: Any
+    rounded: Factors | None = None
 
 
 @dataclasses.dataclass
@@ -86,6 +87,10 @@ class _Surveyor:
 
     def _step(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
         match flow := jaxprs.control_flow(eqn):
+            case jaxprs.Call("jit") if (axes := uses.rounded_axes(eqn)) is not None and _is_unchanged(inputs[0].view):
+                view: Any = inputs[0].view
+                source = dataclasses.replace(view.source, rounded=view.factors(axes))
+                return [_Value(inputs[0].steps, view=dataclasses.replace(view, source=source))]
             case jaxprs.Call("jit"):
                 return self.walk(flow.body, inputs)
             case jaxprs.Call():
@@ -159,6 +164,10 @@ class _Surveyor:
         index = len(self.steps) - 1
         self.steps[index].inputs |= before - {index}
         return index
+
+
+def _is_unchanged(view: View | None) -> bool:
+    return view is not None and not view.summed and view.dtype == view.source.dtype
 
 
 def _shape(atom: Any) -> tuple[int, ...]:

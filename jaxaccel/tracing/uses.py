@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.rounding import round_to_ternary
 from jaxaccel.kernels.checks import FLOAT_DTYPES
-from jaxaccel.tracing.jaxprs import Equation
+from jaxaccel.tracing.jaxprs import Equation, within
 from jaxaccel.tracing.views import Factor, Factors, View, axis_factors, digits, extent, nominal
 
 
@@ -61,6 +62,13 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
     if operand == 0 and not view.summed and (axis := _indexed_axis(eqn)) is not None:
         return Rows(axis)
     return as_floats(view, f"it is used by {name}")
+
+
+def rounded_axes(eqn: Equation) -> tuple[int, ...] | None:
+    """For a call of `round_to_ternary`, the axes that share a scale, which `vmap` may have moved."""
+    if eqn.primitive.name != "jit" or eqn.params["name"] != round_to_ternary.__name__ or len(eqn.invars) != 1:
+        return None
+    return next((tuple(inner.params["axes"]) for inner in within(eqn) if inner.primitive.name == "reduce_sum"), None)
 
 
 def as_floats(view: View, reason: str) -> Use:
@@ -173,3 +181,9 @@ def serves(split: Split, view: View, use: Use) -> bool:
         return contracted_role(view, roles, use) is not None
     found = {roles[factor] for factor in view.picked + (() if use.axis is None else view.axes[use.axis])}
     return "out" in found and "in" not in found
+
+
+def has_inputs(split: Split, source: Any, inputs: Factors) -> bool:
+    """Whether these are exactly what the split contracts."""
+    aligned = align(View(source, (), (inputs,), (), (), source.dtype), split)
+    return aligned is not None and set(aligned[1].values()) <= {"in"} and extent(inputs) == split.matrices[1]

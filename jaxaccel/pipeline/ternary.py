@@ -1,0 +1,41 @@
+"""`ternary_aware`: any function, trained with the ternary weights that it will be packed to."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jaxaccel.formats import trees
+from jaxaccel.formats.rounding import round_as
+from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.tracing.calls import PackedFunction
+
+
+def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) -> Callable[..., Any]:
+    """`fn(params, *args, **kwargs)`, with its weights rounded as in `TernaryLinear`.
+
+    That holds for each weight that `accelerate` could pack, but for embedding tables and the paths that the globs in
+    `exclude` match. After training, pass this function, not `fn`, to `accelerate`.
+
+    >>> import jax, jax.numpy as jnp, jaxaccel as ja
+    >>> model = ternary_aware(lambda params, x: x @ params["w"])
+    >>> params, x = {"w": jax.random.normal(jax.random.key(0), (256, 128))}, jnp.ones((1, 256))
+    >>> fast, packed = ja.accelerate(model, params, x)
+    >>> packed["w"].format, fast.report.output_error < 1e-5
+    ('ternary', True)
+    """
+    globs = trees.as_globs(exclude)
+
+    def rounded(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        fixed = [number for number, x in enumerate(args) if number and isinstance(x, int | float)]
+        named = [name for name, x in kwargs.items() if isinstance(x, int | float)]
+        graph = trace_graph(fn, *args, kwargs=kwargs, static_argnums=fixed, static_argnames=named)
+        weights = trees.arrays_by_path(args[0])
+        left = {node.path for node in graph.nodes if node.kind == "lookup"}
+        left.update(*(trees.matching(glob, list(weights)) for glob in globs))
+        splits = {p.path: p.split for p in graph.parameters if p.split and p.path not in left}
+        if not splits:
+            warnings.warn("ternary_aware found no weight to round; stages.audit says why", stacklevel=2)
+        done = {p.path for p in graph.parameters if p.packed or p.rounded}
+        return {path: round_as(weights[path], split) for path, split in splits.items() if path not in done}
+
+    return PackedFunction(fn, "int8", None, prepare=rounded).like(fn)

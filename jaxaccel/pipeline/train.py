@@ -1,0 +1,117 @@
+"""Building a data-parallel training step from a graph."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from jaxaccel.formats import trees
+from jaxaccel.pipeline import stages
+from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.settings import Training
+from jaxaccel.tracing import calls
+from jaxaccel.training.compress import compress_gradients
+from jaxaccel.training.gradients import Trainable, worker_value_and_grad
+from jaxaccel.training.local import local_steps
+from jaxaccel.training.precision import mixed_precision
+from jaxaccel.training.workers import Workers
+
+DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True}
+"""XLA's programs for CPUs and TPUs repeat their bits anyway."""
+
+
+class TrainStep:
+    """`params, state, loss = step(params, state, *batch)`, jitted. It changes none of its arguments."""
+
+    def __init__(self, step: Callable[..., Any], statics: calls.Statics, options: dict[str, Any]) -> None:
+        self._jitted, self._statics = jax.jit(step, static_argnums=0, compiler_options=options or None), statics
+
+    def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        arrays, frame = calls.take_apart((params, *args), kwargs, self._statics)
+        new, state, value = self._jitted(frame, arrays, state)
+        return frame.unflatten([*new, *arrays[len(new) :]])[0][0], state, value
+
+    def lower(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        arrays, frame = calls.take_apart((params, *args), kwargs, self._statics)
+        return self._jitted.lower(frame, arrays, state)
+
+
+def build_train_step(
+    graph: Graph,
+    inner: optax.GradientTransformation,
+    mesh: Mesh,
+    *,
+    has_aux: bool = False,
+    axis_name: str | None = None,
+    wrt: Any = nnx.Param,
+    replicated: int | str | Iterable[int | str] = (),
+) -> tuple[Callable[[Any], Any], TrainStep]:
+    """`init` and `step` for the graph of a loss function, with `inner` as the optimizer.
+
+    `state = init(params)`, then `params, state, loss = step(params, state, *batch)`. If any worker's gradient holds NaN
+    or Inf, all skip the step. The keyword arguments are those of `worker_value_and_grad`.
+
+    >>> import jaxaccel as ja
+    >>> params, x = {"w": jnp.ones((64, 64))}, jnp.ones((8, 64))
+    >>> graph = ja.stages.training(0.1)(ja.trace_graph(lambda p, x: jnp.mean((x @ p["w"]) ** 2), params, x))
+    >>> init, step = build_train_step(graph, optax.adam(1e-2), jax.make_mesh((1,), ("data",)))
+    >>> params, state, loss = step(params, init(params), x)
+    >>> float(loss), float(step(params, state, x)[2]) < 4096
+    (4096.0, True)
+    """
+    settings, loss_fn = stages.training_settings(graph), graph.program.fn
+    if settings.mixed_precision:
+        loss_fn = mixed_precision(loss_fn, settings.mixed_precision)
+    value_and_grad = worker_value_and_grad(
+        loss_fn, mesh, has_aux=has_aux, axis_name=axis_name, wrt=wrt, replicated=replicated
+    )
+    workers = Workers.of(mesh, axis_name)
+    tx = _optimizer(settings, inner, workers)
+
+    def trained(params: Any) -> tuple[list[Any], Trainable, Any]:
+        arrays, trainable = list(trees.arrays_by_path(params).values()), Trainable(params, wrt)
+        return arrays, trainable, trainable.tree([arrays[number] for number in trainable.numbers])
+
+    def init(params: Any) -> Any:
+        expected = {parameter.path: parameter for parameter in graph.parameters}
+        trees.check_shapes("the params do not fit the graph", trees.arrays_by_path(params), expected)
+        state = tx.init(jax.tree.map(workers.replicated, trained(params)[2]))
+        return jax.tree.map(workers.placed, state)
+
+    def step(frame: calls.Frame, arrays: list[Any], state: Any) -> tuple[list[Any], Any, Any]:
+        args, kwargs = frame.unflatten(arrays)
+        value, grads = value_and_grad(*args, opt_state=state, **kwargs)
+        changed, trainable, params = trained(args[0])
+        updates, new_state = tx.update(grads, state, params)
+        good = new_state.skipped == state.skipped
+        for number, x in zip(trainable.numbers, trees.flatten(optax.apply_updates(params, updates))[0], strict=True):
+            changed[number] = x
+        # Random counters go on, and batch statistics that may hold the NaN do not.
+        kept = [
+            jnp.where(good, new, old) if new is not old and jnp.issubdtype(new.dtype, jnp.inexact) else new
+            for new, old in zip(changed, arrays, strict=False)
+        ]
+        return kept, new_state, value
+
+    on_gpu = mesh.devices.flat[0].platform == "gpu"
+    return init, TrainStep(step, graph.program.statics, DETERMINISTIC if settings.deterministic and on_gpu else {})
+
+
+def _optimizer(
+    settings: Training, inner: optax.GradientTransformation, workers: Workers
+) -> optax.GradientTransformation:
+    seed = settings.seed
+    if seed is None:
+        seed = int(multihost_utils.broadcast_one_to_all(np.int32(secrets.randbits(31))))
+    common: dict[str, Any] = {"mesh": workers.mesh, "axis_name": workers.axis, "seed": seed, "dense": settings.dense}
+    common |= {"ratio": settings.ratio, "method": settings.method, "warmup_steps": settings.warmup_steps}
+    if settings.local_steps is None:
+        return compress_gradients(inner=inner, **common)
+    return local_steps(inner, settings.local_steps, **common)

@@ -1,0 +1,61 @@
+"""A matmul or convolution of float32 values, computed from 16-bit operands in both passes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxaccel.formats.layout import power_of_two
+from jaxaccel.tracing import jaxprs
+from jaxaccel.tracing.jaxprs import Equation
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+
+
+def suits(eqn: Equation) -> bool:
+    """Not a product that asks for the highest precision, nor an outer one, as of positions and frequencies."""
+    if eqn.primitive.name not in _PRODUCTS or any(x.aval.dtype != jnp.float32 for x in (*eqn.invars, *eqn.outvars)):
+        return False
+    if eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2 and jax.default_matmul_precision.value is None:
+        return False
+    if eqn.primitive.name == "dot_general":
+        return math.prod(eqn.invars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"][0][0]) > 1
+    return True
+
+
+def product(eqn: Equation, operands: Sequence[jax.Array], dtype: str) -> jax.Array:
+    """Sums and results stay in float32."""
+
+    def narrowed(eqn: Equation, inputs: Sequence[Any]) -> list[Any]:
+        if eqn.primitive.name not in _PRODUCTS:
+            return jaxprs.bind(eqn, inputs)
+        params = {**eqn.params, "precision": None, "preferred_element_type": jnp.dtype(jnp.float32)}
+        return jaxprs.bind(eqn.replace(params=params), [x.astype(dtype) for x in inputs])
+
+    def pull(a: jax.Array, b: jax.Array, cotangent: jax.Array) -> Any:
+        return jax.vjp(lambda a, b: jaxprs.bind(eqn, [a, b])[0], a, b)[1](cotangent)
+
+    def forward(a: jax.Array, b: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        saved = [a.astype(dtype), b.astype(dtype)]
+        return narrowed(eqn, saved)[0], saved
+
+    def backward(saved: list[jax.Array], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+        scale = loss_scale(cotangent) if dtype == "float16" else 1.0
+        inputs = [*(x.astype(jnp.float32) for x in saved), cotangent * scale]
+        transposed = jaxprs.without_dead_code(jax.make_jaxpr(pull)(*inputs))
+        return tuple(grad / scale for grad in jaxprs.walk(transposed, inputs, narrowed))
+
+    function = jax.custom_vjp(lambda a, b: forward(a, b)[0])
+    function.defvjp(forward, backward)
+    return function(*operands)
+
+
+@functools.partial(jax.jit, inline=True)
+def loss_scale(cotangent: jax.Array) -> jax.Array:
+    """The power of two that brings the largest value near the top of float16's range. It is finite for any input."""
+    exponent = jnp.frexp(jnp.abs(cotangent).max(initial=0))[1]
+    return power_of_two(jnp.clip(15 - exponent, -100, 100))

@@ -1,0 +1,1 @@
+"""Data-parallel training that sends fewer bytes, mixed precision, and ternary-aware layers."""

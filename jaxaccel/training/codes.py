@@ -1,0 +1,144 @@
+"""Top-k and ternary codes: messages of packed words, which cannot be summed on the way."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, parts_of, total
+
+
+def _shards(workers: int) -> int:
+    return workers if workers > 2 else 1
+
+
+def _per_shard(shapes: Sequence[Shape], words: int, workers: int) -> tuple[int, int]:
+    """The values and the words of one shard. A worker encodes each shard, and then the mean of its own."""
+    shards = _shards(workers)
+    return parts_of(total(shapes), shards), words // (shards + 1) if shards > 1 else words
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code(Compressor):
+    """Encodes blocks of `length` neighbouring values, `blocks` of them to a shard.
+
+    Two workers swap their messages. If more did, each would receive more the more they are. So each averages one
+    shard for all, encodes that again, and takes what this loses into its own error (Tang et al., 2019).
+    """
+
+    blocks: int
+    length: int
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        """From `float32[blocks, length]` to `uint32[blocks, words]`."""
+        raise NotImplementedError
+
+    def decode(self, words: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def mean(self, values: Arrays, state: Any, round: Round) -> tuple[Arrays, Arrays, Any]:
+        workers, encode, decode = round.workers, jax.vmap(self.encode), jax.vmap(self.decode)
+        x = join(values, (_shards(workers.count), self.blocks, self.length))
+        message = encode(x)
+        lost = x - decode(message)
+        if len(x) == 1:
+            mean = decode(workers.gather(message[0])).mean(axis=0)
+        else:
+            shard = decode(lax.all_to_all(message, workers.axis, 0, 0)).mean(axis=0)
+            reply = self.encode(shard)
+            mean = decode(workers.gather(reply))
+            lost = lost.at[workers.index].add((shard - self.decode(reply)) * workers.count)
+        return part(mean, values), part(lost, values), state
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def _floats(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK(_Code):
+    """The `kept` largest values of each block. A word is a float32 whose lowest 16 or fewer bits hold its place."""
+
+    kept: int
+
+    feedback = 0.7
+
+    @classmethod
+    def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "TopK | None":
+        size, words = _per_shard(shapes, words, workers)
+        # Short blocks are quicker to search, but each should keep enough values for rounding to waste few words.
+        blocks = max(min(parts_of(size, 4096), words // 32), parts_of(size, 65536))
+        length = parts_of(size, blocks)
+        return cls(blocks, length, min(words // blocks, length)) if words >= blocks else None
+
+    @property
+    def _mask(self) -> np.uint32:
+        return np.uint32((1 << (self.length - 1).bit_length()) - 1)
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        places = lax.top_k(jnp.abs(x), self.kept)[1]
+        rounded = _bits(jnp.take_along_axis(x, places, axis=1)) + self._mask // 2
+        return rounded & ~self._mask | places.astype(jnp.uint32)
+
+    def decode(self, words: jax.Array) -> jax.Array:
+        places = jnp.arange(self.blocks)[:, None], (words & self._mask).astype(jnp.int32)
+        return jnp.zeros((self.blocks, self.length), jnp.float32).at[places].set(_floats(words & ~self._mask))
+
+
+def _digits(group: int) -> int:
+    return int(32 / math.log2(2 * group + 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ternary(_Code):
+    """Each value is 0 or plus or minus its block's scale, and at most one in each `group` is not 0.
+
+    A group's code is a digit of base `2 * group + 1`. Groups of one take 1.6 bits a value: 20 digits to a word. A
+    block is its scale, then its words of digits.
+    """
+
+    group: int
+
+    feedback = 1.0
+    saturation = 1 / 8
+
+    @classmethod
+    def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "Ternary | None":
+        size, words = _per_shard(shapes, words, workers)
+        for group in np.unique(np.geomspace(1, 32767, 256).round().astype(int)).tolist():
+            per_word = _digits(group) * group
+            for width in range(1, 65):
+                if (blocks := parts_of(size, width * per_word)) * (width + 1) <= words:
+                    return cls(blocks, width * per_word, group)
+        return None
+
+    @property
+    def _powers(self) -> np.ndarray:
+        return np.array([(2 * self.group + 1) ** i for i in range(_digits(self.group))], np.uint32)[None, :, None]
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        # With the code in the low bits of each magnitude, one maximum finds a group's peak, its place and its sign.
+        mask = np.uint32((1 << (2 * self.group).bit_length()) - 1)
+        bits = _bits(x).reshape(self.blocks, self.group, -1)
+        codes = np.arange(1, 2 * self.group, 2, np.uint32)[None, :, None] + (bits >> 31)
+        best = (bits & (np.uint32(0x7FFFFFFF) & ~mask) | codes).max(axis=1)
+        peaks = _floats(best & ~mask)
+        kept = peaks > 0.7 * peaks.mean(axis=1, keepdims=True)
+        scale = jnp.where(kept, peaks, 0).sum(axis=1) / jnp.maximum(kept.sum(axis=1), 1).astype(jnp.float32)
+        digits = jnp.where(kept, best & mask, 0).reshape(self.blocks, _digits(self.group), -1)
+        return jnp.concatenate([_bits(scale)[:, None], (digits * self._powers).sum(axis=1, dtype=jnp.uint32)], axis=1)
+
+    def decode(self, words: jax.Array) -> jax.Array:
+        digits = (words[:, None, 1:] // self._powers % np.uint32(2 * self.group + 1)).reshape(self.blocks, 1, -1)
+        positive, scale = np.arange(1, 2 * self.group, 2, np.uint32)[None, :, None], _floats(words[:, :1, None])
+        values = jnp.where(digits == positive, scale, jnp.where(digits == positive + 1, -scale, 0))
+        return values.reshape(self.blocks, self.length)

@@ -1,0 +1,151 @@
+"""`local_steps`: workers train apart, and now and then average how far they have drifted."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from jaxaccel.formats import trees
+from jaxaccel.kernels.checks import check_count
+from jaxaccel.training import exchange
+from jaxaccel.training.compress import check_schedule
+from jaxaccel.training.compressor import Round
+from jaxaccel.training.exchange import Budget, Values
+from jaxaccel.training.wire import phases
+from jaxaccel.training.workers import STATIC, Workers, select
+
+
+class LocalState(NamedTuple):
+    """Attributes:
+    count: the steps taken.
+    skipped: the steps that were not, because some worker's gradient held NaN or Inf.
+    shared: the state of the method of compression.
+    outer: the state of the outer optimizer.
+    inner: each worker's optimizer state.
+    drift: by path, how far each worker is from the shared parameters.
+    """
+
+    count: jax.Array
+    skipped: jax.Array
+    shared: tuple[jax.Array, ...]
+    outer: Any
+    inner: Any
+    drift: Values
+
+
+def local_steps(
+    inner: optax.GradientTransformation,
+    steps: int,
+    ratio: float | None = None,
+    method: str = "ternary",
+    *,
+    mesh: Mesh | None = None,
+    axis_name: str | None = None,
+    outer: optax.GradientTransformation | None = None,
+    seed: int = 0,
+    warmup_steps: int = 0,
+    dense: str | Iterable[str] = (),
+) -> optax.GradientTransformation:
+    """A whole optimizer in the manner of DiLoCo (Douillard et al., 2023), which exchanges once in `steps` steps.
+
+    Each worker runs `inner` on its own gradients, and adds the result to its drift. The updates are zeros until the
+    last step of a period. Then `outer` takes the compressed mean of the drifts as a negative gradient, and each
+    worker keeps as its drift only what compression lost. So end a run after a whole period.
+
+    Gradients must be taken at the parameters plus the drift: pass `opt_state=` to the function from
+    `worker_value_and_grad`. If any worker's gradient holds NaN or Inf, all skip the step.
+
+    Args:
+      inner: the optimizer that you would use anyway.
+      steps: the length of a period.
+      ratio: the share of the float32 gradient's bytes that a worker may send per step, on average over a period.
+        The default, `1 / steps`, leaves the drifts uncompressed.
+      outer: by default SGD with Nesterov momentum. It gets the leaves as a dictionary by path.
+      warmup_steps: how many steps at the start are plain data parallelism with `inner`.
+
+    The other arguments are those of `compress_gradients`.
+    """
+    if isinstance(steps, jax.Array):
+        raise TypeError(f"steps shapes the program, so it must be a static number and no array; {STATIC}")
+    check_count("steps", steps, least=1)
+    check_schedule(seed, warmup_steps)
+    budget = Budget(1 / steps if ratio is None else ratio, method, trees.as_globs(dense), steps)
+    workers = Workers.of(mesh, axis_name)
+    outer = optax.sgd(0.7, momentum=0.6, nesterov=True) if outer is None else outer
+
+    def init(params: Any) -> LocalState:
+        zeros, plan = exchange.start(params, budget, workers)
+        shared = jnp.int32(0), jnp.int32(0), plan.init(seed), outer.init(exchange.by_path(_widened(params)))
+        own = inner.init(_widened(params)), zeros
+        return LocalState(*jax.tree.map(workers.replicated, shared), *jax.tree.map(workers.copies, own))
+
+    def on_worker(shared: tuple[LocalState, Any], own: tuple[Any, Any, Values]) -> tuple[Any, Any]:
+        (state, params), (grads, inner_state, drift) = shared, own
+        grads, params, count = _widened(grads), _widened(params), workers.agreed(state.count)
+        floats = exchange.by_path(params)
+        plan = budget.fit(exchange.shapes_of(floats), workers.count)
+        before = state._replace(inner=workers.own(inner_state), drift=workers.own(drift))
+        nothing = jax.tree.map(jnp.zeros_like, floats)
+        good = exchange.finite_everywhere(grads, workers)
+
+        def inner_step(grads: Any, params: Any) -> tuple[Values, LocalState]:
+            updates, new = inner.update(grads, inner_state, params)
+            kept = select(good, workers.like(new, before.inner), before.inner)
+            return select(good, exchange.by_path(updates), nothing), before._replace(inner=kept)
+
+        def together() -> tuple[Values, LocalState]:
+            updates, after = inner_step(workers.mean(grads), params)
+            return workers.like(
+                {p: workers.mean(x) if workers.varies(x) else x for p, x in updates.items()}, nothing
+            ), after
+
+        def apart() -> tuple[Values, LocalState]:
+            updates, after = inner_step(grads, trees.with_arrays(params, {p: x + drift[p] for p, x in floats.items()}))
+            moved = workers.like({path: x + updates[path] for path, x in drift.items()}, before.drift)
+            period, step = jnp.divmod(count - warmup_steps, steps)
+            stay = nothing, state.shared, state.outer, moved
+
+            def meet() -> Any:
+                round = Round(workers, period, jax.random.fold_in(jax.random.key(seed), period), feedback=1.0)
+                mean, lost, shared = plan.mean(moved, state.shared, round)
+                updates, outer_state = outer.update(jax.tree.map(jnp.negative, mean), state.outer, floats)
+                return workers.like((updates, shared, outer_state, nothing | lost), stay)
+
+            updates, shared, outer_state, kept = phases(good & (step == steps - 1), local=lambda: stay, exchange=meet)
+            return updates, after._replace(shared=shared, outer=outer_state, drift=kept)
+
+        if isinstance(warmup_steps, int) and warmup_steps == 0:
+            updates, after = apart()
+        else:
+            updates, after = phases(count >= warmup_steps, warmup=together, apart=apart)
+        new = after._replace(count=state.count + good, skipped=state.skipped + ~good, inner=None, drift={})
+        return (updates, new), (after.inner, after.drift)
+
+    @jax.jit
+    def update(grads: Any, state: LocalState, params: Any = None) -> tuple[Any, LocalState]:
+        if params is None:
+            raise ValueError("local_steps needs the parameters: call update(grads, state, params)")
+        exchange.check_unsummed(exchange.by_path(grads), exchange.shapes_of(exchange.by_path(params)), workers)
+        shared, own = (state._replace(inner=None, drift={}), params), (grads, state.inner, state.drift)
+        (updates, new), (inner_state, drift) = workers.each(on_worker, shared, own)
+        return exchange.as_tree(grads, updates, workers), new._replace(inner=inner_state, drift=drift)
+
+    return optax.GradientTransformation(init, update)
+
+
+def drift_in(opt_state: Any) -> Values:
+    """The drifts of every `local_steps` in an optimizer's state, that of an `nnx.Optimizer` too."""
+    nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, LocalState))
+    return {path: jax.tree.leaves(x)[0] for s in nodes if isinstance(s, LocalState) for path, x in s.drift.items()}
+
+
+def _widened(tree: Any) -> Any:
+    """In 32 bits or more, or a parameter plus its far smaller drift would lose the drift.
+
+    NNX variables are opened, because their sharding annotations would not fit a state with a worker axis.
+    """
+    bare = jax.tree.map(lambda x: x.get_raw_value() if trees.is_variable(x) else x, tree, is_leaf=trees.is_variable)
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.promote_types(jnp.result_type(x), jnp.float32)), bare)

@@ -1,0 +1,32 @@
+"""`mixed_precision`: 16-bit matmuls over float32 parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxaccel.tracing.calls import PackedFunction
+
+DTYPES = ("bfloat16", "float16")
+
+
+def mixed_precision(loss_fn: Callable[..., Any], dtype: DTypeLike = "bfloat16") -> Callable[..., Any]:
+    """`loss_fn`, with the operands of its matmuls and convolutions in `dtype`, forward and backward.
+
+    Parameters, gradients, sums and all other arithmetic stay in float32. Left as they are: products that ask for the
+    highest precision, outer products, and the insides of `custom_jvp`, `custom_vjp` and `shard_map`.
+
+    For float16 the loss scale is dynamic and needs no state. In each backward pass, every product scales its incoming
+    gradient by the power of two that suits it, and undoes that afterwards. An activation over 65,504 still gives Inf,
+    and `compress_gradients` and `local_steps` then skip the step on all workers.
+
+    >>> import jax
+    >>> loss = mixed_precision(lambda w, x: (x @ w).sum() * 2.0**-40, "float16")
+    >>> jax.grad(loss)(jnp.ones(2), jnp.ones((3, 2))) * 2.0**40
+    Array([3., 3.], dtype=float32)
+    """
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name not in DTYPES:
+        raise ValueError(f"mixed_precision: dtype must be 'bfloat16' or 'float16', not {name!r}")
+    return PackedFunction(loss_fn, "int8", None, products=name).like(loss_fn)

@@ -1,0 +1,175 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from jax.sharding import AxisType
+
+import jaxaccel as ja
+from tests.models import NnxTransformer, Stateful
+from tests.oracles import error, normal
+from tests.training.setups import (
+    agree_on_all_devices,
+    flat,
+    mean,
+    mesh_of,
+    regression,
+    regression_batch,
+    regression_params,
+)
+
+both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+
+
+@both_kinds
+def test_each_worker_gets_the_gradient_of_its_own_examples_and_only_the_loss_is_sent(kind):
+    params, (x, y) = regression_params(), regression_batch(0)
+    fn = ja.worker_value_and_grad(regression, mesh_of(4, kind=kind))
+    loss, grads = fn(params, (x, y))
+    assert error(loss, regression(params, (x, y))) < 1e-6
+    expected = jax.grad(regression)(params, (x[16:24], y[16:24]))
+    assert error(flat(jax.tree.map(lambda g: np.asarray(g)[2], grads)), flat(expected)) < 1e-5
+    assert ja.wire_bytes(fn, params, (x, y)).sent == 6
+
+
+class Classifier(nnx.Module):
+    def __init__(self, rngs):
+        self.body, self.head = Stateful(rngs), nnx.Linear(128, 3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.body(x))
+
+
+@both_kinds
+@pytest.mark.parametrize("local", [False, True])
+def test_an_ordinary_nnx_loop_changes_two_lines(kind, local):
+    mesh, model = mesh_of(4, kind=kind), Classifier(nnx.Rngs(0))
+    nnx.update(model, jax.device_put(nnx.state(model), jax.NamedSharding(mesh, jax.P())))
+    tx = optax.chain(ja.compress_gradients(0.1, mesh=mesh), optax.adamw(1e-2))  # the first line
+    tx = ja.local_steps(optax.adamw(1e-2), 4, 0.05, mesh=mesh) if local else tx
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    def loss_fn(model, x, labels):
+        logits = model(x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
+
+    @nnx.jit
+    def step(model, optimizer, x, labels):
+        extra = {"opt_state": optimizer.opt_state} if local else {}
+        (loss, logits), grads = ja.worker_value_and_grad(loss_fn, mesh, has_aux=True)(model, x, labels, **extra)
+        optimizer.update(model, grads)
+        return loss, logits
+
+    x = normal(64, 128)
+    batch = jax.device_put((x, x[:, :3].argmax(axis=1)), jax.NamedSharding(mesh, jax.P("data")))
+    expected_mean = 0.5 * (x @ np.asarray(model.body.first.kernel[...])).mean(axis=0)
+    first, logits = step(model, optimizer, *batch)
+    assert logits.shape == (64, 3) and error(model.body.norm.mean[...], expected_mean) < 1e-5
+    for _ in range(23):
+        last = float(step(model, optimizer, *batch)[0])
+    assert last < 0.3 * first and model.body.dropout.rngs.count[...] == 24
+    assert model.body.second is model.body.first and agree_on_all_devices(nnx.state(model))
+    size = flat(nnx.state(model, nnx.Param)).size
+    assert ja.wire_bytes(step, model, optimizer, *batch).sent < 6 * ((0.2 if local else 0.1) * size + 2 * 128 + 1)
+
+
+@pytest.mark.parametrize("source", ["module", "rngs", "key", "raw key"])
+def test_each_worker_and_each_step_has_its_own_dropout(source):
+    dropout, rngs = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Rngs(1)
+
+    def loss_fn(w, x, random):
+        if source == "module":
+            return random(w).sum()
+        return (w * jax.random.bernoulli(random.dropout() if source == "rngs" else random, 0.5, w.shape)).sum()
+
+    fn, masks = ja.worker_value_and_grad(loss_fn, mesh_of(4)), []
+    for step in range(2):
+        random = {"module": dropout, "rngs": rngs, "key": jax.random.key(step), "raw key": jax.random.PRNGKey(step)}
+        masks += list(np.asarray(fn(jnp.ones(64), jnp.ones(4), random[source])[1]))
+    assert len({mask.tobytes() for mask in masks}) == 8
+
+
+def test_aux_is_what_one_device_would_give():
+    def loss_fn(w, x, step):
+        y = x @ w
+        return y.mean(), {"y": y, "by time": y.T, "mean": y.mean(0), "positive": (y > 0).sum(), "next": step + 1}
+
+    args = jnp.asarray(normal(5, 2)), normal(8, 5, seed=1), jnp.int32(3)
+    (_, aux), _ = ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True)(*args)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, strict=True), aux, loss_fn(*args)[1])
+
+
+def test_linen_batch_statistics_are_a_replicated_argument():
+    model, x = linen.BatchNorm(use_running_average=False, momentum=0.0), normal(8, 12)
+    variables = model.init(jax.random.key(0), x)
+
+    def loss_fn(params, stats, x):
+        y, new = model.apply({"params": params, "batch_stats": stats}, x, mutable="batch_stats")
+        return y.mean(), new["batch_stats"]
+
+    args = variables["params"], variables["batch_stats"], x
+    (_, stats), _ = ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True, replicated="stats")(*args)
+    assert error(stats["mean"], x.mean(axis=0)) < 1e-6
+    with pytest.raises(ValueError, match=r"12 in argument 1 mean, 8 in argument 2; .* replicated="):
+        ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True)(*args)
+
+
+def test_weights_that_pass_through_nnx_transformations_are_not_sent():
+    model, ids = NnxTransformer(nnx.Rngs(0)), np.arange(32).reshape(4, 8)
+    wrt = nnx.All(nnx.Param, nnx.PathContains("up"))
+
+    def loss_fn(model, ids):
+        return jnp.mean(model(ids) ** 2)
+
+    fn = ja.worker_value_and_grad(loss_fn, mesh_of(2), wrt=wrt)
+    expected = nnx.jit(nnx.grad(loss_fn, argnums=nnx.DiffState(0, wrt)))(model, ids)
+    assert ja.wire_bytes(fn, model, ids).sent == 4
+    grads = fn(model, ids)[1]
+    assert jax.tree.structure(grads) == jax.tree.structure(expected) and error(flat(mean(grads)), flat(expected)) < 1e-5
+
+
+def test_equinox_and_a_recurrence_that_starts_from_zeros():
+    model, x = eqx.nn.MLP(6, 6, 8, 1, key=jax.random.key(0)), normal(4, 3, 6)
+
+    def loss_fn(model, x):
+        return jax.lax.scan(lambda h, x: (jax.vmap(model)(h + x), None), jnp.zeros((len(x), 6)), x.swapaxes(0, 1))[
+            0
+        ].mean()
+
+    grads, expected = ja.worker_value_and_grad(loss_fn, mesh_of(4))(model, x)[1], eqx.filter_grad(loss_fn)(model, x)
+    assert jax.tree.structure(grads) == jax.tree.structure(expected) and error(flat(mean(grads)), flat(expected)) < 1e-5
+
+
+@both_kinds
+def test_tensor_parallel_weights_stay_sharded(kind):
+    mesh, w, x = mesh_of(2, 2, kind=kind), normal(64, 128), normal(8, 64)
+    args = [
+        jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in ((w, jax.P(None, "model")), (x, jax.P("data")))
+    ]
+    fn = ja.worker_value_and_grad(lambda w, x: jnp.mean((x @ w) ** 2), mesh)
+    grads = fn(*args)[1]
+    assert grads.addressable_data(0).shape == (1, 64, 64) and ja.wire_bytes(fn, *args).sent <= 8
+    assert error(mean(grads), 2 * x.T @ (x @ w) / 1024) < 1e-5
+
+
+def test_adapters_over_packed_weights():
+    base, x = ja.quantize(normal(64, 128), "int8"), normal(8, 64)
+    loss_fn = ja.with_packed_weights(lambda p, x: jnp.mean((x @ p["base"] + x @ p["extra"]) ** 2), activations="float")
+    grads = ja.worker_value_and_grad(loss_fn, mesh_of(2))({"base": base, "extra": jnp.zeros((64, 128))}, x)[1]
+    assert grads["base"] is None and error(mean(grads)["extra"], 2 * x.T @ (x @ ja.dequantize(base)) / 1024) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("aux", "rows", "message"),
+    [
+        (lambda x: x, 6, "6 examples, which 4 workers cannot share"),
+        (lambda x: x @ x.T, 8, "relates examples"),
+        (lambda x: (x > 0).all(), 8, "boolean result"),
+    ],
+)
+def test_what_has_no_right_answer_is_refused(aux, rows, message):
+    fn = ja.worker_value_and_grad(lambda w, x: ((x @ w).mean(), aux(x)), mesh_of(4), has_aux=True)
+    with pytest.raises((TypeError, ValueError), match=message):
+        fn(jnp.ones(3), jnp.ones((rows, 3)))

@@ -1,0 +1,127 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+import jaxaccel as ja
+from tests.oracles import error, normal
+from tests.training.setups import (
+    METHODS,
+    agree_on_all_devices,
+    flat,
+    gradients,
+    mean,
+    mesh_of,
+    regression,
+    regression_batch,
+    regression_params,
+    same_bits,
+    zeros,
+)
+
+
+def test_it_is_diloco_after_a_plain_warmup():
+    mesh, inner, outer = mesh_of(2), optax.adamw(1e-2, weight_decay=0.1), optax.sgd(0.5, 0.9, nesterov=True)
+    tx = ja.local_steps(inner, 3, mesh=mesh, outer=outer, warmup_steps=2)
+
+    @jax.jit
+    def step(params, state, batch):
+        updates, state = tx.update(
+            ja.worker_value_and_grad(regression, mesh)(params, batch, opt_state=state)[1], state, params
+        )
+        return optax.apply_updates(params, updates), state
+
+    params = jax.device_put(regression_params(), jax.NamedSharding(mesh, jax.P()))
+    state = tx.init(params)
+    for number in range(8):
+        params, state = step(params, state, regression_batch(number))
+
+    @jax.jit
+    def alone(params, state, batch):
+        updates, state = inner.update(jax.grad(regression)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    expected = regression_params()
+    inner_state, outer_state = inner.init(expected), outer.init(expected)
+    for number in range(2):
+        expected, inner_state = alone(expected, inner_state, regression_batch(number))
+    states = [inner_state] * 2
+    for start in (2, 5):
+        copies = [expected] * 2
+        for number, worker in np.ndindex(3, 2):
+            batch = [np.split(x, 2)[worker] for x in regression_batch(start + number)]
+            copies[worker], states[worker] = alone(copies[worker], states[worker], batch)
+        updates, outer_state = outer.update(
+            jax.tree.map(lambda p, a, b: p - (a + b) / 2, expected, *copies), outer_state
+        )
+        expected = optax.apply_updates(expected, updates)
+    assert error(flat(params) - flat(regression_params()), flat(expected) - flat(regression_params())) < 1e-4
+    assert list(ja.wire_bytes(step, params, state, regression_batch(0)).branches) == ["warmup", "local", "exchange"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_period_keeps_the_budget_loses_nothing_and_waits_for_a_bad_step(method):
+    mesh, params = mesh_of(4), zeros(dtype=jnp.bfloat16)
+    tx = ja.local_steps(optax.sgd(1.0), 4, 0.01, method, mesh=mesh, outer=optax.sgd(1.0))
+    grads, state = gradients(mesh), tx.init(params)
+    branches = ja.wire_bytes(tx.update, grads, state, params).branches
+    assert (3 * branches["local"].sent + branches["exchange"].sent) / 4 <= 0.01 * 6 * flat(params).size
+    for _ in range(3):
+        updates, state = tx.update(grads, state, params)
+        assert not flat(updates).any()
+
+    bad = jax.device_put(grads | {"bias": grads["bias"].at[3, 0].set(jnp.nan)}, grads["up"].sharding)
+    updates, after = tx.update(bad, state, params)
+    assert not flat(updates).any() and after.skipped == 1 and same_bits(after._replace(skipped=state.skipped), state)
+
+    updates, state = tx.update(grads, after, params)
+    assert flat(updates).any() and agree_on_all_devices(updates)
+    assert error(flat(updates) + flat(mean(state.drift)), -4 * flat(mean(grads))) < 1e-5
+
+
+def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh():
+    mesh, params = mesh_of(4), zeros()
+    tx, outside = (
+        ja.local_steps(optax.adam(0.1), 2, 0.05, warmup_steps=1, **o) for o in ({"axis_name": "data"}, {"mesh": mesh})
+    )
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    def run(params, grads):
+        grads = jax.tree.map(lambda x: x[0], grads)
+        return jax.lax.scan(lambda state, _: tx.update(grads, state, params)[::-1], tx.init(params), length=3)[1]
+
+    state = outside.init(params)
+    for _ in range(3):
+        expected, state = outside.update(gradients(mesh), state, params)
+    assert error(run(params, gradients(mesh))["up"][2], expected["up"]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_an_nnx_model_with_sharding_annotations(kind):
+    mesh = mesh_of(2, 2, kind=kind)
+    with jax.set_mesh(mesh):
+        init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
+        model = nnx.Linear(32, 64, use_bias=False, kernel_init=init, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, ja.local_steps(optax.adam(0.03), 2, 0.1, mesh=mesh), wrt=nnx.Param)
+
+        @nnx.jit
+        def step(model, optimizer, x):
+            fn = ja.worker_value_and_grad(lambda model, x: jnp.mean(model(x) ** 2), mesh)
+            loss, grads = fn(model, x, opt_state=optimizer)
+            optimizer.update(model, grads)
+            return loss
+
+        losses = [float(step(model, optimizer, normal(64, 32))) for _ in range(6)]
+    assert losses[-1] < 0.6 * losses[0]
+    assert optimizer.opt_state.drift["kernel"][...].addressable_data(0).size <= 32 * 64
+
+
+def test_a_drift_for_other_parameters_is_refused():
+    mesh = mesh_of(2)
+    state = ja.local_steps(optax.sgd(1.0), 2, mesh=mesh).init(zeros())
+    with pytest.raises(ValueError, match="drift for gain"):
+        ja.worker_value_and_grad(regression, mesh)(regression_params(), regression_batch(0), opt_state=state)
