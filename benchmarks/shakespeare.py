@@ -32,7 +32,7 @@ class Task:
         rng, width = np.random.default_rng(seed), self.width
 
         def linear(inputs: int, outputs: int) -> dict:
-            return {"kernel": rng.normal(0, inputs**-0.5, (inputs, outputs)), "bias": np.zeros(outputs)}
+            return {"kernel": rng.normal(0, 0.02, (inputs, outputs)), "bias": np.zeros(outputs)}
 
         def norm() -> dict:
             return {"scale": np.ones(width), "bias": np.zeros(width)}
@@ -42,8 +42,8 @@ class Task:
             return attention | {"norm2": norm(), "up": linear(width, 4 * width), "down": linear(4 * width, width)}
 
         params = {
-            "tokens": rng.normal(0, width**-0.5, (self.vocabulary, width)),
-            "positions": rng.normal(0, width**-0.5, (CONTEXT, width)),
+            "tokens": rng.normal(0, 0.02, (self.vocabulary, width)),
+            "positions": rng.normal(0, 0.02, (CONTEXT, width)),
             "layers": [layer() for _ in range(LAYERS)],
             "norm": norm(),
             "head": linear(width, self.vocabulary),
@@ -79,3 +79,9 @@ def loss(params: dict, text: jax.Array) -> jax.Array:
         x += linear(p["down"], jax.nn.gelu(linear(p["up"], norm(p["norm2"], x))))
     logits = linear(params["head"], norm(params["norm"], x))
     return optax.softmax_cross_entropy_with_integer_labels(logits, text[:, 1:].reshape(-1)).mean()
+
+
+def mean_sent(graph, wire) -> float:
+    """Bytes per step, over a period of local steps."""
+    period = graph.settings["training"]["local_steps"] or 1
+    return (wire.sent + (period - 1) * wire.branches["local"].sent) / period if period > 1 else wire.sent

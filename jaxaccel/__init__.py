@@ -16,6 +16,8 @@ from jaxaccel.pipeline.presets import chain, inference_pipeline, training_pipeli
 from jaxaccel.pipeline.ternary import ternary_aware
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.pipeline.train import build_train_step
+from jaxaccel.tape.tape import Tape
+from jaxaccel.tape.trace import trace_tape
 from jaxaccel.text.generation import text_generation
 from jaxaccel.tracing.calls import with_packed_weights
 from jaxaccel.training.compress import compress_gradients
@@ -29,6 +31,7 @@ __all__ = [
     "Graph",
     "KVCache",
     "QuantizedArray",
+    "Tape",
     "TernaryLinear",
     "accelerate",
     "accelerate_module",
@@ -51,6 +54,7 @@ __all__ = [
     "ternary_aware",
     "text_generation",
     "trace_graph",
+    "trace_tape",
     "training_pipeline",
     "wire_bytes",
     "with_packed_weights",

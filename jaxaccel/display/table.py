@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import itertools
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
@@ -14,29 +15,61 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-@dataclasses.dataclass(frozen=True)
+def bar(share: float, width: int = 12) -> str:
+    """
+    >>> bar(0.5, width=5)
+    '██▌'
+    """
+    whole, eighths = divmod(round(share * width * 8), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """A long table shows its first and last rows."""
+    """A long table shows its first and last rows. The columns in `numbers` are set to the right."""
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
     notes: Sequence[str] = ()
+    numbers: Sequence[int] = ()
+    has_total: bool = False
 
     def text(self) -> str:
         cells = self._cells()
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-        cells.insert(1, ["-" * width for width in widths])
-        lines = ["  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)) for row in cells]
-        return "\n".join([printable(self.title), *map(str.rstrip, lines), *map(printable, self.notes)])
+        rule = ["-" * width * bool(name or not i) for i, (width, name) in enumerate(zip(widths, cells[0], strict=True))]
+        cells = [cells[0], rule, *cells[1:-1], rule, cells[-1]] if self.has_total else [cells[0], rule, *cells[1:]]
+
+        def padded(column: int, cell: str) -> str:
+            space = " " * (widths[column] - cell_len(cell))
+            return space + cell if column in self.numbers else cell + space
+
+        lines = ("  ".join(itertools.starmap(padded, enumerate(row))).rstrip() for row in cells)
+        return "\n".join([printable(self.title), *lines, *map(printable, self.notes)])
 
     def html(self) -> str:
-        def element(tag: str, text: str) -> str:
-            return f'<{tag} style="text-align: left">{html.escape(printable(text))}</{tag}>'
+        def element(tag: str, text: str, style: str = "", right: bool = False) -> str:
+            style = f"text-align: {'right' if right else 'left'}; {style}"
+            return f'<{tag} style="{style.strip()}">{html.escape(printable(text))}</{tag}>'
 
-        rows = ("".join(element("td" if i else "th", cell) for cell in row) for i, row in enumerate(self._cells()))
-        table = f"<table>{element('caption', self.title)}{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
-        return table + "".join(element("p", note) for note in self.notes)
+        cells, rows = self._cells(), []
+        for number, row in enumerate(cells):
+            style = "padding: 0.15em 0.7em; white-space: pre;"
+            if self.has_total and number == len(cells) - 1:
+                style += " font-weight: bold; border-top: 1px solid #999;"
+            tag, color = "td" if number else "th", " color: #4c8fc4;"
+            styles = (style + color * (not name and column > 0) for column, name in enumerate(self.columns))
+            rows.append(
+                "".join(element(tag, c, s, i in self.numbers) for i, (c, s) in enumerate(zip(row, styles, strict=True)))
+            )
+        caption = element("caption", self.title, "caption-side: top; font-weight: bold;")
+        table = (
+            f'<table style="border-collapse: collapse">{caption}{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
+        )
+        return table + "".join(element("p", note, "margin: 0.3em 0;") for note in self.notes)
+
+    __repr__, _repr_html_ = text, html
 
     def _cells(self) -> list[list[str]]:
         rows, half = list(self.rows), _MOST_ROWS // 2

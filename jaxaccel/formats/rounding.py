@@ -1,4 +1,4 @@
-"""Rounding to ternary values in a way that can be trained through, and that tracing can recognise."""
+"""Rounding to ternary values, in a way that can be trained through. Tracing recognises the function by its name."""
 
 import functools
 

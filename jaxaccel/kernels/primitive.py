@@ -66,7 +66,8 @@ class Kernel:
                 given = dict(zip(moving, values, strict=True))
                 return self._xla(*(given.get(i, primal) for i, primal in enumerate(primals)), **own)
 
-            _, tangent = jax.jvp(reference, [primals[i] for i in moving], [tangents[i] for i in moving])
+            # The backward pass computes the reference, so the forward pass runs the kernel alone and keeps its inputs.
+            _, tangent = jax.jvp(jax.checkpoint(reference), [primals[i] for i in moving], [tangents[i] for i in moving])
             return self(*primals, **params), tangent
 
         ad.primitive_jvps[self.primitive] = jvp

@@ -3,17 +3,19 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax.core import FrozenDict
 
 from jaxaccel.display.table import Table, Tabular, dot, printable
+from jaxaccel.display.units import format_count
 from jaxaccel.formats.array import Split
 from jaxaccel.tracing.calls import Statics
 
 FORMAT, REASON = "accel.format", "accel.reason"
+FLOPS, BYTES, EXACT = "cost.flops", "cost.bytes", "cost.exact"
 LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 logger = logging.getLogger("jaxaccel")
@@ -87,12 +89,13 @@ class Event:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """The function, and its example arguments after the parameters."""
+    """The function, its example arguments after the parameters, and the equations of each node by its id."""
 
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     statics: Statics
+    work: Sequence[Sequence[Any]] = ()
 
 
 @jax.tree_util.register_static
@@ -162,6 +165,7 @@ class Graph(Tabular):
         )
 
     def table(self) -> Table:
+        costed = any(FLOPS in node.metadata for node in self.nodes)
         rows = [
             (
                 node.id,
@@ -170,17 +174,24 @@ class Graph(Tabular):
                 " ".join(str(list(shape)) for shape in node.output_shapes[:2]),
                 ", ".join(map(str, node.inputs[:6])) + ", ..." * (len(node.inputs) > 6),
                 node.metadata.get(FORMAT, ""),
+                *([_cost(node)] if costed else []),
             )
             for node in self.nodes
         ]
         notes = [f"{event.level}: {event.message}" for event in self.events if event.level != "debug"]
         title = f"Graph of {len(self.nodes)} nodes and {len(self.parameters)} parameters"
-        return Table(title, ("id", "kind", "parameter or work", "result", "reads", "format"), rows, notes)
+        return Table(
+            title, ("id", "kind", "parameter or work", "result", "reads", "format", *["FLOPs"] * costed), rows, notes
+        )
 
 
 def _subject(node: Node) -> str:
     names = list(dict.fromkeys(node.operations))
     return node.path if node.path is not None else ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+
+
+def _cost(node: Node) -> str:
+    return format_count(node.metadata.get(FLOPS, 0)) + ("" if node.metadata.get(EXACT, True) else " + ?")
 
 
 def as_json(value: Any) -> str:

@@ -5,12 +5,14 @@ import graphlib
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from jaxaccel.display.units import format_count
 from jaxaccel.formats import trees
 from jaxaccel.pipeline import planning
 from jaxaccel.pipeline import settings as known
-from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, as_json
+from jaxaccel.pipeline.graph import BYTES, EXACT, FLOPS, FORMAT, REASON, Graph, as_json
+from jaxaccel.tape.record import totals_of
 
-__all__ = ["audit", "fingerprint", "inference", "training", "validate"]
+__all__ = ["audit", "cost", "fingerprint", "inference", "training", "validate"]
 
 Stage = Callable[[Graph], Graph]
 
@@ -132,6 +134,26 @@ def audit() -> Stage:
         if count == 0:
             events.append(("audit.nothing", "warning", "no node is accelerated; the audit's events say why"))
         return graph.with_events(events)
+
+    return stage
+
+
+def cost() -> Stage:
+    """Writes each node's "cost.flops" and "cost.bytes", for all its repeats and with float weights, as a tape counts.
+
+    "cost.exact" is False where some of the cost is unknown.
+    """
+
+    def stage(graph: Graph) -> Graph:
+        work = dict(enumerate(graph.program.work))
+        totals = totals_of([(work.get(node.id, ()), node.repeats) for node in graph.nodes])
+        nodes = [
+            node.with_metadata({FLOPS: total.known_flops, BYTES: total.known_bytes, EXACT: not total.unknown})
+            for node, total in zip(graph.nodes, totals, strict=True)
+        ]
+        message = format_count(sum(total.known_flops for total in totals), "FLOP")
+        message += ", and more that is unknown" if any(total.unknown for total in totals) else ""
+        return graph.replace(nodes=nodes).with_event("cost.counted", "info", message)
 
     return stage
 

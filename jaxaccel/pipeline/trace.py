@@ -1,6 +1,7 @@
 """`trace_graph`: from a function to its `Graph`."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -64,6 +65,7 @@ def trace_graph(
             steps_of[step.view.source.path].append(step)
     variable_of = dict(zip(trees.paths(params), trees.variables(params), strict=True))
     parameters = tuple(_parameter(path, leaf, variable_of[path], steps_of[path]) for path, leaf in by_path.items())
+    program = dataclasses.replace(program, work=[step.work for step in steps])
     packable = {parameter.path for parameter in parameters if parameter.split}
     return Graph(tuple(_node(id, step, packable) for id, step in enumerate(steps)), parameters, digest(jaxpr), program)
 

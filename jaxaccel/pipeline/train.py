@@ -17,8 +17,9 @@ from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.settings import Training
 from jaxaccel.tracing import calls
+from jaxaccel.tracing.trainable import Trainable
 from jaxaccel.training.compress import compress_gradients
-from jaxaccel.training.gradients import Trainable, worker_value_and_grad
+from jaxaccel.training.gradients import worker_value_and_grad
 from jaxaccel.training.local import local_steps
 from jaxaccel.training.precision import mixed_precision
 from jaxaccel.training.workers import Workers

@@ -1,9 +1,11 @@
 """Walking a jaxpr. Whatever differs between versions of JAX is here."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
@@ -122,6 +124,59 @@ def control_flow(eqn: Equation) -> Call | Scan | While | Cond | None:
     if name == "cond" and not params.get("branches_platforms"):
         return Cond(tuple(params["branches"]))
     return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Inline:
+    """A body that gives the equation's outputs from the inputs at `operands`, on each of `copies` devices."""
+
+    body: Any
+    operands: Sequence[int]
+    copies: int = 1
+
+
+def as_it_runs(eqn: Equation) -> Inline | Scan | While | Cond | None:
+    """For counting: `control_flow`, and also the bodies that a rewrite has to leave alone."""
+    name, params, everything = eqn.primitive.name, eqn.params, range(len(eqn.invars))
+    if flow := control_flow(eqn):
+        return Inline(flow.body, everything) if isinstance(flow, Call) else flow
+    if name == "cond":
+        here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+        choices = zip(params["branches"], params["branches_platforms"], strict=True)
+        return next((Inline(body, everything[1:]) for body, names in choices if names is None or here in names), None)
+    if name == "shard_map":
+        axes = params.get("newly_manual_axes", params.get("manual_axes"))
+        return Inline(params["jaxpr"], everything, math.prod(params["mesh"].shape[axis] for axis in axes))
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        first = lengths.matvec + lengths.vecmat
+        return Inline(params["jaxprs"].solve, [*everything[first : first + lengths.solve], *everything[sum(lengths) :]])
+    if name in _WRAPPERS and len(bodies := [x for x in params.values() if isinstance(x, Jaxpr | ClosedJaxpr)]) == 1:
+        fits = len(opened(bodies[0]).invars) == len(eqn.invars) and len(outputs(bodies[0])) == len(eqn.outvars)
+        return Inline(bodies[0], everything) if fits else None
+    return None
+
+
+_WRAPPERS = {
+    "call",
+    "composite",
+    "custom_partitioning",
+    "custom_vmap_call",
+    "eval_jaxpr",
+    "run_state",
+    "xla_metadata_call",
+}
+
+
+def donated_inputs(jaxpr: Any) -> set[int]:
+    """Those that a jitted function in it would be given to reuse, if it were called on its own."""
+    given = {
+        id(var)
+        for eqn in opened(jaxpr).eqns
+        for var, donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        if donated
+    }
+    return {number for number, var in enumerate(opened(jaxpr).invars) if id(var) in given}
 
 
 def passed_through(flow: Call | Scan | While | Cond | None) -> dict[int, int]:

@@ -10,6 +10,7 @@ from jaxaccel.tracing import jaxprs, uses
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import REARRANGEMENTS, Factors, View, follow
 
+Around = tuple[tuple[Equation, int], ...]
 _KINDS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
 
 
@@ -30,6 +31,7 @@ class Step:
     Attributes:
       inputs: the earlier steps whose results it reads.
       repeats: how often the scans around it run it.
+      work: each of its equations, with the `while` and `cond` equations around it, and there the branch.
     """
 
     kind: str
@@ -40,6 +42,7 @@ class Step:
     operations: list[str] = dataclasses.field(default_factory=list)
     input_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     output_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    work: list[tuple[Equation, Around]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,6 +75,7 @@ class _Surveyor:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._repeats = 1
+        self._around: Around = ()
 
     def walk(self, jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
         return jaxprs.walk(
@@ -100,12 +104,18 @@ class _Surveyor:
             case jaxprs.While():
                 for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
                 carry = self._carried(carry)
-                self.walk(flow.condition, for_condition + carry)
-                return self._carried(self.walk(flow.body, for_body + carry))
+                self._inside(eqn, 0, flow.condition, for_condition + carry)
+                return self._carried(self._inside(eqn, 0, flow.body, for_body + carry))
             case jaxprs.Cond():
-                results = [self.floats(self.walk(b, inputs[1:]), "it is returned from cond") for b in flow.branches]
+                branches = (self._inside(eqn, i, branch, inputs[1:]) for i, branch in enumerate(flow.branches))
+                results = [self.floats(outputs, "it is returned from cond") for outputs in branches]
                 return [_Value(inputs[0].steps.union(*(x.steps for x in same))) for same in zip(*results, strict=True)]
         return self._primitive(eqn, inputs)
+
+    def _inside(self, eqn: Equation, branch: int, body: Any, inputs: list[_Value]) -> list[_Value]:
+        outer, self._around = self._around, (*self._around, (eqn, branch))
+        outputs, self._around = self.walk(body, inputs), outer
+        return outputs
 
     def _carried(self, values: Sequence[_Value]) -> list[_Value]:
         return [_Value(x.steps) for x in self.floats(values, "it is the state of a loop")]
@@ -145,6 +155,7 @@ class _Surveyor:
             found = [(x.cut_from, uses.Other(reason)) for x in inputs if x.cut_from]
 
         made = [self._use(_KINDS.get(name, "other"), view, use, before) for view, use in found] or [self._work(before)]
+        self.steps[made[0]].work.append((eqn, self._around))
         for index in made:
             step = self.steps[index]
             step.operations.append(name)

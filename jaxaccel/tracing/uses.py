@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxaccel.formats.array import Split
-from jaxaccel.formats.rounding import round_to_ternary
 from jaxaccel.kernels.checks import FLOAT_DTYPES
 from jaxaccel.tracing.jaxprs import Equation, within
 from jaxaccel.tracing.views import Factor, Factors, View, axis_factors, digits, extent, nominal
@@ -66,7 +65,7 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
 
 def rounded_axes(eqn: Equation) -> tuple[int, ...] | None:
     """For a call of `round_to_ternary`, the axes that share a scale, which `vmap` may have moved."""
-    if eqn.primitive.name != "jit" or eqn.params["name"] != round_to_ternary.__name__ or len(eqn.invars) != 1:
+    if eqn.primitive.name != "jit" or eqn.params["name"] != "round_to_ternary" or len(eqn.invars) != 1:
         return None
     return next((tuple(inner.params["axes"]) for inner in within(eqn) if inner.primitive.name == "reduce_sum"), None)
 

@@ -129,7 +129,7 @@ class Ternary(_Code):
         # With the code in the low bits of each magnitude, one maximum finds a group's peak, its place and its sign.
         mask = np.uint32((1 << (2 * self.group).bit_length()) - 1)
         bits = _bits(x).reshape(self.blocks, self.group, -1)
-        codes = np.arange(1, 2 * self.group, 2, np.uint32)[None, :, None] + (bits >> 31)
+        codes = np.arange(1, 2 * self.group, 2, dtype=np.uint32)[None, :, None] + (bits >> 31)
         best = (bits & (np.uint32(0x7FFFFFFF) & ~mask) | codes).max(axis=1)
         peaks = _floats(best & ~mask)
         kept = peaks > 0.7 * peaks.mean(axis=1, keepdims=True)
@@ -139,6 +139,6 @@ class Ternary(_Code):
 
     def decode(self, words: jax.Array) -> jax.Array:
         digits = (words[:, None, 1:] // self._powers % np.uint32(2 * self.group + 1)).reshape(self.blocks, 1, -1)
-        positive, scale = np.arange(1, 2 * self.group, 2, np.uint32)[None, :, None], _floats(words[:, :1, None])
+        positive, scale = np.arange(1, 2 * self.group, 2, dtype=np.uint32)[None, :, None], _floats(words[:, :1, None])
         values = jnp.where(digits == positive, scale, jnp.where(digits == positive + 1, -scale, 0))
         return values.reshape(self.blocks, self.length)

@@ -19,14 +19,14 @@ from jaxaccel.training.workers import Workers, all_finite, select
 
 class CompressionState(NamedTuple):
     """Attributes:
-    count: the steps taken.
+    step: the steps taken.
     skipped: the steps that were not, because some worker's gradient held NaN or Inf.
     shared: the method's own state.
     inner: the state of the inner optimizer, if there is one.
     memory: by path, what each worker has not sent yet.
     """
 
-    count: jax.Array
+    step: jax.Array
     skipped: jax.Array
     shared: tuple[jax.Array, ...]
     inner: Any
@@ -93,7 +93,7 @@ def compress_gradients(
 
     def on_worker(state: CompressionState, own: tuple[Values, Values]) -> tuple[Any, Values]:
         grads, memory = own
-        plan, count = budget.fit(exchange.shapes_of(grads), workers.count), workers.agreed(state.count)
+        plan, count = budget.fit(exchange.shapes_of(grads), workers.count), workers.agreed(state.step)
         round = Round(workers, count, jax.random.fold_in(jax.random.key(seed), count), feedback)
 
         def through(plan: Exchange, values: Values) -> tuple[Values, Values, Any]:
@@ -122,7 +122,7 @@ def compress_gradients(
         )
         mean = {path: jnp.where(good, x, 0) for path, x in mean.items()}
         new = state._replace(
-            count=state.count + good, skipped=state.skipped + ~good, shared=select(good, shared, state.shared)
+            step=state.step + good, skipped=state.skipped + ~good, shared=select(good, shared, state.shared)
         )
         return (mean, good, new), select(good, lost, memory)
 

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 import numbers
 import warnings
@@ -134,10 +135,9 @@ class Exchange:
             return round.workers.mean(values), {}, state
         values = {path: x.astype(jnp.float32) for path, x in values.items()}
         chosen = [values[path] for path in self.paths]
-        means, lost, state = freely(
-            lambda chosen, state: self.compressor.mean(chosen, state, round), (chosen, chosen, state)
-        )(chosen, state)
-        rest = round.workers.mean({path: x for path, x in values.items() if path not in set(self.paths)})
+        mean = functools.partial(self.compressor.mean, round=round)
+        means, lost, state = freely(mean, like=(chosen, chosen, state))(chosen, state)
+        rest = round.workers.mean({path: values[path] for path in values.keys() - self.paths})
         return rest | dict(zip(self.paths, means, strict=True)), dict(zip(self.paths, lost, strict=True)), state
 
 

@@ -1,9 +1,8 @@
 """`worker_value_and_grad`: each worker's own gradient, before JAX sums them."""
 
 import collections
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,41 +12,9 @@ from jax.sharding import Mesh
 
 from jaxaccel.formats import trees
 from jaxaccel.tracing import calls, jaxprs
+from jaxaccel.tracing.trainable import Slot, Trainable
 from jaxaccel.training.local import drift_in
 from jaxaccel.training.workers import Workers
-
-
-@dataclasses.dataclass(frozen=True)
-class _Slot:
-    number: int
-
-
-class Trainable:
-    """The leaves of some parameters that are trained: floats, and in an NNX module only those that `wrt` picks.
-
-    Attributes:
-      numbers: their places among the arrays of the parameters, in the order of the leaves of `tree`.
-      paths: theirs, in the same order.
-    """
-
-    def __init__(self, params: Any, wrt: Any) -> None:
-        leaves, structure = trees.flatten(params)
-        counter = iter(range(len(leaves)))
-        numbers = [next(counter) if trees.is_array(leaf) else -1 for leaf in leaves]
-        slots = structure.unflatten(
-            [_Slot(n) if n >= 0 and _is_float(leaf) else None for n, leaf in zip(numbers, leaves, strict=True)]
-        )
-        slots = jax.tree.map(lambda x: nnx.state(x, wrt) if trees.is_module(x) else x, slots, is_leaf=trees.is_module)
-        found, self._structure = trees.flatten(slots)
-        self.numbers, self.paths = [slot.number for slot in found], trees.paths(slots)
-
-    def tree(self, leaves: Sequence[Any]) -> Any:
-        """As gradients are: with an `nnx.State` for a module, and None for what is not trained."""
-        return self._structure.unflatten(leaves)
-
-
-def _is_float(leaf: Any) -> bool:
-    return not trees.is_packed(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def worker_value_and_grad(
@@ -107,9 +74,9 @@ class _Call:
         self._loss = jax.jit(functools.partial(calls.run_pure, loss_fn, frame))
         args, kwargs = frame.unflatten(arrays)
         self._trainable = Trainable(args[0], wrt)
-        args, kwargs = frame.unflatten([_Slot(number) for number in range(len(arrays))])
+        args, kwargs = frame.unflatten([Slot(number) for number in range(len(arrays))])
         held = set(_numbers([args[0], *filter(_is_nnx, jax.tree.leaves((args, kwargs), _is_nnx))]))
-        given = {}
+        given: dict[int, str] = {}
         for name, argument in (*enumerate(args), *kwargs.items()):
             if name not in (whole.names if isinstance(name, str) else whole.numbers):
                 given |= {n: f"argument {name} {path}".strip() for n, path in _numbers(argument).items()}
@@ -183,7 +150,7 @@ class _Call:
         def doubled() -> Any:
             return self._loss(*(jnp.concatenate([x, x]) if n in self._split else x for n, x in enumerate(local)))
 
-        axes = {}
+        axes: dict[int, int] = {}
         for number, (small, large) in enumerate(zip(leaves, jax.tree.leaves(jax.eval_shape(doubled)), strict=True)):
             grown = [axis for axis, size in enumerate(small.shape) if large.shape[axis] != size]
             if grown and (len(grown) > 1 or large.shape[grown[0]] != 2 * small.shape[grown[0]]):
@@ -226,13 +193,13 @@ class _Call:
 
 def _aligned(old: Any, new: Any) -> list[Any]:
     """For each leaf of a variable's new value, the one that it replaces, or None."""
-    same = jax.tree.structure(old) == jax.tree.structure(new)
-    return jax.tree.leaves(old) if same else [None] * len(jax.tree.leaves(new))
+    before, after = jax.tree.leaves(old), jax.tree.leaves(new)
+    return before if len(before) == len(after) else [None] * len(after)
 
 
 def _numbers(tree: Any) -> dict[int, str]:
     pairs = jax.tree.leaves_with_path(tree)
-    return {slot.number: trees.spell(keys) for keys, slot in pairs if isinstance(slot, _Slot)}
+    return {slot.number: trees.spell(keys) for keys, slot in pairs if isinstance(slot, Slot)}
 
 
 def _is_nnx(node: Any) -> bool:

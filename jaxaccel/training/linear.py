@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from jaxaccel.formats.array import is_packed
+from jaxaccel.formats.array import QuantizedArray
 from jaxaccel.formats.rounding import round_to_ternary
 from jaxaccel.kernels.matmul import matmul
 
@@ -22,7 +22,7 @@ class TernaryLinear(nnx.Linear):
 
     def __call__(self, inputs: jax.Array, out_sharding: object = None) -> jax.Array:
         kernel, bias = self.kernel.get_value(), None if self.bias is None else self.bias[...]
-        if is_packed(kernel):
+        if isinstance(kernel, QuantizedArray):
             inputs, bias = self.promote_dtype((inputs, bias), dtype=self.dtype)
             y = matmul(inputs, kernel)
         else:

@@ -20,7 +20,7 @@ from jaxaccel.training.workers import STATIC, Workers, select
 
 class LocalState(NamedTuple):
     """Attributes:
-    count: the steps taken.
+    step: the steps taken.
     skipped: the steps that were not, because some worker's gradient held NaN or Inf.
     shared: the state of the method of compression.
     outer: the state of the outer optimizer.
@@ -28,7 +28,7 @@ class LocalState(NamedTuple):
     drift: by path, how far each worker is from the shared parameters.
     """
 
-    count: jax.Array
+    step: jax.Array
     skipped: jax.Array
     shared: tuple[jax.Array, ...]
     outer: Any
@@ -84,7 +84,7 @@ def local_steps(
 
     def on_worker(shared: tuple[LocalState, Any], own: tuple[Any, Any, Values]) -> tuple[Any, Any]:
         (state, params), (grads, inner_state, drift) = shared, own
-        grads, params, count = _widened(grads), _widened(params), workers.agreed(state.count)
+        grads, params, count = _widened(grads), _widened(params), workers.agreed(state.step)
         floats = exchange.by_path(params)
         plan = budget.fit(exchange.shapes_of(floats), workers.count)
         before = state._replace(inner=workers.own(inner_state), drift=workers.own(drift))
@@ -121,7 +121,7 @@ def local_steps(
             updates, after = apart()
         else:
             updates, after = phases(count >= warmup_steps, warmup=together, apart=apart)
-        new = after._replace(count=state.count + good, skipped=state.skipped + ~good, inner=None, drift={})
+        new = after._replace(step=state.step + good, skipped=state.skipped + ~good, inner=None, drift={})
         return (updates, new), (after.inner, after.drift)
 
     @jax.jit

@@ -74,7 +74,7 @@ class WireBytes(Traffic, Tabular):
             for name, traffic in (self.branches or {"every step": self}).items()
         ]
         notes = [] if self.exact else ["A loop of unknown length counts once, so a step may send more."]
-        return Table("Bytes per worker and step", ("branch", "sent", "received"), rows, notes)
+        return Table("Bytes per worker and step", ("branch", "sent", "received"), rows, notes, numbers=(1, 2))
 
 
 def wire_bytes(step: Callable[..., Any], *args: Any, **kwargs: Any) -> WireBytes:

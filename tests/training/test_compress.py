@@ -61,7 +61,7 @@ def test_zeros_stay_zeros_and_the_method_recovers(method):
     nothing = jax.device_put(jax.tree.map(np.zeros_like, grads), grads["up"].sharding)
     for _ in range(200):
         updates, state = jax.block_until_ready(tx.update(nothing, state))
-    assert not flat(updates).any() and np.isfinite(flat(state)).all() and state.count == 200
+    assert not flat(updates).any() and np.isfinite(flat(state)).all() and state.step == 200
     assert flat(tx.update(grads, state)[0]["up"]) @ flat(mean(grads)["up"]) > 200
 
 

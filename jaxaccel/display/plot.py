@@ -1,0 +1,47 @@
+"""Plots. Only this file needs matplotlib."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxaccel.display.units import format_count
+
+_STYLES = {"forward": ("#0072b2", "o"), "backward": ("#e69f00", "D"), "other": ("#888888", "s")}
+
+
+def roofline(points: Sequence[tuple[str, float, float]], flops: float, bandwidth: float, title: str, axes: Any) -> Any:
+    """Each point is a phase, FLOPs per byte, and seconds."""
+    try:
+        from matplotlib import pyplot, ticker
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError('plots need matplotlib: in a clone of jaxaccel, run pip install ".[plot]"') from error
+    if axes is None:
+        figure, axes = pyplot.subplots(figsize=(7, 4.2), layout="constrained")
+        pyplot.close(figure)  # or a notebook would show it twice
+    ridge, intensities = flops / bandwidth, [intensity for _, intensity, _ in points]
+    low, high = min(*intensities, ridge / 8) / 2, max(*intensities, ridge * 8) * 2
+    axes.loglog([low, ridge, high], [low * bandwidth, flops, flops], color="black", linewidth=1.2, zorder=1)
+    axes.axvspan(low, ridge, color="#f2f2f2", zorder=0)
+    for x, text in (
+        ((low * ridge) ** 0.5, f"bound by memory\n{format_count(bandwidth, 'B/s')}"),
+        ((ridge * high) ** 0.5, f"bound by arithmetic\n{format_count(flops, 'FLOP/s')}"),
+    ):
+        axes.text(x, 0.96, text, transform=axes.get_xaxis_transform(), ha="center", va="top", color="#444444")
+    total = sum(seconds for *_, seconds in points)
+    for phase, (color, marker) in reversed(_STYLES.items()):
+        if own := [(intensity, seconds) for name, intensity, seconds in points if name == phase]:
+            x, seconds = np.array(own).T
+            label = f"{phase}: {seconds.sum() / total:.0%} of the time"
+            style = {"color": color, "marker": marker, "alpha": 0.65, "edgecolors": "white", "label": label}
+            axes.scatter(x, np.minimum(x * bandwidth, flops), s=20 + 1500 * seconds / total, zorder=2, **style)
+    for handle in axes.legend(loc="lower right", frameon=False, reverse=True, title="area is time").legend_handles:
+        handle.set_sizes([50])
+    axes.set(xlim=(low, high), ylim=(low * bandwidth, flops * 4), xlabel="FLOPs per byte", ylabel="attainable FLOP/s")
+    axes.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axes.yaxis.set_major_formatter(ticker.EngFormatter())
+    axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    axes.set_title("\n".join(textwrap.fill(line, 75) for line in title.splitlines()), loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes.figure

@@ -1,0 +1,94 @@
+"""The sums over all entries of a tape, which stay when the entries themselves are not kept."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxaccel.tape.entries import Entry, Residual, Totals
+
+
+class Key(NamedTuple):
+    phase: str
+    kind: str
+    primitive: str
+    scope: str
+
+
+class Matmul(NamedTuple):
+    """One run of a matmul."""
+
+    phase: str
+    flops: int
+    bytes: int
+    weight_bytes: int
+    weight_itemsize: int
+
+
+def cut(scope: str, depth: int | None) -> str:
+    return "/".join(scope.split("/")[:depth])
+
+
+class Ledger:
+    """Attributes:
+    matmuls: how often each distinct one runs.
+    kept: by scope, the bytes of the residuals that are no arguments.
+    unknowns: a sentence for each cause of an unknown cost. `branches` has one for each choice of a branch.
+    """
+
+    def __init__(self, entries: Sequence[Entry], residuals: Sequence[Residual]) -> None:
+        self.entries = len(entries)
+        self.sums: dict[Key, Totals] = collections.defaultdict(Totals)
+        self.matmuls: collections.Counter[Matmul] = collections.Counter()
+        for entry in entries:
+            self.sums[Key(entry.phase, entry.kind, entry.primitive, entry.scope)] += Totals.of(entry)
+            if entry.kind == "matmul" and entry.flops_once and entry.repeats != 0:
+                weight = next((v for v in entry.inputs if entry.weight_bytes and v.nbytes == entry.weight_bytes), None)
+                size = (
+                    4
+                    if weight is None or "32" in weight.dtype
+                    else 8
+                    if "64" in weight.dtype
+                    else 2
+                    if "16" in weight.dtype
+                    else 1
+                )
+                self.matmuls[Matmul(entry.phase, entry.flops_once, entry.bytes_once, entry.weight_bytes, size)] += (
+                    entry.repeats or 1
+                )
+        self.unknowns = _sentences([e for e in entries if e.flops_once is None])
+        self.branches = _sentences([e for e in entries if e.primitive == "cond" and e.flops_once is not None])
+        self.residual_bytes = sum(residual.value.nbytes for residual in residuals)
+        self.kept: collections.Counter[str] = collections.Counter()
+        for residual in residuals:
+            if not residual.is_argument:
+                self.kept[residual.scope] += residual.value.nbytes
+
+    def total(self, phase: str | None = None, kind: str | None = None) -> Totals:
+        """An operation that cannot be seen into may hide any kind, so it makes the total of each kind inexact."""
+        total = sum(self.grouped("phase", phase, kind).values(), Totals())
+        hiding = (
+            t.unknown
+            for k, t in self.sums.items()
+            if k.kind in ("custom", "control") and k.kind != kind and phase in (None, k.phase)
+        )
+        return total + Totals(unknown=sum(hiding)) if kind else total
+
+    def grouped(
+        self, by: str, phase: str | None = None, kind: str | None = None, depth: int | None = None
+    ) -> dict[str, Totals]:
+        """In the order in which the groups first appear."""
+        groups: dict[str, Totals] = collections.defaultdict(Totals)
+        for key, totals in self.sums.items():
+            if phase in (None, key.phase) and kind in (None, key.kind):
+                groups[cut(key.scope, depth) if by == "scope" else getattr(key, by)] += totals
+        return dict(groups)
+
+    def kept_by_scope(self, depth: int | None) -> collections.Counter[str]:
+        found: collections.Counter[str] = collections.Counter()
+        for scope, count in self.kept.items():
+            found[cut(scope, depth)] += count
+        return found
+
+
+def _sentences(entries: Sequence[Entry]) -> list[str]:
+    return list(dict.fromkeys(f"{e.primitive}{f' at {e.source}' if e.source else ''}: {e.note}" for e in entries))

@@ -1,0 +1,181 @@
+"""A function's forward and backward pass as pure functions of arrays: to trace, to compile and to run."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxaccel.formats import trees
+from jaxaccel.tracing import calls
+from jaxaccel.tracing.trainable import Trainable, is_float
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaCost:
+    """XLA's figures for one compiled program, on one device. It counts a loop's body once, and no custom call.
+
+    Attributes:
+      peak_bytes: arguments, results and temporary buffers, less the results that reuse a donated argument.
+    """
+
+    flops: int | None
+    bytes: int | None
+    peak_bytes: int | None
+    temporary_bytes: int | None
+
+
+class Passes:
+    """It keeps the shapes of the example, and none of its values.
+
+    Attributes:
+      shapes: the arrays of the call.
+      paths: by their numbers, the paths of the arrays in the differentiated arguments.
+      moving: the numbers of the arrays that are differentiated.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        statics: calls.Statics,
+        argnums: Sequence[int],
+        donated: Sequence[int],
+    ) -> None:
+        self._fn, self._statics, self._argnums = fn, statics, argnums
+        arrays, self._frame = self._take_apart(args, kwargs)
+        self.shapes = jax.tree.map(_shape_of, arrays)
+        # Copies, in which Python's numbers are arrays wherever they are traced.
+        args, _ = self._frame.unflatten(self.shapes)
+        leaves = [trees.flatten(x)[0] for x in args]
+        number_of = {id(x): number for number, x in enumerate(self.shapes)}
+        numbers = [[number_of[id(x)] for x in own if id(x) in number_of] for own in leaves]
+        self._trainables = [Trainable(args[i], nnx.Param) for i in argnums]
+        self.moving = [numbers[i][n] for i, t in zip(argnums, self._trainables, strict=True) for n in t.numbers]
+        self.donated = {number for i in donated for number in numbers[i]}
+        self.paths = {
+            number: f"{i}/{path}" if len(argnums) > 1 and path else path
+            for i in argnums
+            for number, path in zip(numbers[i], trees.arrays_by_path(args[i]), strict=True)
+        }
+
+    def plain(self, arrays: list[Any]) -> list[Any]:
+        """The arrays of the result, then those of the NNX state that the call sets."""
+        return [x for x in jax.tree.leaves(calls.run_pure(self._fn, self._frame, *arrays)) if trees.is_array(x)]
+
+    def forward(self, arrays: list[Any]) -> tuple[tuple[list[Any], list[Any]], Any]:
+        """The floats of the result and all other arrays, and the pullback of those floats."""
+        floats, pullback, (rest, _) = self._vjp(arrays)
+        return (floats, rest), pullback
+
+    def vjp(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+        floats, pullback, (rest, rebuild) = self._vjp(self.checked(args, kwargs))
+        result, changes = rebuild.fn(floats, rest)
+        calls.set_variables((tuple(args), dict(kwargs)), changes)
+        structure, is_moving = jax.tree.structure(result), list(map(_is_float, jax.tree.leaves(result)))
+
+        def pull(pullback: Any, cotangent: Any) -> tuple[Any, ...]:
+            given = [x for x, moves in zip(structure.flatten_up_to(cotangent), is_moving, strict=True) if moves]
+            grads = iter(pullback(given)[0])
+            return tuple(t.tree([next(grads) for _ in t.numbers]) for t in self._trainables)
+
+        return result, jax.tree_util.Partial(pull, pullback)
+
+    def checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The arrays of a call, which must be like the example."""
+        arrays, frame = self._take_apart(args, kwargs)
+        if frame != self._frame:
+            raise ValueError("the arguments differ from those that were taped, in structure or in a static value")
+        for x, like in zip(jax.tree.leaves(arrays), jax.tree.leaves(self.shapes), strict=True):
+            if isinstance(x, jax.ShapeDtypeStruct):
+                raise TypeError("running the function needs arrays with values, not only shapes")
+            if (found := jax.typeof(x)).shape != like.shape or found.dtype != like.dtype:
+                raise ValueError(f"an argument is {found}, but the tape is of {like.dtype}{list(like.shape)}")
+        return arrays
+
+    def compiled(self, phase: str) -> XlaCost:
+        """For "forward", "backward", "both" in one program, or "plain" for the function as it stands."""
+        if phase == "backward":
+            (floats, _), pullback = jax.eval_shape(self.forward, self.shapes)
+            program = jax.jit(backward, keep_unused=True).lower(pullback, floats).compile()
+        else:
+            fn = {"forward": self.forward, "plain": self.plain, "both": self._both}[phase]
+            donated = () if phase == "forward" else tuple(self.donated)
+            jitted = jax.jit(lambda *arrays: fn(list(arrays)), donate_argnums=donated, keep_unused=True)
+            program = jitted.lower(*self.shapes).compile()
+        costs, memory = program.cost_analysis() or {}, program.memory_analysis()
+        flops, moved = (int(costs[key]) if costs.get(key, -1) >= 0 else None for key in ("flops", "bytes accessed"))
+        if memory is None:
+            return XlaCost(flops, moved, None, None)
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return XlaCost(flops, moved, held + memory.temp_size_in_bytes, memory.temp_size_in_bytes)
+
+    def seconds(self, arrays: list[Any], has_backward: bool, rounds: int) -> dict[str, float]:
+        def median(run: Callable[[], Any]) -> tuple[float, Any]:
+            result, times = jax.block_until_ready(run()), []
+            for _ in range(rounds):
+                start = time.perf_counter()
+                jax.block_until_ready(run())
+                times.append(time.perf_counter() - start)
+            return statistics.median(times), result
+
+        arrays = jax.tree.map(jnp.asarray, arrays)
+        if not has_backward:
+            return {"all": median(functools.partial(jax.jit(self.plain), arrays))[0]}
+        forward, ((floats, _), pullback) = median(functools.partial(jax.jit(self.forward), arrays))
+        ones = list(map(jnp.ones_like, floats))
+        return {"forward": forward, "backward": median(functools.partial(jax.jit(backward), pullback, ones))[0]}
+
+    def _both(self, arrays: list[Any]) -> Any:
+        results, pullback = self.forward(arrays)
+        # Behind the barrier XLA cannot fold the cotangents away, as it could ones.
+        return results, backward(pullback, jax.lax.optimization_barrier(list(map(jnp.ones_like, results[0]))))
+
+    def _vjp(self, arrays: list[Any]) -> Any:
+        def moved(moving: list[Any]) -> tuple[list[Any], Any]:
+            given = dict(zip(self.moving, moving, strict=True))
+            result, changes = calls.run_pure(self._fn, self._frame, *(given.get(i, x) for i, x in enumerate(arrays)))
+            leaves, structure = jax.tree.flatten((result, changes))
+            floats = [i for i, x in enumerate(jax.tree.leaves(result)) if _is_float(x)]
+            others = sorted({i for i, x in enumerate(leaves) if trees.is_array(x)}.difference(floats))
+            fixed = [None if trees.is_array(x) else x for x in leaves]
+
+            def rebuild(first: list[Any], second: list[Any]) -> Any:
+                found = dict(zip(floats + others, first + second, strict=True))
+                return structure.unflatten([found.get(i, x) for i, x in enumerate(fixed)])
+
+            return [leaves[i] for i in floats], ([leaves[i] for i in others], _Static(rebuild))
+
+        return jax.vjp(moved, [arrays[number] for number in self.moving], has_aux=True)
+
+    def _take_apart(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], calls.Frame]:
+        trees.check_acyclic(args)
+        is_number = isinstance(args[0], int | float | complex) and not isinstance(args[0], bool)
+        return calls.take_apart([jnp.asarray(args[0]) if is_number else args[0], *args[1:]], kwargs, self._statics)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    fn: Callable[..., Any]
+
+
+def backward(pullback: Any, cotangents: list[Any]) -> Any:
+    return pullback(cotangents)
+
+
+def _is_float(leaf: Any) -> bool:
+    return trees.is_array(leaf) and is_float(leaf)
+
+
+def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    on_mesh = sharding if isinstance(sharding, jax.NamedSharding) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=on_mesh)

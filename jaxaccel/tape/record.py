@@ -1,0 +1,205 @@
+"""Walking jaxprs, and writing an entry for each operation."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxaccel.tape import costs, scopes
+from jaxaccel.tape.entries import Entry, Residual, Source, Totals, Value
+from jaxaccel.tape.places import Place, Places, entering
+from jaxaccel.tracing import jaxprs
+from jaxaccel.tracing.jaxprs import Equation
+
+
+class Slot(NamedTuple):
+    """A value during the walk.
+
+    Attributes:
+      maker: the entry that computed it, inside any loop or branch, or None for an argument or a constant.
+      layer: the layer of the parameter that it is, or was made from with nothing else.
+    """
+
+    value: Value
+    maker: int | None = None
+    layer: str | None = None
+    is_argument: bool = False
+
+
+class _Context(NamedTuple):
+    place: Place = Place()
+    repeats: int | None = 1
+
+    def times(self, count: int | None) -> "_Context":
+        if 0 in (self.repeats, count):
+            return self._replace(repeats=0)
+        return self._replace(repeats=None if self.repeats is None or count is None else self.repeats * count)
+
+
+class Recorder:
+    """Attributes:
+    crossing: the values from other phases that the backward phase reads, by id.
+    """
+
+    def __init__(self, choices: dict[int, tuple[int, bool]] | None = None) -> None:
+        self.crossing: dict[int, Slot] = {}
+        self._rows: list[tuple[Any, ...]] = []
+        self._clues: list[scopes.Clue] = []
+        self._ids, self._places = itertools.count(), Places()
+        self._choices = {} if choices is None else choices
+        self._phase: Callable[[frozenset[str]], str] = lambda _: "forward"
+
+    def slot(self, aval: Any, **facts: Any) -> Slot:
+        return Slot(_value(next(self._ids), aval), **facts)
+
+    def record(self, jaxpr: Any, inputs: Sequence[Slot | None], phase: str | None) -> list[Slot]:
+        """With no phase given, it is read from the name stack."""
+        self._phase = (lambda _: phase) if phase else _phase_by_name
+        return self._filled(jaxpr, self._walk(jaxpr, inputs, _Context()))
+
+    @property
+    def holds_backward_pass(self) -> bool:
+        return any("transpose" in clue.place.transforms for clue in self._clues)
+
+    def finish(self, kept: Sequence[Slot]) -> tuple[list[Entry], list[Residual]]:
+        clues = self._clues
+        if all(clue.phase == "other" for clue in clues):
+            clues = [clue._replace(phase="forward") for clue in clues]
+        entries = [
+            Entry(id, row[0], row[1], clue.phase, *row[2:-1], scope, clue.place.source, row[-1])  # type: ignore[call-arg]
+            for id, (row, clue, scope) in enumerate(zip(self._rows, clues, scopes.scopes(clues), strict=True))
+        ]
+
+        def origin(slot: Slot) -> tuple[str, Source | None]:
+            return (
+                (slot.layer or "", None)
+                if slot.maker is None
+                else (entries[slot.maker].scope, entries[slot.maker].source)
+            )
+
+        return entries, [Residual(slot.value, *origin(slot), slot.is_argument) for slot in kept]
+
+    def _dearest(self, eqn: Equation) -> tuple[int, bool]:
+        """The branch of a `cond` with the most FLOPs, and whether that is sure."""
+        if id(eqn) not in self._choices:
+            totals = [self._total(branch) for branch in eqn.params["branches"]]
+            best = max(range(len(totals)), key=lambda i: (totals[i].known_flops, totals[i].known_bytes))
+            self._choices[id(eqn)] = best, not any(t.unknown for i, t in enumerate(totals) if i != best)
+        return self._choices[id(eqn)]
+
+    def _total(self, jaxpr: Any) -> Totals:
+        recorder = Recorder(self._choices)
+        recorder._walk(jaxpr, [None] * len(jaxprs.opened(jaxpr).invars), _Context())
+        return sum(map(Totals.of, recorder.finish([])[0]), Totals())
+
+    def _walk(self, jaxpr: Any, inputs: Sequence[Slot | None], context: _Context) -> list[Slot | None]:
+        seen = [
+            x and x._replace(value=_value(x.value.id, var.aval))
+            for x, var in zip(inputs, jaxprs.opened(jaxpr).invars, strict=True)
+        ]
+        return jaxprs.walk(jaxpr, seen, lambda eqn, inputs: self._step(eqn, inputs, context), self._constant)
+
+    def _constant(self, value: Any) -> Slot | None:
+        return self.slot(jax.typeof(value)) if np.ndim(value) else None
+
+    def _filled(self, jaxpr: Any, outputs: Sequence[Slot | None]) -> list[Slot]:
+        return [x or self.slot(atom.aval) for x, atom in zip(outputs, jaxprs.outputs(jaxpr), strict=True)]
+
+    def _step(self, eqn: Equation, inputs: list[Slot | None], outer: _Context) -> Sequence[Slot | None]:
+        context = outer._replace(place=self._places.of(eqn, outer.place))
+        if self._phase(context.place.transforms) == "backward":
+            earlier = (
+                x
+                for x in inputs
+                if x and (x.is_argument if x.maker is None else self._clues[x.maker].phase != "backward")
+            )
+            self.crossing |= {x.value.id: x for x in earlier if x.value.id not in self.crossing}
+        match flow := jaxprs.as_it_runs(eqn):
+            case jaxprs.Inline():
+                inner = context._replace(place=entering(context.place, flow.body)).times(flow.copies)
+                results = self._walk(flow.body, [inputs[i] for i in flow.operands], inner)
+                return [
+                    x and x._replace(value=_value(x.value.id, v.aval))
+                    for x, v in zip(results, eqn.outvars, strict=True)
+                ]
+            case jaxprs.Scan():
+                results = self._walk(flow.body, inputs, context.times(flow.length))
+                passed = jaxprs.passed_through(flow)
+                outputs = self._join(eqn, inputs, results, context, 0, f"{flow.length} steps")
+                return [inputs[passed[i]] if i in passed else x for i, x in enumerate(outputs)]
+            case jaxprs.While():
+                for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
+                test = self._walk(flow.condition, for_condition + carry, context.times(None))
+                results = self._walk(flow.body, for_body + carry, context.times(None))
+                return self._join(eqn, inputs + test, results, context, None, "a loop of unknown length")
+            case jaxprs.Cond():
+                best, sure = self._dearest(eqn)
+                note = f"counted branch {best} of {len(flow.branches)}, the dearest" + " of known cost" * (not sure)
+                results = self._walk(flow.branches[best], inputs[1:], context)
+                return self._join(eqn, inputs, results, context, 0 if sure else None, note)
+        cost = costs.cost(eqn)
+        return self._write(eqn, inputs, context, cost, "" if cost.flops is not None else "its cost is unknown")
+
+    def _join(
+        self, eqn: Equation, inputs: list[Any], results: list[Any], context: _Context, flops: int | None, note: str
+    ) -> list[Slot]:
+        """The entry after a body, which leads from all that went in and came out to the equation's outputs."""
+        outputs = self._write(eqn, inputs + results, context, costs.Cost("control", flops, 0), note)
+        return [
+            x._replace(maker=made.maker, layer=made.layer) if made and made.maker is not None else x
+            for x, made in zip(outputs, results, strict=True)
+        ]
+
+    def _write(self, eqn: Equation, inputs: list[Any], context: _Context, cost: costs.Cost, note: str) -> list[Slot]:
+        name, given = eqn.primitive.name, [x for x in inputs if x] if cost.kind != "control" else []
+        weights = [x for x in given if x.layer is not None]
+        layer = weights[0].layer if weights else None
+        # A transposed, cast or sliced parameter is still that parameter, but rows that were looked up in it are not.
+        alone = all(x.layer == layer or not x.value.shape for x in given)
+        stays = alone and cost.kind in ("data", "elementwise") and name != "gather"
+        outputs = [self.slot(v.aval, maker=len(self._rows), layer=layer if stays else None) for v in eqn.outvars]
+        is_matmul = cost.kind == "matmul"
+        weight_bytes = max((x.value.nbytes for x in weights), default=0) if name in _FLOAT_MATMULS else 0
+        values = tuple(x.value for x in inputs if x), tuple(x.value for x in outputs)
+        flops = 0 if context.repeats == 0 and cost.flops is None else cost.flops
+        self._rows.append((name, cost.kind, *values, context.repeats, flops, cost.bytes, weight_bytes, note))
+        phase = self._phase(context.place.transforms)
+        self._clues.append(scopes.Clue(phase, context.place, layer, is_matmul, name == "add_any"))
+        return outputs
+
+
+def totals_of(groups: Sequence[tuple[Sequence[Any], int]]) -> list[Totals]:
+    """For groups of work from `survey`, each with its repeats."""
+    recorder, ends = Recorder(), [0]
+    for work, repeats in groups:
+        for eqn, around in work:
+            context = _Context(repeats=repeats)
+            for outer, branch in around:
+                context = context.times(
+                    None if outer.primitive.name == "while" else int(recorder._dearest(outer)[0] == branch)
+                )
+            recorder._step(eqn, [None] * len(eqn.invars), context)
+        ends.append(len(recorder._rows))
+    entries = recorder.finish([])[0]
+    return [sum(map(Totals.of, entries[start:end]), Totals()) for start, end in itertools.pairwise(ends)]
+
+
+_FLOAT_MATMULS = ("dot_general", "conv_general_dilated")
+
+
+def _phase_by_name(transforms: frozenset[str]) -> str:
+    return "backward" if "transpose" in transforms else "forward" if "jvp" in transforms else "other"
+
+
+def _value(id: int, aval: Any) -> Value:
+    if not hasattr(aval, "shape"):
+        return Value(id, (), "token", 0)
+    if not all(isinstance(size, int | np.integer) for size in aval.shape):
+        raise ValueError(f"a tape needs fixed shapes, not {aval.shape}")
+    return Value(id, tuple(aval.shape), _dtype_name(aval.dtype), int(aval.size) * aval.dtype.itemsize)
+
+
+_dtype_name = functools.lru_cache(256)(str)

@@ -1,0 +1,97 @@
+"""Finding the layer of an operation that has no named scope, as in NNX and in plain JAX.
+
+An operation that uses a parameter belongs to that parameter's layer. One between two such uses belongs to the layer
+whose call it is nearer to on the Python stack, or else to what the two layers share. A derivative has the Python
+frames of its operation, and the backward pass meets the operations in reverse, which tells repeated calls apart.
+"""
+
+import bisect
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxaccel.tape.places import Place
+
+_PARTS = {"kernel", "bias", "scale", "embedding", "weight", "offset", "gamma", "beta", "mean", "var", "w", "b", "W"}
+
+
+class Clue(NamedTuple):
+    """What is known of an entry. `layer` is that of a parameter that it reads."""
+
+    phase: str
+    place: Place
+    layer: str | None
+    is_matmul: bool
+    is_sum_of_gradients: bool
+
+
+def layer_of(path: str) -> str:
+    """`blocks/0/up` for `blocks/0/up/kernel`. A parameter with a name of its own is its own layer."""
+    layer, _, last = path.rpartition("/")
+    return layer if layer and last in _PARTS else path
+
+
+def scopes(clues: Sequence[Clue]) -> list[str]:
+    found = [""] * len(clues)
+    forward = [i for i, clue in enumerate(clues) if clue.phase == "forward"]
+    _between_uses(clues, forward, found)
+    _between_uses(clues, [i for i, clue in enumerate(clues) if "recomputed" in clue.place.transforms], found)
+    _mirror(clues, forward, found)
+    return ["/".join(clue.place.scopes) or scope for clue, scope in zip(clues, found, strict=True)]
+
+
+def _shared(a: Sequence[object], b: Sequence[object]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _between_uses(clues: Sequence[Clue], numbers: Sequence[int], found: list[str]) -> None:
+    uses = [i for i in numbers if clues[i].layer]
+    if not uses:
+        return
+    # Before the first use and after the last, an operation must lie inside the call of the model.
+    model = _shared(clues[uses[0]].place.stack, clues[uses[-1]].place.stack)
+    for number in numbers:
+        at, stack = bisect.bisect_right(uses, number), clues[number].place.stack
+        near = [clues[use] for use in uses[max(at - 1, 0) : at + 1]]
+        depths = [_shared(stack, use.place.stack) for use in near]
+        if own := clues[number].layer:
+            found[number] = own
+        elif len(near) == 1:
+            found[number] = (near[0].layer or "") if depths[0] >= min(model + 1, len(near[0].place.stack) - 1) else ""
+        else:
+            before, after = ((use.layer or "").split("/") for use in near)
+            common = _shared(before, after)
+            is_list = common == 0 or before[min(common, len(before) - 1)].isdigit()
+            parts = before[: common + is_list] if depths[0] == depths[1] else before if depths[0] > depths[1] else after
+            found[number] = "/".join(parts)
+
+
+def _mirror(clues: Sequence[Clue], forward: Sequence[int], found: list[str]) -> None:
+    visits = collections.defaultdict(list)
+    for number in forward:
+        clue = clues[number]
+        for key in {(), (clue.is_matmul,), (clue.is_matmul, clue.layer)}:
+            visits[clue.place.site, *key].append(number)
+
+    def latest(limit: int, *key: object) -> int | None:
+        numbers = visits.get(key)
+        return numbers[max(bisect.bisect_right(numbers, limit) - 1, 0)] if numbers else None
+
+    at, scope, spent = len(clues), "", -1
+    for number, clue in enumerate(clues):
+        if clue.phase == "forward":
+            at = number
+        if clue.phase != "backward" or "recomputed" in clue.place.transforms:
+            continue
+        site, match = clue.place.site, None
+        if clue.layer:
+            match = latest(at, site, clue.is_matmul, clue.layer)
+        elif clue.is_matmul:
+            # A weight's gradient comes first among the two of its matmul, and comes once.
+            match = latest(at - (at == spent), site, True)
+        elif not clue.is_sum_of_gradients:
+            match = latest(at, site)
+        if match is not None:
+            at, scope = match, found[match]
+            spent = match if clue.is_matmul and clues[match].layer else spent
+        found[number] = clue.layer or scope
