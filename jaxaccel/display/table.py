@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-_MOST_ROWS = 60
-
 
 def printable(text: str) -> str:
     """With line breaks, escape codes and other control characters spelled out."""
@@ -34,6 +32,7 @@ class Table:
     notes: Sequence[str] = ()
     numbers: Sequence[int] = ()
     has_total: bool = False
+    most_rows: int = 60
 
     def text(self) -> str:
         cells = self._cells()
@@ -58,7 +57,7 @@ class Table:
             style = "padding: 0.15em 0.7em; white-space: pre;"
             if self.has_total and number == len(cells) - 1:
                 style += " font-weight: bold; border-top: 1px solid #999;"
-            tag, color = "td" if number else "th", " color: #4c8fc4;"
+            tag, color = "td" if number else "th", " color: #4c8fc4; font-family: monospace;"
             styles = (style + color * (not name and column > 0) for column, name in enumerate(self.columns))
             rows.append(
                 "".join(element(tag, c, s, i in self.numbers) for i, (c, s) in enumerate(zip(row, styles, strict=True)))
@@ -72,9 +71,9 @@ class Table:
     __repr__, _repr_html_ = text, html
 
     def _cells(self) -> list[list[str]]:
-        rows, half = list(self.rows), _MOST_ROWS // 2
-        if len(rows) > _MOST_ROWS + 1:
-            rows[half:-half] = [["...", f"{len(rows) - _MOST_ROWS} more", *[""] * (len(self.columns) - 2)]]
+        rows, half = list(self.rows), self.most_rows // 2
+        if len(rows) > self.most_rows + 1:
+            rows[half:-half] = [["...", f"{len(rows) - self.most_rows} more", *[""] * (len(self.columns) - 2)]]
         return [[printable(str(cell)) for cell in row] for row in [self.columns, *rows]]
 
 

@@ -1,6 +1,7 @@
 """The sums over all entries of a tape, which stay when the entries themselves are not kept."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ class Matmul(NamedTuple):
     flops: int
     bytes: int
     weight_bytes: int
-    weight_itemsize: int
+    weights: int
 
 
 def cut(scope: str, depth: int | None) -> str:
@@ -42,19 +43,8 @@ class Ledger:
         for entry in entries:
             self.sums[Key(entry.phase, entry.kind, entry.primitive, entry.scope)] += Totals.of(entry)
             if entry.kind == "matmul" and entry.flops_once and entry.repeats != 0:
-                weight = next((v for v in entry.inputs if entry.weight_bytes and v.nbytes == entry.weight_bytes), None)
-                size = (
-                    4
-                    if weight is None or "32" in weight.dtype
-                    else 8
-                    if "64" in weight.dtype
-                    else 2
-                    if "16" in weight.dtype
-                    else 1
-                )
-                self.matmuls[Matmul(entry.phase, entry.flops_once, entry.bytes_once, entry.weight_bytes, size)] += (
-                    entry.repeats or 1
-                )
+                key = Matmul(entry.phase, entry.flops_once, entry.bytes_once, entry.weight_bytes, _weights(entry))
+                self.matmuls[key] += entry.repeats or 1
         self.unknowns = _sentences([e for e in entries if e.flops_once is None])
         self.branches = _sentences([e for e in entries if e.primitive == "cond" and e.flops_once is not None])
         self.residual_bytes = sum(residual.value.nbytes for residual in residuals)
@@ -88,6 +78,10 @@ class Ledger:
         for scope, count in self.kept.items():
             found[cut(scope, depth)] += count
         return found
+
+
+def _weights(entry: Entry) -> int:
+    return next((math.prod(value.shape) for value in entry.inputs if value.nbytes == entry.weight_bytes), 0)
 
 
 def _sentences(entries: Sequence[Entry]) -> list[str]:

@@ -51,5 +51,5 @@ class Roofline:
         return f"At {rates[0]} and {rates[1]}, {self.verdict}"
 
     def _seconds(self, matmul: Matmul, bytes_per_weight: float | None = None) -> float:
-        saved = matmul.weight_bytes * max(1 - bytes_per_weight / matmul.weight_itemsize, 0) if bytes_per_weight else 0
+        saved = max(matmul.weight_bytes - matmul.weights * bytes_per_weight, 0) if bytes_per_weight else 0
         return max(matmul.flops / self.peak.flops, (matmul.bytes - saved) / self.peak.bandwidth)

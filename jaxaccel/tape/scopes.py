@@ -35,8 +35,9 @@ def scopes(clues: Sequence[Clue]) -> list[str]:
     found = [""] * len(clues)
     forward = [i for i, clue in enumerate(clues) if clue.phase == "forward"]
     _between_uses(clues, forward, found)
-    _between_uses(clues, [i for i, clue in enumerate(clues) if "recomputed" in clue.place.transforms], found)
-    _mirror(clues, forward, found)
+    visits = _Visits(clues, forward)
+    _recomputed(clues, visits, found)
+    _mirror(clues, visits, found)
     return ["/".join(clue.place.scopes) or scope for clue, scope in zip(clues, found, strict=True)]
 
 
@@ -66,17 +67,38 @@ def _between_uses(clues: Sequence[Clue], numbers: Sequence[int], found: list[str
             found[number] = "/".join(parts)
 
 
-def _mirror(clues: Sequence[Clue], forward: Sequence[int], found: list[str]) -> None:
-    visits = collections.defaultdict(list)
-    for number in forward:
-        clue = clues[number]
-        for key in {(), (clue.is_matmul,), (clue.is_matmul, clue.layer)}:
-            visits[clue.place.site, *key].append(number)
+class _Visits:
+    """The forward entries by their site, and further by whether they are matmuls, and by their layer."""
 
-    def latest(limit: int, *key: object) -> int | None:
-        numbers = visits.get(key)
+    def __init__(self, clues: Sequence[Clue], forward: Sequence[int]) -> None:
+        self._numbers = collections.defaultdict(list)
+        for number in forward:
+            clue = clues[number]
+            for key in ((), (clue.is_matmul,), (clue.is_matmul, clue.layer)):
+                self._numbers[clue.place.site, *key].append(number)
+
+    def latest(self, limit: int, *key: object) -> int | None:
+        numbers = self._numbers.get(key)
         return numbers[max(bisect.bisect_right(numbers, limit) - 1, 0)] if numbers else None
 
+    def earliest(self, limit: int, *key: object) -> int | None:
+        numbers = self._numbers.get(key)
+        return numbers[min(bisect.bisect_left(numbers, limit), len(numbers) - 1)] if numbers else None
+
+
+def _recomputed(clues: Sequence[Clue], visits: _Visits, found: list[str]) -> None:
+    """Each takes the scope of its first run, which lies as it does beside the nearest use of a parameter."""
+    again = [i for i, clue in enumerate(clues) if "recomputed" in clue.place.transforms]
+    uses = [i for i in again if clues[i].layer]
+    for number in again:
+        at, site = bisect.bisect(uses, number), clues[number].place.site
+        use = min(uses[max(at - 1, 0) : at + 1], key=lambda use: abs(use - number), default=number)
+        anchor = visits.latest(number, clues[use].place.site, clues[use].is_matmul, clues[use].layer) or 0
+        match = visits.latest(anchor, site) if number < use else visits.earliest(anchor, site)
+        found[number] = clues[number].layer or ("" if match is None else found[match])
+
+
+def _mirror(clues: Sequence[Clue], visits: _Visits, found: list[str]) -> None:
     at, scope, spent = len(clues), "", -1
     for number, clue in enumerate(clues):
         if clue.phase == "forward":
@@ -85,12 +107,12 @@ def _mirror(clues: Sequence[Clue], forward: Sequence[int], found: list[str]) -> 
             continue
         site, match = clue.place.site, None
         if clue.layer:
-            match = latest(at, site, clue.is_matmul, clue.layer)
+            match = visits.latest(at, site, clue.is_matmul, clue.layer)
         elif clue.is_matmul:
             # A weight's gradient comes first among the two of its matmul, and comes once.
-            match = latest(at - (at == spent), site, True)
+            match = visits.latest(at - (at == spent), site, True)
         elif not clue.is_sum_of_gradients:
-            match = latest(at, site)
+            match = visits.latest(at, site)
         if match is not None:
             at, scope = match, found[match]
             spent = match if clue.is_matmul and clues[match].layer else spent

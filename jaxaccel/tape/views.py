@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxaccel.display.table import Table, Tabular, bar
 from jaxaccel.display.units import format_bytes, format_count, format_seconds
@@ -33,43 +33,38 @@ def _short_depth(scopes: Iterable[str]) -> int:
 
 
 def summary(ledger: Ledger, by: str, depth: int | None, extras: Sequence[str]) -> Table:
-    depth = depth or _short_depth(key.scope for key in ledger.sums)
-    groups, whole = ledger.grouped(by, depth=depth), ledger.total()
-    phases = {phase: found for phase in PHASES if (found := ledger.grouped(by, phase, depth=depth))}
-    kept = ledger.kept_by_scope(depth) if by == "scope" and ledger.residual_bytes else None
-    names = (
-        sorted(groups, key=lambda name: not name)
-        if by == "scope"
-        else sorted(groups, key=lambda name: -groups[name].flops)
-    )
-    most = max((totals.flops for totals in groups.values()), default=0)
+    """Unless a depth is given, the cheapest of too many rows are folded into one."""
+    shown_depth = depth or _short_depth(key.scope for key in ledger.sums)
+    groups, whole = ledger.grouped(by, depth=shown_depth), ledger.total()
+    phases = {phase: found for phase in PHASES if (found := ledger.grouped(by, phase, depth=shown_depth))}
+    kept = ledger.kept_by_scope(shown_depth) if by == "scope" and ledger.residual_bytes else None
+    dearest = sorted(groups, key=lambda name: -groups[name].flops)
+    folded = set(dearest[_SHORT:] if depth is None and len(groups) > 2 * _SHORT else ())
+    order = sorted(groups, key=lambda name: not name) if by == "scope" else dearest
 
-    def row(name: str, totals: Totals, by_phase: Iterable[Totals], held: int, length: float) -> list[str]:
-        cells = [name, *(_flops(t.flops) for t in by_phase), _marked(format_bytes(totals.bytes), totals.bytes)]
-        cells += [] if kept is None else [format_bytes(held) if held else ""]
-        return [*cells, f"{totals.flops / whole.flops:.0%}" if whole.flops else "", bar(length)]
+    def row(label: str, names: Collection[str]) -> list[str]:
+        totals, *by_phase = (sum((g[n] for n in names if n in g), Totals()) for g in (groups, *phases.values()))
+        cells = [label, *(_flops(t.flops) for t in by_phase), _marked(format_bytes(totals.bytes), totals.bytes)]
+        if kept is not None:
+            cells.append(format_bytes(held) if (held := sum(kept[name] for name in names)) else "")
+        if not whole.flops:
+            return [*cells, "", ""]
+        length = totals.flops / groups[dearest[0]].flops if label != "total" and len(names) == 1 else 0
+        return [*cells, f"{totals.flops / whole.flops:.1%}", bar(length)]
 
-    rows = [
-        row(
-            name or _NO_SCOPE,
-            groups[name],
-            (found.get(name, Totals()) for found in phases.values()),
-            kept[name] if kept else 0,
-            groups[name].flops / (most or 1),
-        )
-        for name in names
-    ]
-    rows.append(row("total", whole, map(ledger.total, phases), sum(ledger.kept.values()), 0))
+    rows = [row(name or _NO_SCOPE, [name]) for name in order if name not in folded]
+    rows += [row(f"({len(folded)} cheaper ones)", folded)] if folded else []
+    rows.append(row("total", {*groups, *(kept or ())}))
     columns = [by, *phases, "moved", *(() if kept is None else ["kept"]), "FLOPs", ""]
     matmuls = ledger.total(kind="matmul").flops
     share = matmuls / (whole.flops or 1)
-    title = f"{_flops(whole.flops, 'FLOP')} in {ledger.entries:,} operations, {share:.0%} of it in matmuls"
+    title = f"{_flops(whole.flops, 'FLOP')} in {ledger.entries:,} operations, {share:.1%} of it in matmuls"
     notes = []
     if ledger.residual_bytes:
         held, given = map(format_bytes, (ledger.residual_bytes, ledger.residual_bytes - sum(ledger.kept.values())))
         notes.append(f"With {given} of arguments, the backward pass keeps {held}.")
     notes += [*extras, *_few([f"? {cause}" for cause in ledger.unknowns]), *_few(ledger.branches)]
-    return Table(title, columns, rows, notes, numbers=range(1, len(columns) - 1), has_total=True)
+    return Table(title, columns, rows, notes, numbers=range(1, len(columns) - 1), has_total=True, most_rows=len(rows))
 
 
 def _few(notes: Sequence[str]) -> list[str]:
@@ -123,7 +118,7 @@ class Difference(Tabular):
         return self._after.residual_bytes - self._before.residual_bytes
 
     def table(self) -> Table:
-        both = self._before, self._after
+        both, noticeable = (self._before, self._after), 0.005 * self._before.total().flops
 
         def row(name: str, before: Count, after: Count, unit: str) -> list[str]:
             change = "" if before == after else f"{after / before - 1:+.0%}" if before else "new"
@@ -140,7 +135,7 @@ class Difference(Tabular):
         first, second = (ledger.grouped("scope", depth=depth) for ledger in both)
         for scope in first | second:
             before, after = (groups.get(scope, Totals()).flops for groups in (first, second))
-            if abs(after - before) > 0.005 * before:
+            if abs(after - before) > noticeable:
                 rows.append(row(f"  {scope or _NO_SCOPE}", before, after, "FLOP"))
         return Table("From one tape to the other", ("", "before", "after", "change"), rows, numbers=(1, 2, 3))
 

@@ -54,6 +54,7 @@ def test_recomputed_layers_keep_their_rows():
     tape = ja.trace_tape(mean_square, nnx.eval_shape(lambda: Transformer(remat=True)), ints(2, 8))
     times = {scope: 2 if scope.endswith(("head", "down")) else 3 for scope in expected_flops()}
     assert by_scope(tape, "forward") == expected_flops()
+    assert [e.scope for e in tape if e.primitive == "tanh"] == [f"blocks/{i}" for i in (0, 1, 2, 2, 1, 0)]
     assert by_scope(tape, "backward") == {scope: times[scope] * flops for scope, flops in expected_flops().items()}
 
 
