@@ -29,19 +29,28 @@ DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True}
 
 
 class TrainStep:
-    """`params, state, loss = step(params, state, *batch)`, jitted. It changes none of its arguments."""
+    """`params, state, loss = step(params, state, *batch)`, jitted.
 
-    def __init__(self, step: Callable[..., Any], statics: calls.Statics, options: dict[str, Any]) -> None:
-        self._jitted, self._statics = jax.jit(step, static_argnums=0, compiler_options=options or None), statics
+    The `params` that it is given stay as they are. NNX objects among the other arguments, such as `nnx.Rngs`, advance.
+    """
+
+    def __init__(self, step: Callable[..., Any], statics: calls.Statics, workers: Workers, options: Any) -> None:
+        self._jitted = jax.jit(step, static_argnums=0, compiler_options=options)
+        self._statics, self._workers = statics, workers
 
     def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-        arrays, frame = calls.take_apart((params, *args), kwargs, self._statics)
-        new, state, value = self._jitted(frame, arrays, state)
+        frame, arrays = self._take_apart(params, args, kwargs)
+        new, state, value, changes = self._jitted(frame, arrays, state)
+        calls.set_variables(((params, *args), kwargs), changes)
         return frame.unflatten([*new, *arrays[len(new) :]])[0][0], state, value
 
     def lower(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self._jitted.lower(*self._take_apart(params, args, kwargs), state)
+
+    def _take_apart(self, params: Any, args: Any, kwargs: Any) -> tuple[calls.Frame, list[Any]]:
         arrays, frame = calls.take_apart((params, *args), kwargs, self._statics)
-        return self._jitted.lower(frame, arrays, state)
+        count = sum(map(trees.is_array, trees.flatten(params)[0]))
+        return frame, [*map(self._workers.placed, arrays[:count]), *arrays[count:]]
 
 
 def build_train_step(
@@ -83,11 +92,12 @@ def build_train_step(
     def init(params: Any) -> Any:
         expected = {parameter.path: parameter for parameter in graph.parameters}
         trees.check_shapes("the params do not fit the graph", trees.arrays_by_path(params), expected)
-        state = tx.init(jax.tree.map(workers.replicated, trained(params)[2]))
+        state = tx.init(jax.tree.map(workers.placed, trained(params)[2]))
         return jax.tree.map(workers.placed, state)
 
-    def step(frame: calls.Frame, arrays: list[Any], state: Any) -> tuple[list[Any], Any, Any]:
+    def step(frame: calls.Frame, arrays: list[Any], state: Any) -> tuple[Any, ...]:
         args, kwargs = frame.unflatten(arrays)
+        before = calls.variable_values((args, kwargs))
         value, grads = value_and_grad(*args, opt_state=state, **kwargs)
         changed, trainable, params = trained(args[0])
         updates, new_state = tx.update(grads, state, params)
@@ -99,10 +109,13 @@ def build_train_step(
             jnp.where(good, new, old) if new is not old and jnp.issubdtype(new.dtype, jnp.inexact) else new
             for new, old in zip(changed, arrays, strict=False)
         ]
-        return kept, new_state, value
+        others = list(enumerate(calls.variable_values((args, kwargs))))[len(calls.variables(args[0])) :]
+        return kept, new_state, value, {number: x for number, x in others if x is not before[number]}
 
     on_gpu = mesh.devices.flat[0].platform == "gpu"
-    return init, TrainStep(step, graph.program.statics, DETERMINISTIC if settings.deterministic and on_gpu else {})
+    return init, TrainStep(
+        step, graph.program.statics, workers, DETERMINISTIC if settings.deterministic and on_gpu else None
+    )
 
 
 def _optimizer(

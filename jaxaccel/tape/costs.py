@@ -114,14 +114,18 @@ def _ragged_dot(lhs: Shape, rhs: Shape, out: Shape, eqn: Equation) -> int:
 
 
 def _convolution(lhs: Shape, rhs: Shape, out: Shape, eqn: Equation) -> int:
-    """Taps on the padding count, as in published figures. The zeros that a transposed convolution adds do not."""
+    """Taps on padding count, as in published figures. The zeros that a transposed convolution adds do not."""
     shapes = zip((lhs, rhs, out), eqn.params["dimension_numbers"], strict=True)
     (_, _, *inputs), (_, depth, *window), (batch, features, *outputs) = (
         [s[axis] for axis in spec] for s, spec in shapes
     )
+    # The gradient for the input of an unpadded convolution is a fully padded one. That for a kernel swaps these axes.
+    batch_axis, feature_axis, *_ = eqn.params["dimension_numbers"].lhs_spec
     taps = (
-        n * min(k, m) if dilation > 1 or m > n else m * k
-        for n, k, m, dilation in zip(inputs, window, outputs, eqn.params["lhs_dilation"], strict=True)
+        n * min(k, m) if dilation > 1 or (m == n + (k - 1) * spread and batch_axis < feature_axis) else m * k
+        for n, k, m, dilation, spread in zip(
+            inputs, window, outputs, eqn.params["lhs_dilation"], eqn.params["rhs_dilation"], strict=True
+        )
     )
     return 2 * batch * features * depth * math.prod(taps)
 

@@ -68,7 +68,7 @@ class Entry:
 
 
 class Residual(NamedTuple):
-    """What the backward pass keeps. An argument is in memory anyway."""
+    """What the backward pass keeps. An argument, as which a constant counts too, is in memory anyway."""
 
     value: Value
     scope: str

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxaccel.tape.entries import Entry, Residual, Totals
+from jaxaccel.tape.entries import KINDS, PHASES, Entry, Residual, Totals
 
 
 class Key(NamedTuple):
@@ -23,6 +23,11 @@ class Matmul(NamedTuple):
     bytes: int
     weight_bytes: int
     weights: int
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
 
 
 def cut(scope: str, depth: int | None) -> str:
@@ -54,23 +59,22 @@ class Ledger:
                 self.kept[residual.scope] += residual.value.nbytes
 
     def total(self, phase: str | None = None, kind: str | None = None) -> Totals:
-        """An operation that cannot be seen into may hide any kind, so it makes the total of each kind inexact."""
-        total = sum(self.grouped("phase", phase, kind).values(), Totals())
-        hiding = (
-            t.unknown
-            for k, t in self.sums.items()
-            if k.kind in ("custom", "control") and k.kind != kind and phase in (None, k.phase)
-        )
-        return total + Totals(unknown=sum(hiding)) if kind else total
+        return sum(self.grouped("phase", phase, kind).values(), Totals())
 
     def grouped(
         self, by: str, phase: str | None = None, kind: str | None = None, depth: int | None = None
     ) -> dict[str, Totals]:
         """In the order in which the groups first appear."""
+        for name, value, choices in (("phase", phase, PHASES), ("kind", kind, KINDS)):
+            if value is not None:
+                check_choice(name, value, choices)
         groups: dict[str, Totals] = collections.defaultdict(Totals)
         for key, totals in self.sums.items():
-            if phase in (None, key.phase) and kind in (None, key.kind):
-                groups[cut(key.scope, depth) if by == "scope" else getattr(key, by)] += totals
+            # What cannot be seen into may hide work of any kind.
+            may_hide = totals.unknown and key.kind in ("custom", "control")
+            if phase in (None, key.phase) and (kind in (None, key.kind) or may_hide):
+                name = cut(key.scope, depth) if by == "scope" else getattr(key, by)
+                groups[name] += totals if kind in (None, key.kind) else Totals(unknown=totals.unknown)
         return dict(groups)
 
     def kept_by_scope(self, depth: int | None) -> collections.Counter[str]:

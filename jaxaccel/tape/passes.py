@@ -1,5 +1,6 @@
 """A function's forward and backward pass as pure functions of arrays: to trace, to compile and to run."""
 
+import contextlib
 import dataclasses
 import functools
 import statistics
@@ -35,7 +36,7 @@ class Passes:
 
     Attributes:
       shapes: the arrays of the call.
-      paths: by their numbers, the paths of the arrays in the differentiated arguments.
+      paths: by their numbers, the paths of the parameters: the floats of the first and the differentiated arguments.
       moving: the numbers of the arrays that are differentiated.
     """
 
@@ -49,6 +50,7 @@ class Passes:
         donated: Sequence[int],
     ) -> None:
         self._fn, self._statics, self._argnums = fn, statics, argnums
+        self._programs: dict[str, Any] = {}
         arrays, self._frame = self._take_apart(args, kwargs)
         self.shapes = jax.tree.map(_shape_of, arrays)
         # Copies, in which Python's numbers are arrays wherever they are traced.
@@ -59,11 +61,18 @@ class Passes:
         self._trainables = [Trainable(args[i], nnx.Param) for i in argnums]
         self.moving = [numbers[i][n] for i, t in zip(argnums, self._trainables, strict=True) for n in t.numbers]
         self.donated = {number for i in donated for number in numbers[i]}
+        named = [i for i in sorted({0, *argnums}) if any(trees.arrays_by_path(args[i]))]
         self.paths = {
-            number: f"{i}/{path}" if len(argnums) > 1 and path else path
-            for i in argnums
-            for number, path in zip(numbers[i], trees.arrays_by_path(args[i]), strict=True)
+            number: f"{i}/{path}" if len(named) > 1 else path
+            for i in named
+            for number, (path, x) in zip(numbers[i], trees.arrays_by_path(args[i]).items(), strict=True)
+            if trees.is_packed(x) or is_float(x)
         }
+        self._mesh = (
+            None
+            if jax.sharding.get_abstract_mesh().empty or any(isinstance(x, jax.core.Tracer) for x in arrays)
+            else jax.sharding.get_mesh()
+        )
 
     def plain(self, arrays: list[Any]) -> list[Any]:
         """The arrays of the result, then those of the NNX state that the call sets."""
@@ -78,7 +87,8 @@ class Passes:
         floats, pullback, (rest, rebuild) = self._vjp(self.checked(args, kwargs))
         result, changes = rebuild.fn(floats, rest)
         calls.set_variables((tuple(args), dict(kwargs)), changes)
-        structure, is_moving = jax.tree.structure(result), list(map(_is_float, jax.tree.leaves(result)))
+        structure: Any = jax.tree.structure(result)
+        is_moving = list(map(_is_float, jax.tree.leaves(result)))
 
         def pull(pullback: Any, cotangent: Any) -> tuple[Any, ...]:
             given = [x for x, moves in zip(structure.flatten_up_to(cotangent), is_moving, strict=True) if moves]
@@ -101,14 +111,8 @@ class Passes:
 
     def compiled(self, phase: str) -> XlaCost:
         """For "forward", "backward", "both" in one program, or "plain" for the function as it stands."""
-        if phase == "backward":
-            (floats, _), pullback = jax.eval_shape(self.forward, self.shapes)
-            program = jax.jit(backward, keep_unused=True).lower(pullback, floats).compile()
-        else:
-            fn = {"forward": self.forward, "plain": self.plain, "both": self._both}[phase]
-            donated = () if phase == "forward" else tuple(self.donated)
-            jitted = jax.jit(lambda *arrays: fn(list(arrays)), donate_argnums=donated, keep_unused=True)
-            program = jitted.lower(*self.shapes).compile()
+        with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
+            program = self._compile(phase)
         costs, memory = program.cost_analysis() or {}, program.memory_analysis()
         flops, moved = (int(costs[key]) if costs.get(key, -1) >= 0 else None for key in ("flops", "bytes accessed"))
         if memory is None:
@@ -132,6 +136,17 @@ class Passes:
         ones = list(map(jnp.ones_like, floats))
         return {"forward": forward, "backward": median(functools.partial(jax.jit(backward), pullback, ones))[0]}
 
+    def _compile(self, phase: str) -> Any:
+        if phase != "backward":
+            fn = {"forward": self.forward, "plain": self.plain, "both": self._both}[phase]
+            donated = () if phase == "forward" else tuple(self.donated)
+            jitted = jax.jit(lambda *arrays: fn(list(arrays)), donate_argnums=donated, keep_unused=True)
+            self._programs[phase] = jitted.lower(*self.shapes).compile()
+            return self._programs[phase]
+        # The residuals come sharded as the forward program leaves them.
+        (floats, _), pullback = (self._programs.get("forward") or self._compile("forward")).out_info
+        return jax.jit(backward, keep_unused=True).lower(pullback, floats).compile()
+
     def _both(self, arrays: list[Any]) -> Any:
         results, pullback = self.forward(arrays)
         # Behind the barrier XLA cannot fold the cotangents away, as it could ones.
@@ -148,7 +163,7 @@ class Passes:
 
             def rebuild(first: list[Any], second: list[Any]) -> Any:
                 found = dict(zip(floats + others, first + second, strict=True))
-                return structure.unflatten([found.get(i, x) for i, x in enumerate(fixed)])
+                return jax.tree.unflatten(structure, [found.get(i, x) for i, x in enumerate(fixed)])
 
             return [leaves[i] for i in floats], ([leaves[i] for i in others], _Static(rebuild))
 

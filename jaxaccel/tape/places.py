@@ -83,11 +83,12 @@ def _names(name_stack: Any) -> tuple[tuple[str, ...], frozenset[str]]:
             transforms |= {element.name} & {"jvp", "transpose"}
         elif element.name == "rematted_computation":
             transforms.add("recomputed")
-        elif not _is_einsum(element.name):
+        elif not _is_noise(element.name):
             scopes.append(element.name)
     return tuple(scopes), frozenset(transforms)
 
 
-def _is_einsum(name: str) -> bool:
-    """`jnp.einsum` opens a scope with the name of its formula."""
-    return ("->" in name or "," in name) and all(c.isalpha() or c in ".,-> " for c in name)
+def _is_noise(name: str) -> bool:
+    """`jnp.einsum` names a scope for its formula, and Equinox for a layer's class. Neither tells layers apart."""
+    is_formula = ("->" in name or "," in name) and all(c.isalpha() or c in ".,-> " for c in name)
+    return is_formula or name.startswith("eqx.")

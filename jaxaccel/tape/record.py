@@ -20,7 +20,8 @@ class Slot(NamedTuple):
 
     Attributes:
       maker: the entry that computed it, inside any loop or branch, or None for an argument or a constant.
-      layer: the layer of the parameter that it is, or was made from with nothing else.
+      layer: if it is an argument or a constant, or was made from one alone, its layer, which may be empty.
+      is_argument: whether it is one of those, and no copy.
     """
 
     value: Value
@@ -44,7 +45,7 @@ class Recorder:
     crossing: the values from other phases that the backward phase reads, by id.
     """
 
-    def __init__(self, choices: dict[int, tuple[int, bool]] | None = None) -> None:
+    def __init__(self, choices: dict[int, tuple[int, bool, Equation]] | None = None) -> None:
         self.crossing: dict[int, Slot] = {}
         self._rows: list[tuple[Any, ...]] = []
         self._clues: list[scopes.Clue] = []
@@ -66,7 +67,7 @@ class Recorder:
 
     def finish(self, kept: Sequence[Slot]) -> tuple[list[Entry], list[Residual]]:
         clues = self._clues
-        if all(clue.phase == "other" for clue in clues):
+        if not any(clue.phase == "backward" for clue in clues):
             clues = [clue._replace(phase="forward") for clue in clues]
         entries = [
             Entry(id, row[0], row[1], clue.phase, *row[2:-1], scope, clue.place.source, row[-1])  # type: ignore[call-arg]
@@ -87,8 +88,8 @@ class Recorder:
         if id(eqn) not in self._choices:
             totals = [self._total(branch) for branch in eqn.params["branches"]]
             best = max(range(len(totals)), key=lambda i: (totals[i].known_flops, totals[i].known_bytes))
-            self._choices[id(eqn)] = best, not any(t.unknown for i, t in enumerate(totals) if i != best)
-        return self._choices[id(eqn)]
+            self._choices[id(eqn)] = best, not any(t.unknown for i, t in enumerate(totals) if i != best), eqn
+        return self._choices[id(eqn)][:2]
 
     def _total(self, jaxpr: Any) -> Totals:
         recorder = Recorder(self._choices)
@@ -103,7 +104,7 @@ class Recorder:
         return jaxprs.walk(jaxpr, seen, lambda eqn, inputs: self._step(eqn, inputs, context), self._constant)
 
     def _constant(self, value: Any) -> Slot | None:
-        return self.slot(jax.typeof(value)) if np.ndim(value) else None
+        return self.slot(jax.typeof(value), layer="", is_argument=True) if np.ndim(value) else None
 
     def _filled(self, jaxpr: Any, outputs: Sequence[Slot | None]) -> list[Slot]:
         return [x or self.slot(atom.aval) for x, atom in zip(outputs, jaxprs.outputs(jaxpr), strict=True)]
@@ -126,12 +127,15 @@ class Recorder:
                     for x, v in zip(results, eqn.outvars, strict=True)
                 ]
             case jaxprs.Scan():
-                results = self._walk(flow.body, inputs, context.times(flow.length))
+                constants, carry, stacks = jaxprs.cut(inputs, flow.constants, flow.carried)
                 passed = jaxprs.passed_through(flow)
+                carry = [x if i in passed else _changing(x) for i, x in enumerate(carry)]
+                results = self._walk(flow.body, constants + carry + stacks, context.times(flow.length))
                 outputs = self._join(eqn, inputs, results, context, 0, f"{flow.length} steps")
                 return [inputs[passed[i]] if i in passed else x for i, x in enumerate(outputs)]
             case jaxprs.While():
                 for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
+                carry = list(map(_changing, carry))
                 test = self._walk(flow.condition, for_condition + carry, context.times(None))
                 results = self._walk(flow.body, for_body + carry, context.times(None))
                 return self._join(eqn, inputs + test, results, context, None, "a loop of unknown length")
@@ -155,14 +159,17 @@ class Recorder:
 
     def _write(self, eqn: Equation, inputs: list[Any], context: _Context, cost: costs.Cost, note: str) -> list[Slot]:
         name, given = eqn.primitive.name, [x for x in inputs if x] if cost.kind != "control" else []
-        weights = [x for x in given if x.layer is not None]
-        layer = weights[0].layer if weights else None
+        # Of two such operands, the weight is the one with a name, or else the matrix on the right.
+        fixed = [x for x in reversed(given) if x.layer is not None]
+        weight = max(fixed, key=lambda x: (bool(x.layer), len(x.value.shape) > 1), default=None)
+        layer = weight.layer if weight else None
         # A transposed, cast or sliced parameter is still that parameter, but rows that were looked up in it are not.
         alone = all(x.layer == layer or not x.value.shape for x in given)
         stays = alone and cost.kind in ("data", "elementwise") and name != "gather"
-        outputs = [self.slot(v.aval, maker=len(self._rows), layer=layer if stays else None) for v in eqn.outvars]
-        is_matmul = cost.kind == "matmul"
-        weight_bytes = max((x.value.nbytes for x in weights), default=0) if name in _FLOAT_MATMULS else 0
+        is_argument = bool(given) and not cost.bytes and all(x.is_argument for x in given)
+        facts = {"maker": len(self._rows), "layer": layer if stays else None, "is_argument": is_argument}
+        outputs, is_matmul = [self.slot(v.aval, **facts) for v in eqn.outvars], cost.kind == "matmul"
+        weight_bytes = weight.value.nbytes if weight and name in _FLOAT_MATMULS else 0
         values = tuple(x.value for x in inputs if x), tuple(x.value for x in outputs)
         flops = 0 if context.repeats == 0 and cost.flops is None else cost.flops
         self._rows.append((name, cost.kind, *values, context.repeats, flops, cost.bytes, weight_bytes, note))
@@ -188,6 +195,11 @@ def totals_of(groups: Sequence[tuple[Sequence[Any], int]]) -> list[Totals]:
 
 
 _FLOAT_MATMULS = ("dot_general", "conv_general_dilated")
+
+
+def _changing(carry: Slot | None) -> Slot | None:
+    """A loop's state may start as a parameter, but does not stay one."""
+    return carry and carry._replace(layer=None)
 
 
 def _phase_by_name(transforms: frozenset[str]) -> str:

@@ -7,6 +7,7 @@ frames of its operation, and the backward pass meets the operations in reverse, 
 
 import bisect
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,8 +38,9 @@ def scopes(clues: Sequence[Clue]) -> list[str]:
     _between_uses(clues, forward, found)
     visits = _Visits(clues, forward)
     _recomputed(clues, visits, found)
-    _mirror(clues, visits, found)
-    return ["/".join(clue.place.scopes) or scope for clue, scope in zip(clues, found, strict=True)]
+    _custom_rules(clues, _mirror(clues, visits, found), found)
+    own = ((clue.layer or "") if clue.is_matmul else "" for clue in clues)
+    return ["/".join(clue.place.scopes) or scope or layer for clue, scope, layer in zip(clues, found, own, strict=True)]
 
 
 def _shared(a: Sequence[object], b: Sequence[object]) -> int:
@@ -98,7 +100,9 @@ def _recomputed(clues: Sequence[Clue], visits: _Visits, found: list[str]) -> Non
         found[number] = clues[number].layer or ("" if match is None else found[match])
 
 
-def _mirror(clues: Sequence[Clue], visits: _Visits, found: list[str]) -> None:
+def _mirror(clues: Sequence[Clue], visits: _Visits, found: list[str]) -> list[int]:
+    """Gives the backward entries that have no forward one."""
+    unmatched = []
     at, scope, spent = len(clues), "", -1
     for number, clue in enumerate(clues):
         if clue.phase == "forward":
@@ -116,4 +120,23 @@ def _mirror(clues: Sequence[Clue], visits: _Visits, found: list[str]) -> None:
         if match is not None:
             at, scope = match, found[match]
             spent = match if clue.is_matmul and clues[match].layer else spent
+        elif not clue.is_sum_of_gradients:
+            unmatched.append(number)
         found[number] = clue.layer or scope
+    return unmatched
+
+
+def _custom_rules(clues: Sequence[Clue], numbers: Sequence[int], found: list[str]) -> None:
+    """The entries of one call of a `custom_vjp` rule share the layer whose parameter it uses.
+
+    Sites are numbered as they are first met, so within a call they count up.
+    """
+    calls: list[list[int]] = []
+    for before, number in itertools.pairwise([-2, *numbers]):
+        if number > before + 1 or clues[number].place.site < clues[before].place.site:
+            calls.append([])
+        calls[-1].append(number)
+    for call in calls:
+        layer = next(filter(None, (clues[number].layer for number in call)), "")
+        for number in call:
+            found[number] = clues[number].layer or layer or ("" if clues[number].is_matmul else found[number])

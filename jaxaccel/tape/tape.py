@@ -5,15 +5,15 @@ import dataclasses
 import functools
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.kernels.checks import check_count
 from jaxaccel.runtime.peak import Peak, measure_peak
 from jaxaccel.tape import export, views
-from jaxaccel.tape.entries import KINDS, PHASES, Count, Entry, Residual, Totals, Value
-from jaxaccel.tape.ledger import Ledger
+from jaxaccel.tape.entries import Count, Entry, Residual, Totals, Value
+from jaxaccel.tape.ledger import Ledger, check_choice
 from jaxaccel.tape.passes import Passes, XlaCost
 from jaxaccel.tape.roofline import Roofline
 
@@ -41,21 +41,6 @@ class Tape(Tabular):
     _has_backward: bool
     seconds: Mapping[str, float] | None = None
 
-    @classmethod
-    def of(
-        cls,
-        entries: Sequence[Entry],
-        residuals: Sequence[Residual],
-        inputs: tuple[Value, ...],
-        outputs: tuple[Value, ...],
-        gradients: tuple[Value, ...],
-        passes: Passes,
-        has_backward: bool,
-        most: int | None,
-    ) -> "Tape":
-        ledger = Ledger(entries, residuals)
-        return cls(tuple(entries[:most]), tuple(residuals), inputs, outputs, gradients, ledger, passes, has_backward)
-
     def flops(self, phase: str | None = None, kind: str | None = None) -> Count:
         """An exact int. If something on the tape has no known cost, it warns, and the result is not `.exact`."""
         return self._total(phase, kind).flops
@@ -68,8 +53,7 @@ class Tape(Tabular):
         self, by: str = "scope", *, phase: str | None = None, kind: str | None = None, depth: int | None = None
     ) -> dict[str, Totals]:
         """Totals by "scope", "kind", "primitive" or "phase". `depth` cuts scopes to their first parts."""
-        _check_choice("by", by, ("scope", "kind", "primitive", "phase"))
-        _check_filters(phase, kind)
+        check_choice("by", by, ("scope", "kind", "primitive", "phase"))
         return self._ledger.grouped(by, phase, kind, _checked_depth(depth))
 
     @property
@@ -165,7 +149,7 @@ class Tape(Tabular):
 
     def table(self, by: str = "scope", *, depth: int | None = None) -> Table:
         """By "scope", "kind" or "primitive". By default scopes are cut to the depth that gives a short table."""
-        _check_choice("by", by, ("scope", "kind", "primitive"))
+        check_choice("by", by, ("scope", "kind", "primitive"))
         known = vars(self)
         extras = views.extras(self._ledger, self.seconds or {}, known.get("xla", {}), known.get("peak_bytes"))
         return views.summary(self._ledger, by, _checked_depth(depth), extras)
@@ -187,7 +171,6 @@ class Tape(Tabular):
         return export.as_dot(self.entries)
 
     def _total(self, phase: str | None, kind: str | None) -> Totals:
-        _check_filters(phase, kind)
         total = self._ledger.total(phase, kind)
         if total.unknown:
             warnings.warn(f"this total is not exact: {self._ledger.unknowns[0]}", stacklevel=3)
@@ -220,17 +203,6 @@ class Tape(Tabular):
             for id in {value.id for value in entry.inputs}:
                 readers[id].append(entry.id)
         return {value.id: entry.id for entry in self.entries for value in entry.outputs}, dict(readers)
-
-
-def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
-
-
-def _check_filters(phase: str | None, kind: str | None) -> None:
-    for name, value, choices in (("phase", phase, PHASES), ("kind", kind, KINDS)):
-        if value is not None:
-            _check_choice(name, value, choices)
 
 
 def _checked_depth(depth: int | None) -> int | None:

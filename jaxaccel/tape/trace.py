@@ -8,6 +8,7 @@ import jax
 
 from jaxaccel.kernels.checks import check_count
 from jaxaccel.tape import blame, passes
+from jaxaccel.tape.ledger import Ledger
 from jaxaccel.tape.passes import Passes
 from jaxaccel.tape.record import Recorder, Slot
 from jaxaccel.tape.scopes import layer_of
@@ -29,8 +30,8 @@ def trace_tape(
     """Counts the FLOPs and bytes of `jax.vjp` of `fn(*args, **kwargs)`. It runs nothing, so shapes will do for arrays.
 
     Args:
-      argnums: the arguments to differentiate: their floats, and of an NNX module its `nnx.Param`s. Their paths name
-        the layers.
+      argnums: the arguments to differentiate: their floats, and of an NNX module its `nnx.Param`s. Their paths, and
+        those of the first argument, name the layers.
       backward: False tapes `fn` as it stands, such as a whole training step, and reads the phases from JAX's names.
       static_argnums: as for `trace_graph`, and so is `static_argnames`.
       donate_argnums: for `peak_bytes`. With `backward=False`, those of a jitted `fn` count too.
@@ -54,7 +55,7 @@ def trace_tape(
     recorder = Recorder()
     owners = [number for number, x in enumerate(both.shapes) for _ in jax.tree.leaves(x)]
     inputs = [
-        recorder.slot(x, layer=layer_of(both.paths[n]) if n in both.paths else None, is_argument=True)
+        recorder.slot(x, layer=layer_of(both.paths.get(n, "")), is_argument=True)
         for n, x in zip(owners, jax.tree.leaves(both.shapes), strict=True)
     ]
     if backward:
@@ -65,8 +66,9 @@ def trace_tape(
         outputs = recorder.record(jaxprs.without_dead_code(jaxpr), inputs, None)
         kept, cotangents, grads = list(recorder.crossing.values()), [], []
     entries, residuals = recorder.finish(kept)
-    ends = (tuple(x.value for x in slots) for slots in (inputs + cotangents, outputs, grads))
-    return Tape.of(entries, residuals, *ends, both, backward, max_entries)  # type: ignore[call-arg]
+    given, results, gradients = (tuple(x.value for x in slots) for slots in (inputs + cotangents, outputs, grads))
+    ledger = Ledger(entries, residuals)
+    return Tape(tuple(entries[:max_entries]), tuple(residuals), given, results, gradients, ledger, both, backward)
 
 
 def _record_both(both: Passes, recorder: Recorder, inputs: list[Slot], owners: list[int]) -> tuple[list[Slot], ...]:
@@ -74,7 +76,8 @@ def _record_both(both: Passes, recorder: Recorder, inputs: list[Slot], owners: l
         forward, ((floats, rest), pullback) = jax.make_jaxpr(both.forward, return_shape=True)(both.shapes)
         transposed = jax.make_jaxpr(passes.backward)(pullback, floats)
     except Exception as error:
-        found = blame.culprit(jax.make_jaxpr(both.plain)(both.shapes), [n in both.moving for n in owners])
+        moving = set(both.moving)
+        found = blame.culprit(jax.make_jaxpr(both.plain)(both.shapes), [n in moving for n in owners])
         if found is None:
             raise
         raise TypeError(

@@ -52,7 +52,11 @@ def summary(ledger: Ledger, by: str, depth: int | None, extras: Sequence[str]) -
         length = totals.flops / groups[dearest[0]].flops if label != "total" and len(names) == 1 else 0
         return [*cells, f"{totals.flops / whole.flops:.1%}", bar(length)]
 
-    rows = [row(name or _NO_SCOPE, [name]) for name in order if name not in folded]
+    rows = [
+        row(name or _NO_SCOPE, [name])
+        for name in order
+        if name not in folded and groups[name].bytes + groups[name].unknown
+    ]
     rows += [row(f"({len(folded)} cheaper ones)", folded)] if folded else []
     rows.append(row("total", {*groups, *(kept or ())}))
     columns = [by, *phases, "moved", *(() if kept is None else ["kept"]), "FLOPs", ""]
@@ -92,11 +96,11 @@ def residuals(kept: Sequence[Residual], depth: int | None) -> Table:
         where = ("(arguments)", "") if residual.is_argument else (cut(residual.scope, depth) or _NO_SCOPE, source or "")
         groups[where].append(residual.value)
     sizes = {where: sum(value.nbytes for value in values) for where, values in groups.items()}
-    rows = []
+    rows, most = [], max(sizes.values(), default=0) or 1
     for where in sorted(groups, key=lambda where: -sizes[where]):
         largest = max(groups[where], key=lambda value: value.nbytes)
         shown = f"{largest.dtype}{list(largest.shape)}", len(groups[where]), format_bytes(sizes[where])
-        rows.append([*where, *shown, bar(sizes[where] / (max(sizes.values()) or 1))])
+        rows.append([*where, *shown, bar(sizes[where] / most)])
     title = f"The backward pass keeps {format_bytes(sum(sizes.values()))}"
     return Table(title, ("scope", "line", "largest", "arrays", "bytes", ""), rows, numbers=(3, 4))
 
@@ -126,7 +130,7 @@ class Difference(Tabular):
             return [name, *texts, change if before.exact and after.exact else "?"]
 
         phases = [phase for phase in PHASES if any(ledger.total(phase).entries for ledger in both)]
-        rows = [row(phase, *(ledger.total(phase).flops for ledger in both), unit="FLOP") for phase in phases]  # type: ignore[misc]
+        rows = [row(p, self._before.total(p).flops, self._after.total(p).flops, "FLOP") for p in phases]
         rows.append(row("moved", self._before.total().bytes, self._after.total().bytes, "B"))
         rows.append(
             row("kept for backward", Count(self._before.residual_bytes), Count(self._after.residual_bytes), "B")

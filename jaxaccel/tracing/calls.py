@@ -93,22 +93,22 @@ def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics 
 def run_pure(fn: Callable[..., Any], frame: Frame, *arrays: Any) -> tuple[Any, dict[int, Any]]:
     """Calls `fn` on copies of its arguments. Gives its result, and the new values of the NNX variables that it set.
 
-    A variable is known by its place in `_variables` of the call.
+    A variable is known by its place in `variables` of the call.
     """
     args, kwargs = frame.unflatten(arrays)
-    variables = _variables((args, kwargs))
+    found = variables((args, kwargs))
     modules = list(filter(trees.is_module, jax.tree.leaves((args, kwargs), trees.is_module)))
-    attributes, before = _snapshot(modules), list(map(_snapshot, variable_values(variables)))
+    attributes, before = _snapshot(modules), list(map(_snapshot, variable_values(found)))
     result = fn(*args, **kwargs)
     if _snapshot(modules)[:2] != attributes[:2]:
         raise ValueError(
             "the function adds, removes or replaces an attribute of a module, as `sow` does, and that cannot be "
             "carried out of the accelerated call; keep changing state in an nnx.Variable that exists beforehand"
         )
-    return result, _changed(enumerate(variable_values(variables)), before)
+    return result, _changed(enumerate(variable_values(found)), before)
 
 
-def _variables(tree: Any) -> list[nnx.Variable[Any]]:
+def variables(tree: Any) -> list[nnx.Variable[Any]]:
     return list({id(x): x for x in jax.tree.leaves(tree, trees.is_variable) if trees.is_variable(x)}.values())
 
 
@@ -123,14 +123,14 @@ def _changed(values: Iterable[tuple[int, Any]], before: Sequence[Any]) -> dict[i
 
 
 def variable_values(tree: Any) -> list[Any]:
-    return [variable.get_raw_value() for variable in _variables(tree)]
+    return [variable.get_raw_value() for variable in variables(tree)]
 
 
 def set_variables(tree: Any, changes: Mapping[int, Any]) -> None:
     """Applies the changes from `run_pure` to the call's own variables."""
-    variables = _variables(tree) if changes else []
+    found = variables(tree) if changes else []
     for number, value in changes.items():
-        variables[number].set_raw_value(value)
+        found[number].set_raw_value(value)
 
 
 class PackedFunction:

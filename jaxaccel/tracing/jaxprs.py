@@ -151,6 +151,10 @@ def as_it_runs(eqn: Equation) -> Inline | Scan | While | Cond | None:
         lengths = params["const_lengths"]
         first = lengths.matvec + lengths.vecmat
         return Inline(params["jaxprs"].solve, [*everything[first : first + lengths.solve], *everything[sum(lengths) :]])
+    if name == "call_hi_primitive":  # since jax 0.11, some of jax.numpy stays whole until it is lowered
+        shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+        traced: Any = jax.jit(lambda *inputs: bind(eqn, inputs)).trace(*shapes)
+        return Inline(traced.lojax.jaxpr, everything)
     if name in _WRAPPERS and len(bodies := [x for x in params.values() if isinstance(x, Jaxpr | ClosedJaxpr)]) == 1:
         fits = len(opened(bodies[0]).invars) == len(eqn.invars) and len(outputs(bodies[0])) == len(eqn.outvars)
         return Inline(bodies[0], everything) if fits else None
@@ -232,6 +236,14 @@ def equations(jaxpr: Any) -> Iterator[Equation]:
     for eqn in opened(jaxpr).eqns:
         yield eqn
         yield from within(eqn)
+
+
+def constants(jaxpr: Any) -> Iterator[Any]:
+    """The variables for what it closes over, and for what the jaxprs inside it do."""
+    yield from opened(jaxpr).constvars
+    for eqn in equations(jaxpr):
+        for inner in jaxprs_in_params(eqn.params):
+            yield from inner.constvars
 
 
 def within(eqn: Equation) -> Iterator[Equation]:

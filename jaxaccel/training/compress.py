@@ -63,8 +63,8 @@ def compress_gradients(
       mesh: for a jitted step. Gradients have a leading worker axis, as from `worker_value_and_grad`, and updates
         have none.
       axis_name: the workers' axis; with a mesh, by default `"data"` or its only one. Without a mesh, the
-        transformation runs inside your own `shard_map`. With neither, it shows what compression does to training,
-        and saves nothing.
+        transformation runs inside your own `shard_map`, and its state differs between workers, so it must leave
+        the map with a worker axis. With neither, it shows what compression does to training, and saves nothing.
       seed: for the method's random choices. Every process must give the same.
       warmup_steps: how many steps at the start send the gradient whole.
       dense: globs over the paths of parameters that are always sent whole, out of the same budget.
@@ -126,8 +126,7 @@ def compress_gradients(
         )
         return (mean, good, new), select(good, lost, memory)
 
-    @jax.jit
-    def update(grads: Any, state: CompressionState, params: Any = None) -> tuple[Any, CompressionState]:
+    def update(grads: Any, state: CompressionState, params: Any, **extra: Any) -> tuple[Any, CompressionState]:
         values = exchange.by_path(grads)
         known = {path: x.shape[mesh is not None :] for path, x in state.memory.items()}
         exchange.check_unsummed(values, known | exchange.shapes_of(trees.arrays_by_path(params)), workers)
@@ -135,8 +134,9 @@ def compress_gradients(
         (mean, good, new), memory = workers.each(on_worker, shared, own)
         updates, inner_state = exchange.as_tree(grads, mean, workers), None
         if inner:
-            updates, inner_state = inner.update(updates, state.inner, params)
+            updates, inner_state = optax.with_extra_args_support(inner).update(updates, state.inner, params, **extra)
+            inner_state = workers.like(inner_state, state.inner)
             updates, inner_state = select(good, (updates, inner_state), (optax.tree.zeros_like(updates), state.inner))
         return updates, new._replace(inner=inner_state, memory=memory)
 
-    return optax.GradientTransformation(init, update)
+    return exchange.transformation(init, update)

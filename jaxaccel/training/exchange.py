@@ -6,11 +6,12 @@ import functools
 import math
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxaccel.formats import trees
 from jaxaccel.training.codes import Ternary, TopK
@@ -176,9 +177,25 @@ def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, "Excha
             "so nothing is saved",
             stacklevel=3,
         )
-    zeros = {path: jnp.zeros_like(x, jnp.float32) for path, x in by_path(params).items()}
+    leaves = by_path(params)
+    if split := next((path for path, x in leaves.items() if workers.splits(x)), None):
+        warnings.warn(f"{split} is sharded over the workers, so each step gathers it, uncompressed", stacklevel=3)
+    zeros = {path: jnp.zeros_like(x, jnp.float32) for path, x in leaves.items()}
     # Outside the caller's shard_map the number of workers is not known yet, and one needs the least.
     return zeros, budget.fit(shapes_of(zeros), 1 if workers.mesh is None else workers.count)
+
+
+def transformation(init: Callable[..., Any], update: Callable[..., Any]) -> optax.GradientTransformationExtraArgs:
+    """With `update` jitted, because a `shard_map` would compile on each eager call."""
+    jitted = jax.jit(update)
+
+    def call(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        # An Equinox model has functions among its leaves, and an extra argument may be one.
+        params, arrays = jax.tree.map(lambda x: None if callable(x) else x, (params, extra))
+        is_plain = len(jax.tree.leaves(arrays)) == len(jax.tree.leaves(extra))
+        return (jitted if is_plain else update)(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(init, call)
 
 
 def shapes_of(values: Values) -> dict[str, Shape]:

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import itertools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +15,7 @@ from jax.sharding import Mesh
 from jaxaccel.formats import trees
 from jaxaccel.tracing import calls, jaxprs
 from jaxaccel.tracing.trainable import Slot, Trainable
+from jaxaccel.training import combine
 from jaxaccel.training.local import drift_in
 from jaxaccel.training.workers import Workers
 
@@ -28,12 +31,12 @@ def worker_value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad` or `nnx.value_and_grad`, but the gradients have a leading axis of workers.
 
-    Each worker runs `loss_fn(params, *args, **kwargs)` on its part of the batch, so the loss should be a mean over
-    examples. Arrays after `params` are split along their first axis. Scalars and NNX objects go to every worker,
-    and each worker folds its number into random keys. Other axes of the mesh stay sharded.
+    Each worker runs `loss_fn(params, *args, **kwargs)` on its part of the batch. So the batch and random keys must be
+    arguments, not closed over. Arrays after `params` are split along their first axis. Scalars and NNX objects go to
+    every worker, and each folds its number into keys. Python's numbers are static. Other mesh axes stay sharded.
 
-    The loss is averaged. In `aux` and in NNX variables that the call sets, such as batch statistics, floats are
-    averaged, integer counts are summed, and values for each example are joined.
+    The loss and floats in `aux` are averaged, so they should be means over examples, not sums. Integer counts are
+    summed, and values for each example are joined. Batch statistics are averaged, and `nnx.metrics` add up.
 
     With `local_steps`, pass the optimizer's state to each call as `opt_state=`.
 
@@ -81,11 +84,17 @@ class _Call:
             if name not in (whole.names if isinstance(name, str) else whole.numbers):
                 given |= {n: f"argument {name} {path}".strip() for n, path in _numbers(argument).items()}
         given = {n: name for n, name in given.items() if not trees.is_packed(arrays[n])}
-        keys = [n for n in given if _is_key(arrays[n]) or (n not in held and _may_be_raw_key(arrays[n]))]
+        keys = [n for n in given if combine.is_key(arrays[n]) or _may_be_raw_key(arrays[n])]
         sizes = {n: arrays[n].shape[0] for n in given if n not in held and arrays[n].ndim}
         size = self._batch_size({given[n]: size for n, size in sizes.items() if n not in keys})
         self._split = [n for n in sizes if sizes[n] == size and not _may_be_raw_key(arrays[n])]
         self._keys = [n for n in keys if n not in self._split]
+        if not self._split and workers.count > 1:
+            warnings.warn(
+                "the loss function was given no batch to split; if it closes over one, every worker gathers and "
+                "computes all of it, so pass the batch as an argument",
+                stacklevel=2,
+            )
 
     def _batch_size(self, sizes: dict[str, int]) -> int | None:
         names = collections.defaultdict(list)
@@ -131,9 +140,10 @@ class _Call:
 
             (_, result), grads = jax.value_and_grad(lambda xs: loss(*xs), has_aux=True)([local[n] for n in trained])
             leaves, structure = jax.tree.flatten(result)
-            axes.update(self._example_axes(local, leaves))
+            doubled = [jnp.concatenate([x, x]) if n in self._split else x for n, x in enumerate(local)]
+            axes.update(self._example_axes(doubled, leaves))
             joined = {number: jnp.moveaxis(leaves[number], axis, 0) for number, axis in axes.items()}
-            return self._combined(given, local, drifts, result, axes), (joined, [grad[None] for grad in grads])
+            return self._combined(given, local, doubled, drifts, result, axes), (joined, [grad[None] for grad in grads])
 
         shared = {number: x for number, x in enumerate(arrays) if number not in self._split}
         own = {number: arrays[number] for number in self._split}, {number_of[path]: x for path, x in drift.items()}
@@ -142,16 +152,14 @@ class _Call:
         value, changes = jax.tree.unflatten(structure, [x for _, x in sorted(leaves.items())])
         return value, self._trainable.tree(grads), changes
 
-    def _example_axes(self, local: list[Any], leaves: list[Any]) -> dict[int, int]:
+    def _example_axes(self, doubled: list[Any], leaves: list[Any]) -> dict[int, int]:
         """The axis of each result that grows with the batch."""
         if not any(leaf.ndim for leaf in leaves):
             return {}
-
-        def doubled() -> Any:
-            return self._loss(*(jnp.concatenate([x, x]) if n in self._split else x for n, x in enumerate(local)))
-
         axes: dict[int, int] = {}
-        for number, (small, large) in enumerate(zip(leaves, jax.tree.leaves(jax.eval_shape(doubled)), strict=True)):
+        for number, (small, large) in enumerate(
+            zip(leaves, jax.tree.leaves(jax.eval_shape(self._loss, *doubled)), strict=True)
+        ):
             grown = [axis for axis, size in enumerate(small.shape) if large.shape[axis] != size]
             if grown and (len(grown) > 1 or large.shape[grown[0]] != 2 * small.shape[grown[0]]):
                 raise ValueError(
@@ -161,40 +169,36 @@ class _Call:
         return axes
 
     def _combined(
-        self, given: list[Any], local: list[Any], drifts: dict[int, Any], result: Any, joined: dict[int, int]
+        self, given: list[Any], local: list[Any], doubled: list[Any], drifts: Any, result: Any, joined: dict[int, int]
     ) -> dict[int, Any]:
-        """One value for each leaf of the result. What cannot differ between workers is not sent."""
+        """One value for each leaf of the result that is not joined. What cannot differ between workers is not sent."""
         workers, (value, changes) = self._workers, result
-        own = {*self._split, *self._keys, *drifts}
-        marks = [number in own for number, x in enumerate(local) for _ in jax.tree.leaves(x)]
-        differs = jaxprs.dependents(jax.make_jaxpr(self._loss)(*local), marks)
-        before = calls.variable_values(self._frame.unflatten(given))
-        old = [
-            *[None] * len(jax.tree.leaves(value)),
-            *(x for n in sorted(changes) for x in _aligned(before[n], changes[n])),
-        ]
-        drifting = {id(given[number]) for number in drifts}
+        own, jaxpr = {*self._split, *self._keys, *drifts}, jax.make_jaxpr(self._loss)(*local)
+        if any(combine.is_key(v.aval) or _may_be_raw_key(v.aval) for v in jaxprs.constants(jaxpr)):
+            warnings.warn("the loss function closes over a key, so all workers draw alike; pass it in", stacklevel=2)
+        differs = iter(jaxprs.dependents(jaxpr, [n in own for n, x in enumerate(local) for _ in jax.tree.leaves(x)]))
+        larger = functools.cache(lambda: jax.tree.leaves(self._loss(*doubled)))
 
-        def one(new: jax.Array, old: Any) -> jax.Array:
-            if id(old) in drifting:  # NNX's transformations set every variable, but a drift must stay apart
-                return old
-            if _is_key(new):
-                data = workers.sum(jnp.where(workers.index == 0, jax.random.key_data(new), 0))
-                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(new))
-            if jnp.issubdtype(new.dtype, jnp.inexact):
-                return workers.mean(new)
-            if new.dtype == bool:
-                raise TypeError("a boolean result differs between workers; return it as a float, to get its mean")
-            return workers.sum(new) if old is None else old + workers.sum(new - old)
+        def returned(number: int, x: jax.Array, differs: bool) -> jax.Array:
+            if differs:
+                return combine.returned(x, workers)
+            # A count of examples is the same on each worker, and grows with the batch. A step number does not.
+            return x + (workers.count - 1) * (larger()[number] - x) if jnp.issubdtype(x.dtype, jnp.integer) else x
 
-        triples = enumerate(zip(jax.tree.leaves(result), old, differs, strict=True))
-        return {n: one(new, old) if differ else new for n, (new, old, differ) in triples if n not in joined}
-
-
-def _aligned(old: Any, new: Any) -> list[Any]:
-    """For each leaf of a variable's new value, the one that it replaces, or None."""
-    before, after = jax.tree.leaves(old), jax.tree.leaves(new)
-    return before if len(before) == len(after) else [None] * len(after)
+        leaves = [(n, x, next(differs)) for n, x in enumerate(jax.tree.leaves(value))]
+        found = {n: returned(n, x, differ) for n, x, differ in leaves if n not in joined}
+        variables, drifting = calls.variables(self._frame.unflatten(given)), {id(given[n]) for n in drifts}
+        places = itertools.count(len(leaves))
+        for number in sorted(changes):
+            before = jax.tree.leaves(variables[number].get_raw_value())
+            for new, old in zip(jax.tree.leaves(changes[number]), before, strict=True):
+                place, differ = next(places), next(differs)
+                # NNX's transformations set every variable, but a drift must stay apart from its parameter.
+                if place not in joined:
+                    found[place] = (
+                        old if id(old) in drifting else combine.state(variables[number], new, old, differ, workers)
+                    )
+        return found
 
 
 def _numbers(tree: Any) -> dict[int, str]:
@@ -206,10 +210,6 @@ def _is_nnx(node: Any) -> bool:
     return trees.is_module(node) or trees.is_variable(node)
 
 
-def _is_key(x: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
-
-
 def _may_be_raw_key(x: Any) -> bool:
     """As from `jax.random.PRNGKey`."""
     return bool(x.shape == (2,) and x.dtype == jnp.uint32)
@@ -217,6 +217,6 @@ def _may_be_raw_key(x: Any) -> bool:
 
 def _folded(keys: jax.Array, worker: jax.Array) -> jax.Array:
     fold: Callable[[jax.Array], jax.Array] = functools.partial(jax.random.fold_in, data=worker)
-    for _ in range(keys.ndim if _is_key(keys) else 0):
+    for _ in range(keys.ndim if combine.is_key(keys) else 0):
         fold = jax.vmap(fold)
     return fold(keys)

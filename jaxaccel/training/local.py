@@ -56,7 +56,8 @@ def local_steps(
     worker keeps as its drift only what compression lost. So end a run after a whole period.
 
     Gradients must be taken at the parameters plus the drift: pass `opt_state=` to the function from
-    `worker_value_and_grad`. If any worker's gradient holds NaN or Inf, all skip the step.
+    `worker_value_and_grad`, which cannot tell if you forget to. If any worker's gradient holds NaN or Inf, all
+    skip the step.
 
     Args:
       inner: the optimizer that you would use anyway.
@@ -82,8 +83,8 @@ def local_steps(
         own = inner.init(_widened(params)), zeros
         return LocalState(*jax.tree.map(workers.replicated, shared), *jax.tree.map(workers.copies, own))
 
-    def on_worker(shared: tuple[LocalState, Any], own: tuple[Any, Any, Values]) -> tuple[Any, Any]:
-        (state, params), (grads, inner_state, drift) = shared, own
+    def on_worker(shared: tuple[LocalState, Any, Any], own: tuple[Any, Any, Values]) -> tuple[Any, Any]:
+        (state, params, extra), (grads, inner_state, drift) = shared, own
         grads, params, count = _widened(grads), _widened(params), workers.agreed(state.step)
         floats = exchange.by_path(params)
         plan = budget.fit(exchange.shapes_of(floats), workers.count)
@@ -92,7 +93,7 @@ def local_steps(
         good = exchange.finite_everywhere(grads, workers)
 
         def inner_step(grads: Any, params: Any) -> tuple[Values, LocalState]:
-            updates, new = inner.update(grads, inner_state, params)
+            updates, new = optax.with_extra_args_support(inner).update(grads, inner_state, params, **extra)
             kept = select(good, workers.like(new, before.inner), before.inner)
             return select(good, exchange.by_path(updates), nothing), before._replace(inner=kept)
 
@@ -124,16 +125,15 @@ def local_steps(
         new = after._replace(step=state.step + good, skipped=state.skipped + ~good, inner=None, drift={})
         return (updates, new), (after.inner, after.drift)
 
-    @jax.jit
-    def update(grads: Any, state: LocalState, params: Any = None) -> tuple[Any, LocalState]:
+    def update(grads: Any, state: LocalState, params: Any, **extra: Any) -> tuple[Any, LocalState]:
         if params is None:
             raise ValueError("local_steps needs the parameters: call update(grads, state, params)")
         exchange.check_unsummed(exchange.by_path(grads), exchange.shapes_of(exchange.by_path(params)), workers)
-        shared, own = (state._replace(inner=None, drift={}), params), (grads, state.inner, state.drift)
+        shared, own = (state._replace(inner=None, drift={}), params, extra), (grads, state.inner, state.drift)
         (updates, new), (inner_state, drift) = workers.each(on_worker, shared, own)
         return exchange.as_tree(grads, updates, workers), new._replace(inner=inner_state, drift=drift)
 
-    return optax.GradientTransformation(init, update)
+    return exchange.transformation(init, update)
 
 
 def drift_in(opt_state: Any) -> Values:

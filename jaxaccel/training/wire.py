@@ -87,7 +87,8 @@ def wire_bytes(step: Callable[..., Any], *args: Any, **kwargs: Any) -> WireBytes
     0
     """
     jitted: Any = step if hasattr(step, "lower") else nnx.jit(step)
-    text = jitted.lower(*args, **kwargs).compile().as_text()
+    compiled = jitted.lower(*args, **kwargs).compile()
+    text = getattr(compiled, "compiled", compiled).as_text()  # Equinox wraps it
     if not text:
         raise ValueError("this platform does not show its compiled programs")
     return _Program(text).traffic()

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
+from jaxaccel.formats import trees
+
 STATIC = "under optax.inject_hyperparams, name it in static_args"
 
 
@@ -51,7 +53,11 @@ class Workers:
         return self.sum(jax.tree.map(lambda x: x / self.count, tree))
 
     def gather(self, x: jax.Array) -> jax.Array:
-        return x[None] if self.axis is None else lax.all_gather(x, self.axis, to="invarying")
+        return (
+            x[None]
+            if self.axis is None
+            else lax.all_gather(x, self.axis, to="invarying" if self.varies(x) else "varying")
+        )
 
     def varies(self, x: Any) -> bool:
         return self.axis in jax.typeof(x).manual_axis_type.varying
@@ -84,13 +90,15 @@ class Workers:
     def replicated(self, x: jax.Array) -> jax.Array:
         return x if self.mesh is None else _spread(self._sharding(x))(x)
 
-    def placed(self, x: jax.Array) -> jax.Array:
-        """`x` as it is if it is on the mesh, and else replicated there."""
-        return (
-            x
-            if isinstance(x, jax.core.Tracer) or isinstance(getattr(x, "sharding", None), NamedSharding)
-            else self.replicated(x)
-        )
+    def placed(self, x: Any) -> Any:
+        """An array that is not on the mesh yet, replicated there. A step would else compile again for its result."""
+        if trees.is_packed(x) or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+            return x
+        return x if isinstance(getattr(x, "sharding", None), NamedSharding) else self.replicated(x)
+
+    def splits(self, x: Any) -> bool:
+        """Whether each worker holds only a part of `x`."""
+        return self.mesh is not None and self.count > 1 and self.axis in jax.tree.leaves(_spec(x))
 
     def run(self, fn: Callable[[Any, Any], tuple[Any, Any]], shared: Any, split: Any) -> tuple[Any, Any]:
         """`fn(shared, split)` on each worker, which gets a part of the leading axes of `split` and gives one back.
@@ -122,10 +130,14 @@ class Workers:
     def _sharding(self, x: Any, *leading: str | None, skip: int = 0) -> NamedSharding:
         """As `x` is sharded over the other axes."""
         assert self.mesh is not None
-        sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-        entries = (entry if isinstance(entry, tuple) else (entry,) for entry in getattr(sharding, "spec", ())[skip:])
+        entries = (entry if isinstance(entry, tuple) else (entry,) for entry in _spec(x)[skip:])
         others = set(self.mesh.axis_names) - {self.axis}
         return NamedSharding(self.mesh, jax.P(*leading, *(tuple(a for a in e if a in others) or None for e in entries)))
+
+
+def _spec(x: Any) -> tuple[Any, ...]:
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    return tuple(getattr(sharding, "spec", ()))
 
 
 @functools.lru_cache(256)

@@ -102,6 +102,19 @@ def test_a_module_comes_back_with_its_state_and_a_bad_step_leaves_its_statistics
     assert same_bits(last.norm, new.norm) and last.dropout.rngs.count[...] == 2
 
 
+def test_rngs_among_the_arguments_advance_and_the_step_compiles_once():
+    def loss_fn(params, batch, rngs):
+        return regression(params, (nnx.Dropout(0.5)(batch[0], rngs=rngs), batch[1]))
+
+    params, batch, mesh = regression_params(), regression_batch(0), mesh_of(2)
+    rngs = jax.device_put(nnx.Rngs(0), jax.NamedSharding(mesh, jax.P()))
+    graph = ja.stages.training(1)(ja.trace_graph(loss_fn, params, batch, rngs))
+    init, step = ja.build_train_step(graph, optax.sgd(0.0), mesh)
+    params, state, first = step(params, init(params), batch, rngs)
+    with jax.no_tracing():
+        assert np.asarray(step(params, state, batch, rngs)[2]) != np.asarray(first)
+
+
 def test_mistakes_are_named():
     graph = ja.trace_graph(regression, regression_params(), regression_batch(0))
     with pytest.raises(ValueError, match="no settings for training"):

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.sharding import AxisType
 
 import jaxaccel as ja
 from tests.models import LinenTransformer, mlp, mlp_params
@@ -75,8 +76,15 @@ def test_small_programs(fn, args, expected):
     assert matmuls(ja.trace_tape(fn, *args))[0] == matmuls(forward(fn, *args))[0] == expected
 
 
-@given(st.integers(1, 3), st.integers(1, 3), st.sampled_from(["SAME", "VALID"]), st.sampled_from([1, 2]), st.booleans())
-def test_each_gradient_of_a_convolution_costs_what_it_does(window, stride, padding, groups, transposed):
+@given(
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.sampled_from(["SAME", "VALID"]),
+    st.sampled_from([1, 2]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_each_gradient_of_a_convolution_costs_what_it_does(window, stride, padding, groups, transposed, tiny):
     transposed &= stride > 1  # or else it is an ordinary one with more padding
 
     def conv(x, w):
@@ -84,7 +92,10 @@ def test_each_gradient_of_a_convolution_costs_what_it_does(window, stride, paddi
             return lax.conv_transpose(x, w, [stride] * 2, padding, dimension_numbers=("NCHW", "OIHW", "NCHW"))
         return lax.conv_general_dilated(x, w, [stride] * 2, padding, feature_group_count=groups)
 
-    x, w = floats(2, 4, 12, 13), floats(6, 4 if transposed else 4 // groups, window, window)
+    x, w = (
+        floats(2, 4, *(2, 1) if tiny and (padding, stride) == ("SAME", 1) else (12, 13)),
+        floats(6, 4 if transposed else 4 // groups, window, window),
+    )
     places = math.prod((x if transposed else jax.eval_shape(conv, x, w)).shape[2:])
     once = 2 * 2 * places * math.prod(w.shape)
     assert matmuls(ja.trace_tape(conv, x, w, argnums=(0, 1))) == (once, 2 * once)
@@ -154,6 +165,16 @@ def test_a_shard_map_counts_every_device():
     assert matmuls(tape) == (2048, 2048) and tape.statistics("kind")["collective"].entries == 1
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_xla_counts_one_device_of_a_mesh(kind):
+    w, x = (
+        jax.device_put(jnp.ones((32, 32)), jax.NamedSharding(mesh_of(2, kind=kind), p))
+        for p in (jax.P(), jax.P("data"))
+    )
+    tape = ja.trace_tape(lambda w, x: x @ w, w, x)
+    assert [cost.flops for cost in tape.xla.values()] == pytest.approx([count / 2 for count in matmuls(tape)], rel=0.04)
+
+
 def test_cond_takes_its_dearest_branch_and_says_so():
     tape = forward(lambda w, i: lax.switch(i, [jnp.sin, lambda w: w @ w @ w, lambda w: w @ w], w), floats(4, 4), 0)
     assert matmuls(tape)[0] == 256 and "counted branch 1 of 3, the dearest" in repr(tape)
@@ -186,7 +207,7 @@ def test_what_cannot_be_known_is_marked_in_every_total(fn):
     for total in (tape.flops, tape.bytes, lambda: tape.flops("forward", "matmul")):
         with pytest.warns(UserWarning, match=r"not exact: .*test_counts\.py"):
             assert not total().exact and total() >= 128 and str(total()).endswith("+ unknown")
-    assert not tape.diff(tape).flops().exact and not tape.statistics("phase")["forward"].flops.exact
+    assert not tape.diff(tape).flops().exact and not tape.statistics("phase", kind="matmul")["forward"].flops.exact
 
 
 def test_a_pallas_estimate_counts():
@@ -222,6 +243,7 @@ def test_everyday_functions_have_a_known_cost():
         y += (
             jax.random.normal(jax.random.split(key)[0], x.shape) + x.at[jnp.argsort(x[0])].add(1) + ja.rms_norm(x, x[0])
         )
+        y += jnp.interp(x, x[0], x[1]) + jnp.searchsorted(x[0], x)
         return nnx.max_pool(jax.nn.softplus(y)[..., None], (2, 2)), lax.top_k(jnp.roll(y, 1), 2), jnp.linalg.norm(y)
 
     assert ja.trace_tape(fn, floats(16, 16), jax.random.key(0)).flops().exact

@@ -1,5 +1,6 @@
 import inspect
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -88,6 +89,30 @@ def test_linen_modules_name_the_same_scopes_in_both_phases(scan_axis):
     scopes = by_scope(tape, "forward").keys()
     assert scopes == by_scope(tape, "backward").keys() and not any("->" in scope for scope in scopes)
     assert any(scope.endswith("Block_0/Dense_1") for scope in scopes)
+
+
+def test_equinox_layers_have_a_row_each():
+    tape = ja.trace_tape(
+        lambda model, x: jax.vmap(model)(x), eqx.nn.MLP(8, 4, 16, 2, key=jax.random.key(0)), floats(1, 8)
+    )
+    assert by_scope(tape, "forward") == {"layers/0": 256, "layers/1": 512, "layers/2": 128}
+
+
+@pytest.mark.parametrize("argnums", [1, (0, 1)])
+def test_a_learnt_first_state_does_not_take_the_work_of_its_loop(argnums):
+    def fn(p, xs):
+        return jax.lax.scan(lambda h, x: (p["cell"]["w"] @ h + x, None), p["first"], xs)[0]
+
+    tape = ja.trace_tape(fn, {"cell": {"w": floats(4, 4)}, "first": floats(4, 2)}, floats(3, 4, 2), argnums=argnums)
+    assert by_scope(tape, "forward") == {"cell": 3 * 64}
+
+
+def test_a_custom_rule_belongs_to_the_layer_whose_weight_it_uses():
+    dot = jax.custom_vjp(lambda x, w: x @ w)
+    dot.defvjp(lambda x, w: (x @ w, (x, w)), lambda kept, g: (kept[0].T @ g, g @ kept[1].T)[::-1])
+    params = {"a": floats(4, 8), "b": floats(8, 16)}
+    tape = ja.trace_tape(lambda p, x: dot(dot(x, p["a"]), p["b"]), params, floats(1, 4), argnums=(0, 1))
+    assert by_scope(tape, "backward") == {"b": 512, "a": 128}
 
 
 def line_of(fn, text):

@@ -214,6 +214,13 @@ def test_the_roofline_tells_whether_packed_weights_would_help(rows, helps):
     assert axes.collections[-1].get_offsets().tolist() == [pytest.approx([intensity, min(intensity * 1e10, 1e12)])]
 
 
+def test_the_roofline_finds_weights_that_are_not_in_the_first_argument():
+    w = np.ones((512, 512), np.float32)
+    for fn, args in ((lambda x: x @ w, ()), (jnp.matmul, (w,))):
+        assert ja.trace_tape(fn, floats(1, 512), *args).roofline((1e12, 1e10)).speedups["int4"] > 6
+    assert ja.trace_tape(jnp.matmul, floats(4096, 512), w[:, :4]).roofline((1e12, 1e10)).speedups["int4"] < 1.01
+
+
 @pytest.mark.slow
 def test_the_roofline_measures_this_device():
     peak = ja.trace_tape(jnp.matmul, floats(4, 4), floats(4, 4)).roofline().peak

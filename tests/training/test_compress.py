@@ -223,6 +223,12 @@ def test_gradients_that_were_summed_are_refused():
         jax.eval_shape(step, params, jnp.ones(4))
 
 
+def test_parameters_that_are_sharded_over_the_workers_draw_a_warning():
+    w = jax.device_put(jnp.ones((64, 64)), jax.NamedSharding(mesh_of(2), jax.P("data")))
+    with pytest.warns(UserWarning, match="w is sharded over the workers"):
+        ja.compress_gradients(0.1, mesh=mesh_of(2)).init({"w": w})
+
+
 def test_without_workers_it_warns_that_nothing_is_saved():
     with pytest.warns(UserWarning, match="nothing is saved"):
         ja.compress_gradients(0.1).init(zeros())

@@ -94,11 +94,40 @@ def test_each_worker_and_each_step_has_its_own_dropout(source):
 def test_aux_is_what_one_device_would_give():
     def loss_fn(w, x, step):
         y = x @ w
-        return y.mean(), {"y": y, "by time": y.T, "mean": y.mean(0), "positive": (y > 0).sum(), "next": step + 1}
+        return y.mean(), {
+            "y": y,
+            "by time": y.T,
+            "mean": y.mean(0),
+            "positive": (y > 0).sum(),
+            "next": step + 1,
+            "rows": jnp.int32(len(x)),
+        }
 
     args = jnp.asarray(normal(5, 2)), normal(8, 5, seed=1), jnp.int32(3)
     (_, aux), _ = ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True)(*args)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, strict=True), aux, loss_fn(*args)[1])
+
+
+def test_metrics_add_up_and_statistics_survive_a_bad_batch():
+    model, average, x = Stateful(nnx.Rngs(0)), nnx.metrics.Average(), normal(8, 128)
+
+    def loss_fn(model, average, x):
+        average.update(values=x[:, 0])
+        return model(x).mean()
+
+    x[5, 1] = np.inf
+    ja.worker_value_and_grad(loss_fn, mesh_of(4))(model, average, x)
+    assert (
+        average.count[...] == 8 and error(average.total[...], x[:, 0].sum()) < 1e-6 and not model.norm.mean[...].any()
+    )
+
+
+def test_a_batch_or_a_key_in_the_closure_draws_a_warning():
+    x, key, mesh = jnp.ones((4, 3)), jax.random.key(0), mesh_of(2)
+    with pytest.warns(UserWarning, match="no batch to split"):
+        jax.eval_shape(ja.worker_value_and_grad(lambda w: (x @ w).mean(), mesh), x[0])
+    with pytest.warns(UserWarning, match="closes over a key"):
+        jax.eval_shape(ja.worker_value_and_grad(lambda w, x: (x @ w).mean() * jax.random.normal(key), mesh), x[0], x)
 
 
 def test_linen_batch_statistics_are_a_replicated_argument():
@@ -140,6 +169,24 @@ def test_equinox_and_a_recurrence_that_starts_from_zeros():
 
     grads, expected = ja.worker_value_and_grad(loss_fn, mesh_of(4))(model, x)[1], eqx.filter_grad(loss_fn)(model, x)
     assert jax.tree.structure(grads) == jax.tree.structure(expected) and error(flat(mean(grads)), flat(expected)) < 1e-5
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_an_equinox_step_with_an_optimizer_that_takes_the_loss(local):
+    model, mesh = eqx.nn.MLP(32, 32, 32, 1, key=jax.random.key(0)), mesh_of(2)
+    inner = optax.chain(optax.adamw(1e-3), optax.contrib.reduce_on_plateau())
+    tx = ja.local_steps(inner, 2, 0.1, mesh=mesh) if local else ja.compress_gradients(0.2, mesh=mesh, inner=inner)
+
+    @eqx.filter_jit
+    def step(model, state, x):
+        loss, grads = ja.worker_value_and_grad(lambda m, x: jax.vmap(m)(x).mean(), mesh)(model, x, opt_state=state)
+        return tx.update(grads, state, model, value=loss)
+
+    assert (
+        0
+        < ja.wire_bytes(step, model, tx.init(eqx.filter(model, eqx.is_array)), normal(4, 32)).sent
+        <= 0.2 * 4 * 2112 + 4
+    )
 
 
 @both_kinds
