@@ -5,6 +5,7 @@ from typing import Any
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.stages import Stage
+from jaxaccel.training.exchange import check_share
 
 
 def chain(*steps: Stage) -> Stage:
@@ -35,5 +36,12 @@ def inference_pipeline(weights: str = "auto", **settings: Any) -> Stage:
 
 
 def training_pipeline(ratio: float, **settings: Any) -> Stage:
-    """`validate`, `training` with these settings, and `fingerprint`."""
+    """`validate`, `training` with the best measured recipe for this ratio, and `fingerprint`.
+
+    Up to a ratio of 0.2 that is ternary codes over local steps, whose period leaves each exchange about 4% of the
+    gradient's bytes. Above it, it is PowerSGD. Giving `method` or `local_steps` sets the recipe aside.
+    """
+    check_share("ratio", ratio)
+    if ratio <= 0.2 and not settings.keys() & {"method", "local_steps"}:
+        settings |= {"method": "ternary", "local_steps": max(1, round(0.04 / float(ratio)))}
     return chain(stages.validate(), stages.training(ratio, **settings), stages.fingerprint())

@@ -64,7 +64,7 @@ def local_steps(
       steps: the length of a period.
       ratio: the share of the float32 gradient's bytes that a worker may send per step, on average over a period.
         The default, `1 / steps`, leaves the drifts uncompressed.
-      outer: by default SGD with Nesterov momentum. It gets the leaves as a dictionary by path.
+      outer: by default SGD, with more Nesterov momentum for longer periods. It gets a dictionary of leaves by path.
       warmup_steps: how many steps at the start are plain data parallelism with `inner`.
 
     The other arguments are those of `compress_gradients`.
@@ -75,7 +75,7 @@ def local_steps(
     check_schedule(seed, warmup_steps)
     budget = Budget(1 / steps if ratio is None else ratio, method, trees.as_globs(dense), steps)
     workers = Workers.of(mesh, axis_name)
-    outer = optax.sgd(0.7, momentum=0.6, nesterov=True) if outer is None else outer
+    outer = _default_outer(steps) if outer is None else outer
 
     def init(params: Any) -> LocalState:
         zeros, plan = exchange.start(params, budget, workers)
@@ -134,6 +134,14 @@ def local_steps(
         return exchange.as_tree(grads, updates, workers), new._replace(inner=inner_state, drift=drift)
 
     return exchange.transformation(init, update)
+
+
+def _default_outer(steps: int) -> optax.GradientTransformation:
+    # In a short period the inner optimizer's own momentum spans several exchanges, and more of it overshoots.
+    if steps < 4:
+        return optax.sgd(1.0)
+    rate, momentum = (1.0, 0.2) if steps < 8 else (0.7, 0.6)
+    return optax.sgd(rate, momentum, nesterov=True)
 
 
 def drift_in(opt_state: Any) -> Values:

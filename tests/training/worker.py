@@ -1,7 +1,8 @@
-"""One of two processes on loopback. It prints what it has learnt."""
+"""One of two processes on loopback. It writes what it has learnt to a file."""
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -39,4 +40,4 @@ if __name__ == "__main__":
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    print(json.dumps(train(mesh_of(2))))
+    Path(sys.argv[3]).write_text(json.dumps(train(mesh_of(2))))
