@@ -8,6 +8,8 @@ from jaxaccel.kernels.kv_cache import KVCache
 from jaxaccel.kernels.lookup import lookup
 from jaxaccel.kernels.matmul import matmul
 from jaxaccel.kernels.norm import rms_norm
+from jaxaccel.kernels.pallas.hints import KernelHints
+from jaxaccel.kernels.tuning import autotune
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.build import accelerate, build_inference
 from jaxaccel.pipeline.graph import Graph
@@ -30,12 +32,14 @@ from jaxaccel.training.wire import wire_bytes
 __all__ = [
     "Graph",
     "KVCache",
+    "KernelHints",
     "QuantizedArray",
     "Tape",
     "TernaryLinear",
     "accelerate",
     "accelerate_module",
     "attention",
+    "autotune",
     "build_inference",
     "build_train_step",
     "chain",

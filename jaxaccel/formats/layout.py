@@ -1,8 +1,9 @@
 """Where each bit of a packed weight lives.
 
-Every function works on `[rows, columns]` arrays, of a panel or of any choice of columns. Unpacking uses only
-broadcasts, shifts and sums, which Pallas can lower for GPU and TPU too.
+Every function works on `[rows, columns]` arrays, of a panel or of any choice of columns.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,14 @@ from jaxaccel.formats.spec import GROUP, SUPER_BLOCK, Format, Scales
 _GROUPS_PER_SUPER = SUPER_BLOCK // GROUP
 
 
-def _field_shifts(bits: int, shape: tuple[int, int, int]) -> jax.Array:
+def field_shift(bits: int, position: Any) -> Any:
+    """The lowest bit of a word's input at this position."""
     # Input 4f + b is field f of byte b, so one shift and mask gives a CPU dot instruction its four bytes.
-    position = lax.broadcasted_iota(jnp.int32, shape, 1)
     return (position & 3) * 8 + (position >> 2) * bits
+
+
+def _field_shifts(bits: int, shape: tuple[int, int, int]) -> jax.Array:
+    return field_shift(bits, lax.broadcasted_iota(jnp.int32, shape, 1))
 
 
 def pack_codes(codes: jax.Array, bits: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """`attention` over keys and values that may be a partly filled cache."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from jax.typing import ArrayLike
 
 from jaxaccel.kernels import checks
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.pallas.attention import attention as pallas_attention
+from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
 from jaxaccel.kernels.primitive import Kernel
 
 
@@ -24,8 +27,9 @@ def attention(
     lengths: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     implementation: str | None = None,
+    hints: KernelHints | None = None,
 ) -> jax.Array:
-    """`softmax(scale * q @ k.T) @ v` per head, in float32. The native kernel reads only live positions.
+    """`softmax(scale * q @ k.T) @ v` per head, summed in float32. The kernels read only live positions.
 
     Args:
       q: `[batch, queries, heads, head_size]`, as in `jax.nn.dot_product_attention`.
@@ -34,7 +38,7 @@ def attention(
       causal: the queries are the last live positions of their row, and none sees a later one.
       lengths: `[batch]` or one number: how many slots are live. The others may hold anything. The default is all.
       scale: `1 / sqrt(head_size)` by default.
-      implementation: as for `matmul`.
+      implementation, hints: as for `matmul`. With neither, a GPU runs cuDNN's fused attention where that fits.
 
     Returns:
       An array like `q`. A query that sees no key gives zeros.
@@ -44,6 +48,7 @@ def attention(
     Array([0. , 0.5], dtype=float32)
     """
     checks.check_implementation("attention", implementation)
+    check_hints("attention", hints)
     q, k, v = (checks.as_floats("attention", name, value) for name, value in zip("qkv", (q, k, v), strict=True))
     shapes = f"(q: {list(q.shape)}, k: {list(k.shape)}, v: {list(v.shape)})"
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape:
@@ -55,6 +60,7 @@ def attention(
         raise ValueError(f"attention: {q.shape[2]} query heads cannot share {kv_heads} key heads evenly {shapes}")
     if k.dtype != v.dtype:
         raise TypeError(f"attention: k is {k.dtype} but v is {v.dtype}")
+    plain = lengths is None and implementation is None and hints is None
     lengths = checks.as_indices("attention", "lengths", slots if lengths is None else lengths, 0, slots)
     if lengths.shape not in ((), (batch,)):
         raise ValueError(f"attention: lengths must be one number or [{batch}], not {list(lengths.shape)}")
@@ -62,7 +68,31 @@ def attention(
     if isinstance(scale, jax.core.Tracer):
         q, scale = q.astype(jnp.float32) * scale.astype(jnp.float32), 1.0
     factor = head_size**-0.5 if scale is None else float(np.asarray(scale))
-    return kernel(q, k, v, lengths, causal=bool(causal), scale=factor, implementation=implementation).astype(dtype)
+    params: dict[str, Any] = {"causal": bool(causal), "scale": factor}
+
+    def ours(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return kernel(q, k, v, lengths, implementation=implementation, hints=hints, **params).astype(dtype)
+
+    fused = functools.partial(
+        jax.nn.dot_product_attention, is_causal=bool(causal), scale=factor, implementation="cudnn"
+    )
+    if plain and _cudnn_fits(fused, q, k, v):
+        return lax.platform_dependent(q, k, v, cuda=fused, default=ours)
+    return ours(q, k, v)
+
+
+def _cudnn_fits(fused: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
+    """For a whole 16-bit sequence. Its causal mask starts at the first slot, and ours ends at the last."""
+    mesh = jax.typeof(q).sharding.mesh
+    if jax.default_backend() != "gpu" or mesh.manual_axes or mesh.explicit_axes:
+        return False
+    if q.dtype != k.dtype or q.dtype == jnp.float32 or q.shape[1] != k.shape[1] or q.shape[1] % 64 or not q.size:
+        return False
+    try:
+        jax.eval_shape(fused, q, k, v)  # JAX checks the chip, the library's version and the head size.
+    except (NotImplementedError, RuntimeError, ValueError):
+        return False
+    return True
 
 
 def _xla(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *, causal: bool, scale: float) -> jax.Array:
@@ -96,6 +126,8 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: 
     return kernel(*(lax.collapse(operand, 0, 2) for operand in fronted), **params).reshape(fronted[0].shape), 0
 
 
-kernel = Kernel("attention", xla=_xla, cpu=_native, row_axes=lambda q, k, v, lengths: (1, 1, 1, 1))
+kernel = Kernel(
+    "attention", xla=_xla, cpu=_native, pallas=pallas_attention, row_axes=lambda q, k, v, lengths: (1, 1, 1, 1)
+)
 kernel.differentiate_through_xla()
 batching.primitive_batchers[kernel.primitive] = _batch

@@ -8,15 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-IMPLEMENTATIONS = (None, "cpu", "xla")
+IMPLEMENTATIONS = (None, "cpu", "pallas", "xla")
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def check_implementation(caller: str, implementation: str | None) -> None:
-    if implementation == "pallas":
-        raise NotImplementedError(f"{caller}: there is no Pallas kernel for it; on a GPU or TPU, None runs through XLA")
     if implementation not in IMPLEMENTATIONS:
         raise ValueError(f"{caller}: unknown implementation {implementation!r}; choose from {IMPLEMENTATIONS}")
+
+
+def check_activations(caller: str, activations: str) -> None:
+    if activations not in ("int8", "float"):
+        raise ValueError(f"{caller}: activations must be 'int8' or 'float', not {activations!r}")
 
 
 def as_floats(caller: str, name: str, value: ArrayLike) -> jax.Array:

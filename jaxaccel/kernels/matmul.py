@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jaxaccel.formats.array import QuantizedArray, require_packed
 from jaxaccel.kernels import checks, matmul_xla
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
+from jaxaccel.kernels.pallas.matmul import matmul as pallas_matmul
 from jaxaccel.kernels.primitive import Kernel
-
-ACTIVATIONS = ("int8", "float")
 
 
 def matmul(
@@ -25,6 +25,7 @@ def matmul(
     layer: ArrayLike | None = None,
     activations: str = "int8",
     implementation: str | None = None,
+    hints: KernelHints | None = None,
 ) -> jax.Array:
     """`x @ dequantize(qw)`, without expanding the weight.
 
@@ -36,9 +37,11 @@ def matmul(
       layer: for a stack of weights, which one to use. The stack is read in place, where slicing it would copy the
         layer. An array picks a layer for each entry of the leading axes of `x`. Several stack axes count as one,
         in row-major order.
-      activations: `"int8"` rounds `x` inside, with a scale per 32 values (64 for ternary weights). `"float"`
-        keeps it, and is slower.
-      implementation: `"cpu"` for the native kernel, `"xla"` for plain JAX, or None for the best on each platform.
+      activations: `"int8"` rounds `x` inside, with a scale per 32 values (64 for ternary weights). A Pallas kernel
+        rounds it and the weight to bfloat16 instead, which loses less. `"float"` keeps both, and is slower.
+      implementation: `"cpu"` for the native kernel, `"pallas"` for that of a GPU or TPU, which a CPU interprets,
+        `"xla"` for plain JAX, or None for the best on each platform.
+      hints: for the Pallas kernel.
 
     Returns:
       `[..., out]`, in the dtype of `x`.
@@ -49,7 +52,8 @@ def matmul(
     """
     require_packed("matmul", "the weight", qw)
     checks.check_implementation("matmul", implementation)
-    check_activations("matmul", activations)
+    check_hints("matmul", hints)
+    checks.check_activations("matmul", activations)
     x = checks.as_floats("matmul", "x", x)
     lead = x.ndim - len(qw.in_shape)
     if lead < 0 or x.shape[lead:] != qw.in_shape:
@@ -64,19 +68,21 @@ def matmul(
     if index.shape != x.shape[:lead][: index.ndim]:
         raise ValueError(f"matmul: layer {list(index.shape)} must match the leading axes of x {list(x.shape)}")
     rows = x.reshape(*x.shape[:lead], math.prod(qw.in_shape))
-    return flat_matmul(rows, qw, index, activations, implementation).reshape(x.shape[:lead] + qw.out_shape)
+    return flat_matmul(rows, qw, index, activations, implementation, hints).reshape(x.shape[:lead] + qw.out_shape)
 
 
-def check_activations(caller: str, activations: str) -> None:
-    if activations not in ACTIVATIONS:
-        raise ValueError(f"{caller}: activations must be 'int8' or 'float', not {activations!r}")
-
-
-def flat_matmul(x: jax.Array, qw: QuantizedArray, layer: jax.Array, mode: str, implementation: str | None) -> jax.Array:
+def flat_matmul(
+    x: jax.Array,
+    qw: QuantizedArray,
+    layer: jax.Array,
+    mode: str,
+    implementation: str | None,
+    hints: KernelHints | None = None,
+) -> jax.Array:
     """`matmul` with the features of x and of the result on one axis. `mode="transposed"` goes from out to in."""
     width = math.prod(qw.in_shape if mode == "transposed" else qw.out_shape)
     operands = x, qw.codes, qw.scales, qw.exponent, layer
-    return kernel(*operands, format=qw.format, mode=mode, width=width, implementation=implementation)
+    return kernel(*operands, format=qw.format, mode=mode, width=width, implementation=implementation, hints=hints)
 
 
 def _native(x: jax.Array, *weight: jax.Array, format: str, mode: str, width: int) -> jax.Array:
@@ -89,6 +95,7 @@ kernel = Kernel(
     "packed_matmul",
     xla=matmul_xla.matmul,
     cpu=_native,
+    pallas=pallas_matmul,
     row_axes=lambda x, codes, scales, exponent, layer: (x - 1, 0, 0, 0, layer),
 )
 

@@ -12,20 +12,29 @@ from jax.typing import ArrayLike
 
 from jaxaccel.kernels import checks
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
+from jaxaccel.kernels.pallas.norm import rms_norm as pallas_norm
 from jaxaccel.kernels.primitive import Kernel
 
 
 def rms_norm(
-    x: ArrayLike, weight: ArrayLike | None = None, *, epsilon: float = 1e-6, implementation: str | None = None
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    implementation: str | None = None,
+    hints: KernelHints | None = None,
 ) -> jax.Array:
     """`x / sqrt(mean(x ** 2) + epsilon) * weight` along the last axis (Zhang and Sennrich, 2019).
 
-    It is computed in float32 and returned in the dtype of `x`.
+    It is computed in float32 and returned in the dtype of `x`. `implementation` and `hints` are as for `matmul`,
+    but on a GPU or TPU the default is XLA, which fuses the norm with its neighbours.
 
     >>> rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0)
     Array([ 1., -1.], dtype=float32)
     """
     checks.check_implementation("rms_norm", implementation)
+    check_hints("rms_norm", hints)
     x = checks.as_floats("rms_norm", "x", x)
     weight = jnp.ones(x.shape[-1:]) if weight is None else checks.as_floats("rms_norm", "the weight", weight)
     if x.ndim == 0 or weight.shape != x.shape[-1:]:
@@ -34,7 +43,7 @@ def rms_norm(
         )
     if not epsilon >= 0:
         raise ValueError(f"rms_norm: epsilon must be 0 or more, not {epsilon}")
-    return kernel(x, weight.astype(jnp.float32), epsilon=float(epsilon), implementation=implementation)
+    return kernel(x, weight.astype(jnp.float32), epsilon=float(epsilon), implementation=implementation, hints=hints)
 
 
 def _xla(x: jax.Array, weight: jax.Array, *, epsilon: float) -> jax.Array:
@@ -61,6 +70,8 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: 
     return jax.vmap(weigh_after, in_axes=tuple(axes))(x, weight), 0
 
 
-kernel = Kernel("rms_norm", xla=_xla, cpu=_native, row_axes=lambda x, weight: (x - 1, 0))
+kernel = Kernel(
+    "rms_norm", xla=_xla, cpu=_native, pallas=pallas_norm, prefers_pallas=False, row_axes=lambda x, weight: (x - 1, 0)
+)
 kernel.differentiate_through_xla()
 batching.primitive_batchers[kernel.primitive] = _batch

@@ -13,6 +13,7 @@ from jax.interpreters import ad, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.pallas import chips
 
 
 class Kernel:
@@ -22,6 +23,8 @@ class Kernel:
       name: of the primitive.
       xla: the reference, which runs on any platform.
       cpu: the same through native code.
+      pallas: the same on a GPU or TPU. It also takes `chip`, `hints` and `interpret`, and may raise `Unserved`.
+      prefers_pallas: whether that is the default there.
       row_axes: from the operands' ranks, how many leading axes each shares with the result. Work on different
         rows is independent, so these axes may be sharded.
 
@@ -34,32 +37,34 @@ class Kernel:
         *,
         xla: Callable[..., jax.Array],
         cpu: Callable[..., jax.Array],
+        pallas: Callable[..., jax.Array],
         row_axes: Callable[..., tuple[int, ...]],
+        prefers_pallas: bool = True,
     ) -> None:
         self.primitive = Primitive(name)
         self._xla, self._cpu, self._row_axes = xla, cpu, row_axes
+        self._pallas, self._prefers_pallas = pallas, prefers_pallas
         self.primitive.def_abstract_eval(self._abstract_eval)
         self.primitive.def_impl(self._run_eagerly)
         self._jitted = functools.lru_cache(1024)(lambda items: jax.jit(functools.partial(self, **dict(items))))
-        self._partitioned = functools.lru_cache(1024)(self._trace_partitioned)
-        mlir.register_lowering(self.primitive, functools.partial(self._lower, False))
-        mlir.register_lowering(self.primitive, functools.partial(self._lower, True), platform="cpu")
+        mlir.register_lowering(self.primitive, functools.partial(self._lower, "other"))
+        for platform in ("cpu", "cuda", "tpu"):
+            mlir.register_lowering(self.primitive, functools.partial(self._lower, platform), platform=platform)
 
     def __call__(self, *operands: jax.Array, implementation: str | None, partitioned: Any = None, **params: Any) -> Any:
         """Binds the primitive. Rules may pass on all their parameters: `partitioned` is made anew for the operands."""
         operands = _vary_alike(operands)
         avals = tuple(jax.typeof(operand) for operand in operands)
         partitioned = None
-        if implementation != "xla" and _may_be_split(avals[0]) and library.why_unavailable() is None:
-            shapes = tuple((aval.shape, aval.dtype) for aval in avals)
-            partitioned = self._partitioned(shapes, tuple(params.items()))
+        if implementation != "xla" and _may_be_split(avals[0]):
+            partitioned = _partitioning_marker()
         return self.primitive.bind(*operands, implementation=implementation, partitioned=partitioned, **params)
 
     def differentiate_through_xla(self) -> None:
         """Gives the primitive the derivative of its reference."""
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
-            own = {key: value for key, value in params.items() if key not in ("implementation", "partitioned")}
+            own = {key: value for key, value in params.items() if key not in ("implementation", "partitioned", "hints")}
             moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
             def reference(*values: jax.Array) -> jax.Array:
@@ -71,6 +76,10 @@ class Kernel:
             return self(*primals, **params), tangent
 
         ad.primitive_jvps[self.primitive] = jvp
+
+    def forget_eager_calls(self) -> None:
+        """So that the next ones are lowered again."""
+        self._jitted.cache_clear()
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> Any:
         with jax.disable_jit(False):  # a kernel exists only as a lowering
@@ -84,27 +93,49 @@ class Kernel:
         return first.update(shape=shape, weak_type=False, sharding=first.sharding.update(spec=spec))
 
     def _lower(
-        self, on_cpu: bool, ctx: Any, *operands: Any, implementation: str | None, partitioned: Any, **params: Any
+        self,
+        platform: str,
+        ctx: Any,
+        *operands: Any,
+        implementation: str | None,
+        partitioned: Any,
+        hints: Any,
+        **params: Any,
     ) -> Any:
-        if implementation == "cpu" and not on_cpu:
+        can_split = partitioned is not None and not ctx.module_context.lowering_parameters.for_export
+        code = None
+        if implementation == "cpu" and platform != "cpu":
             raise ValueError(
                 f"{self.primitive.name}: implementation='cpu' cannot run on {ctx.module_context.platforms}"
             )
-        native = on_cpu and implementation != "xla"
-        if native and implementation is None and (reason := library.why_unavailable()):
-            _warn_slow(reason)
-            native = False
-        code: Callable[..., jax.Array] = functools.partial(self._cpu if native else self._xla, **params)
-        if native and partitioned is not None and not ctx.module_context.lowering_parameters.for_export:
+        if implementation == "pallas" or (implementation is None and platform != "cpu" and self._prefers_pallas):
+            try:
+                code = self._pallas_code(platform, ctx, can_split, hints=hints, **params)
+            except chips.Unserved as reason:
+                _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
+        elif implementation is None and platform == "cpu" and (missing := library.why_unavailable()):
+            _warn_once(f"{missing}. Until then packed weights run through XLA, which is slower than float32.")
+        elif implementation != "xla" and platform == "cpu":
+            code = functools.partial(self._cpu, **params)
+        if code and can_split:
             code = self._with_partitioning(code, [aval.ndim for aval in ctx.avals_in])
-        return mlir.lower_fun(without_explicit_axes(code, ctx.avals_out[0].sharding), multiple_results=False)(
-            ctx, *operands
+        code = without_explicit_axes(code or functools.partial(self._xla, **params), ctx.avals_out[0].sharding)
+        return mlir.lower_fun(code, multiple_results=False)(ctx, *operands)
+
+    def _pallas_code(self, platform: str, ctx: Any, can_split: bool, **params: Any) -> Callable[..., jax.Array]:
+        if platform == "tpu" and not can_split and _is_left_to_xla(ctx.module_context.axis_context):
+            raise chips.Unserved("a TPU kernel cannot be partitioned in an export or a partly manual shard_map")
+        pallas = functools.partial(
+            self._pallas, chip=chips.for_platform(platform), interpret=platform == "cpu", **params
         )
 
-    def _trace_partitioned(self, shapes: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> Any:
-        # JAX hands the devices to a lowering only if it finds `custom_partitioning` among the program's jaxprs.
-        code = self._with_partitioning(functools.partial(self._cpu, **dict(params)), [len(s) for s, _ in shapes])
-        return jax.make_jaxpr(code)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+        def code(*operands: jax.Array) -> jax.Array:
+            # Mosaic has no 64-bit indices, and the kernels broadcast scalars freely.
+            with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+                return pallas(*operands)
+
+        jax.eval_shape(code, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
+        return code
 
     def _with_partitioning(self, code: Callable[..., jax.Array], ranks: list[int]) -> Callable[..., jax.Array]:
         """Tells XLA that `code` can run on each shard of the rows. It gathers all operands of an unknown call."""
@@ -140,8 +171,23 @@ def _vary_alike(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
 
 
 def _may_be_split(aval: Any) -> bool:
-    # `jit(in_shardings=...)` leaves no mesh on the value, so several CPU devices are reason enough.
-    return not aval.sharding.mesh.manual_axes and jax.default_backend() == "cpu" and jax.device_count() > 1
+    # `jit(in_shardings=...)` leaves no mesh on the value, so several devices are reason enough.
+    return not aval.sharding.mesh.manual_axes and jax.device_count() > 1
+
+
+@functools.cache
+def _partitioning_marker() -> Any:
+    """JAX hands the devices to a lowering only if it finds `custom_partitioning` among the program's jaxprs."""
+    nothing = custom_partitioning(lambda x: x)
+    nothing.def_partition(None, sharding_rule="i -> i")
+    return jax.make_jaxpr(nothing)(jax.ShapeDtypeStruct((1,), "float32"))
+
+
+def _is_left_to_xla(axis_context: Any) -> bool:
+    """Whether XLA will cut this program up for several devices."""
+    if hasattr(axis_context, "manual_axes"):
+        return not {*axis_context.manual_axes, *axis_context.mesh.manual_axes} >= set(axis_context.mesh.axis_names)
+    return bool(getattr(axis_context, "num_devices", 1) > 1)
 
 
 def without_explicit_axes(code: Callable[..., jax.Array], result: NamedSharding) -> Callable[..., jax.Array]:
@@ -152,5 +198,5 @@ def without_explicit_axes(code: Callable[..., jax.Array], result: NamedSharding)
 
 
 @functools.cache
-def _warn_slow(reason: str) -> None:
-    warnings.warn(f"{reason}. Until then packed weights run through XLA, which is slower than float32.", stacklevel=2)
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

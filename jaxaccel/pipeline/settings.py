@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxaccel.formats.spec import FORMATS
-from jaxaccel.kernels.checks import check_count
-from jaxaccel.kernels.matmul import check_activations
+from jaxaccel.kernels.checks import check_activations, check_count
 from jaxaccel.training.exchange import check_method, check_share
 from jaxaccel.training.precision import DTYPES
 

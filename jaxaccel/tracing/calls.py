@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
-from jaxaccel.kernels.matmul import check_activations
+from jaxaccel.kernels.checks import check_activations
 from jaxaccel.tracing.rewrite import call_packed
 
 

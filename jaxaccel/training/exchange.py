@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import functools
 import math
 import numbers
 import warnings
@@ -136,8 +135,12 @@ class Exchange:
             return round.workers.mean(values), {}, state
         values = {path: x.astype(jnp.float32) for path, x in values.items()}
         chosen = [values[path] for path in self.paths]
-        mean = functools.partial(self.compressor.mean, round=round)
-        means, lost, state = freely(mean, like=(chosen, chosen, state))(chosen, state)
+        compressor = self.compressor
+
+        def mean(chosen: Any, state: Any, number: jax.Array, key: jax.Array) -> Any:
+            return compressor.mean(chosen, state, dataclasses.replace(round, number=number, key=key))
+
+        means, lost, state = freely(mean, like=(chosen, chosen, state))(chosen, state, round.number, round.key)
         rest = round.workers.mean({path: values[path] for path in values.keys() - self.paths})
         return rest | dict(zip(self.paths, means, strict=True)), dict(zip(self.paths, lost, strict=True)), state
 

@@ -95,7 +95,7 @@ def test_a_module_comes_back_with_its_state_and_a_bad_step_leaves_its_statistics
     graph = ja.stages.training(0.1)(ja.trace_graph(loss_fn, model, x, 2, static_argnums=2))
     init, step = ja.build_train_step(graph, ADAM, mesh_of(4), has_aux=True)
     new, state, (_, y) = step(model, init(model), x, 2)
-    assert y.shape == (16, 128) and new.second is new.first and not model.norm.mean[...].any()
+    assert y.shape == (16, 128) and new.second.kernel is new.first.kernel and not model.norm.mean[...].any()
     assert error(new.norm.mean[...], 0.5 * (x @ model.first.kernel[...]).mean(axis=0)) < 1e-5
     assert error(new.first.kernel[...], model.first.kernel[...]) > 0.01
     last = step(new, state, x * np.nan, 2)[0]

@@ -24,6 +24,7 @@ def test_two_processes_learn_what_two_devices_do(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
+            worker.wait()
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert first == second
     for name, values in expected.items():

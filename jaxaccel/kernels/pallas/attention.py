@@ -1,0 +1,38 @@
+"""Attention on accelerators: what happens before and after the kernel of any family."""
+
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxaccel.kernels.pallas.chips import Chip, Unserved
+from jaxaccel.kernels.pallas.hints import KernelHints
+
+
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    lengths: jax.Array,
+    *,
+    causal: bool,
+    scale: float,
+    chip: Chip,
+    hints: KernelHints | None,
+    interpret: Any,
+) -> jax.Array:
+    """A family's `attend` gets the queries of each key head as rows, and how many slots each row sees."""
+    (batch, queries, heads, size), (_, slots, kv_heads, _) = q.shape, k.shape
+    if q.size == 0 or slots == 0:
+        return jnp.zeros_like(q)
+    if chip.family == "triton":
+        raise Unserved("the GPU kernel needs jax 0.11.2 or later, and its chip at hand")
+    sharing, live = heads // kv_heads, jnp.clip(lengths, 0, slots)
+    hidden = jnp.arange(queries - 1, -1, -1, dtype=jnp.int32) if causal else jnp.zeros(queries, jnp.int32)
+    seen = jnp.repeat(jnp.maximum(live[:, None] - hidden[None], 0), sharing, axis=1)
+    rows = q.reshape(batch, queries, kv_heads, sharing, size).swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
+    family = importlib.import_module(f"{__name__}_{'tpu' if chip.family == 'tpu' else 'mosaic'}")
+    out = family.attend(rows, k, v, seen, scale, chip, hints or KernelHints(), interpret)
+    out = out.reshape(batch, kv_heads, queries, sharing, size).swapaxes(1, 2).reshape(q.shape)
+    return jnp.where((live == lengths)[:, None, None, None], out, jnp.nan).astype(q.dtype)

@@ -1,0 +1,38 @@
+"""The file in which `autotune` keeps the hints that it found."""
+
+import json
+import os
+import uuid
+import warnings
+from pathlib import Path
+
+from jaxaccel.kernels.pallas.hints import KernelHints
+
+VARIABLE = "JAXACCEL_TUNING_DIR"
+
+
+def _path(key: str) -> Path:
+    # One file for each key, so that processes that tune at once lose nothing of each other's.
+    return Path(os.environ.get(VARIABLE) or "~/.cache/jaxaccel/tuning").expanduser() / f"{key}.json"
+
+
+def read(key: str) -> KernelHints:
+    path = _path(key)
+    if not os.path.exists(path):
+        return KernelHints()
+    try:
+        return KernelHints(**json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        warnings.warn(f"{path} holds no usable hints ({error}); delete it or run autotune again", stacklevel=2)
+        return KernelHints()
+
+
+def write(key: str, hints: KernelHints) -> None:
+    path = _path(key)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        draft.write_text(json.dumps(hints.given()))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

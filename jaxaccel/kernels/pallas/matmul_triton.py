@@ -1,0 +1,60 @@
+"""The packed matmul in Triton, for the versions of JAX whose Mosaic GPU cannot run it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from jaxaccel.formats.spec import PANEL
+from jaxaccel.kernels.pallas import unpack
+from jaxaccel.kernels.pallas.chips import Unserved
+from jaxaccel.kernels.pallas.matmul import Call, by_group
+from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
+
+
+def product(call: Call) -> jax.Array:
+    schedule = call.schedule
+    spec, (terms, batch, rows, _) = schedule.problem.spec, call.x.shape
+    width, height, splits = schedule.tile_columns, schedule.tile_rows, schedule.splits
+    (groups, weight), panels = by_group(call), call.codes.shape[1]
+    per_span, parts = SPAN // schedule.tile_inputs, PANEL // width
+    words = spec.bits // per_span
+    if max(batch * splits, schedule.column_tiles) > 65535:
+        raise Unserved("the grid would be too large for the Triton kernel")
+
+    def kernel(layers_ref: Any, x_ref: Any, codes_ref: Any, *refs: Any) -> None:
+        *scales_refs, out_ref = refs
+        own_rows, column_tile = pl.ds(pl.program_id(0) * height, height), pl.program_id(1)
+        item, split = pl.program_id(2) // splits, pl.program_id(2) % splits
+        first_group, column = (layers_ref[item] * panels + column_tile // parts) * groups, column_tile % parts * width
+
+        def step(k: jax.Array, total: jax.Array) -> jax.Array:
+            k += split * schedule.steps
+            span = pl.ds(first_group + jnp.minimum(k // per_span * DEPTH, groups - DEPTH), DEPTH)
+            factors: unpack.Factors = ()
+            for scales_ref in scales_refs:
+                scales = scales_ref[span, pl.ds(column, width)].astype(jnp.int32)
+                group = lax.broadcasted_iota(jnp.int32, scales.shape, 0)
+                factors = unpack.factors(spec, scales, group, 0, unpack.native_half)
+            loaded = (codes_ref[span, pl.ds((k % per_span * words + w) * PANEL + column, width)] for w in range(words))
+            for number, plane in enumerate(plane for word in loaded for plane in unpack.planes(spec, word, factors)):
+                inputs = pl.ds(pl.multiple_of(k * schedule.tile_inputs + number * DEPTH, DEPTH), DEPTH)
+                xs = [x_ref[term, item, own_rows, inputs] for term in range(terms)]
+                for x, weights in unpack.pairs(xs, unpack.split(plane, call.weight_terms)):
+                    total += lax.dot(x, weights, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+            return total
+
+        total = lax.fori_loop(jnp.int32(0), jnp.int32(schedule.steps), step, jnp.zeros((height, width), jnp.float32))
+        out_ref[item, split, own_rows, pl.ds(column_tile * width, width)] = total
+
+    return pl.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct((batch, splits, rows, panels * PANEL), jnp.float32),
+        grid=(schedule.row_tiles, schedule.column_tiles, batch * splits),
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=schedule.stages),
+        interpret=call.interpret,
+        name="packed_matmul",
+    )(call.layers, call.x, *weight).sum(axis=1)

@@ -1,0 +1,111 @@
+"""What the Mosaic GPU kernels share: register layouts, loads, and the synchronous tensor-core instruction."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
+
+from jaxaccel.kernels.pallas.chips import Chip
+
+SUMS = plgpu.Layout.WGMMA
+"""Of both tensor-core instructions' results, and of the left operand of `wgmma`."""
+LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
+RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
+# `SUMS` and `RIGHT` with one value in a register, where they have two.
+_ONE_BY_ONE = (
+    plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), (-8,), (-4, -3), -1),
+    plgpu.Layout.TILED(plgpu.Tiling(((16, 8), (8, 8), (2, 1))), (plgpu.Replicated(4),), (-3, -4), -1),
+)
+
+
+def kernel(body: Callable[..., None], name: str, out: Any, interpret: Any, **grid: int) -> Any:
+    # The other semantics infer layouts, and know no step between those of `load`.
+    params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+    body.__name__ = name
+    sizes, names = tuple(grid.values()), tuple(grid)
+    return plgpu.kernel(
+        body, out_type=out, grid=sizes, grid_names=names, compiler_params=params, interpret=interpret or None
+    )
+
+
+def swizzle_for(chip: Chip, rows: int, columns: int, dtype: Any, most: int) -> int:
+    """The widest that cuts a block into whole tiles of 8 rows. Before Hopper, four warps each copy their own."""
+    width, warps = columns * jnp.dtype(dtype).itemsize, 1 if chip.has_copy_engine else 4
+    return max(n for n in (32, 64, 128) if n <= most and width % n == 0 and rows // 8 * (width // n) % warps == 0)
+
+
+def block(rows: int, columns: int, dtype: Any, swizzle: int, place: Callable[..., tuple[Any, Any]]) -> plgpu.BlockSpec:
+    """A tile of a matrix. `place` gives its first row, a multiple of 8, and which block of columns it is."""
+
+    def index(*step: jax.Array) -> tuple[Any, Any]:
+        row, column = place(*step)
+        return pl.multiple_of(row, 8), column
+
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.BlockSpec(
+        (pl.Element(rows), columns),
+        index,
+        transforms=(tiling, plgpu.SwizzleTransform(swizzle)),
+        oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Warpgroup:
+    """The steps that differ between chips, or that the interpreter has no rule for."""
+
+    chip: Chip
+    interpreted: bool
+
+    def release(self) -> None:
+        """Ends a pipeline step, so that the copy engine overwrites nothing that is still being read."""
+        if self.interpreted or self.chip.has_copy_engine:
+            plgpu.commit_smem()
+
+    def load_across(self, ref: Any, layout: Any) -> jax.Array:
+        """Loads a matrix whose memory does not run the way that the layout pairs values, one value at a time."""
+        single = _ONE_BY_ONE[layout is RIGHT]
+        return self.regroup(plgpu.load(ref, layout=single, optimized=False), single, layout)
+
+    def regroup(self, x: jax.Array, old: Any, new: Any) -> jax.Array:
+        """Between layouts that give each thread the same values in the same order. It costs no instruction."""
+        if self.interpreted:
+            return x
+
+        @plgpu.inline_mgpu(arg_types=(old,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, new))
+        def regrouped(_: Any, array: Any) -> Any:
+            layout = new.to_mgpu()
+            values = [
+                vector.extract(r, [], [i]) for r in array.registers.flat for i in range(array.layout.vector_length)
+            ]
+            kind, length = ir.VectorType.get((layout.vector_length,), array.mlir_dtype), layout.vector_length
+            registers = np.empty(layout.registers_shape(x.shape), object)
+            for number in range(registers.size):
+                registers.flat[number] = vector.from_elements(kind, values[number * length : (number + 1) * length])
+            return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=array.is_signed)
+
+        return regrouped(x)
+
+    def mma(self, total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+        """`total + left @ right`, in the layouts `SUMS`, `SUMS` and `RIGHT`."""
+        if self.interpreted:
+            return total + lax.dot(left, right, preferred_element_type=jnp.float32)
+        return plgpu.mma(total, self.regroup(left, SUMS, LEFT), right)
+
+
+def filled(shape: tuple[int, ...], value: float, layout: Any = SUMS) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def divide(x: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` for an index, without the steps that a negative one would need."""
+    return lax.div(x, jnp.int32(n)), lax.rem(x, jnp.int32(n))

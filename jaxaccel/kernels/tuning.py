@@ -1,0 +1,70 @@
+"""`autotune`: timing a packed matmul's schedules on the present device."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.kernels.matmul import kernel, matmul
+from jaxaccel.kernels.pallas import cache, chips, schedule
+from jaxaccel.kernels.pallas.hints import KernelHints
+from jaxaccel.kernels.pallas.matmul import problem_of
+
+COLD_BYTES, MOST_LAYERS = 256 << 20, 64
+"""A model's other layers push a weight out of the chip's cache, so the timed calls take turns with copies of it."""
+
+
+def autotune(x: ArrayLike, qw: QuantizedArray, *, activations: str = "int8") -> KernelHints:
+    """Times `matmul(x, qw)` under about ten schedules on this GPU or TPU, and gives the fastest that is right.
+
+    Programs that are compiled later use it for this chip, format and size of weight, and for up to the next power of
+    two of rows. It is kept in `$JAXACCEL_TUNING_DIR`, by default `~/.cache/jaxaccel/tuning`.
+    """
+    try:
+        chip = chips.present()
+    except chips.Unserved as error:
+        raise ValueError(f"autotune: {error}") from None
+    if chip is None:
+        raise ValueError("autotune: the default device is a CPU, and only kernels for a GPU or TPU take hints")
+    expected = matmul(x, qw, activations="float", implementation="xla")
+    if not expected.size or not qw.size or not jnp.isfinite(expected).all():
+        raise ValueError("autotune: the product is empty or not finite, so it cannot show which schedules are right")
+    _, inputs, outputs = qw.split.matrices
+    x = jnp.asarray(x)
+    problem = problem_of(x.reshape(-1, inputs), np.int32(0), qw.format, activations, outputs)
+    copies = [jax.tree.map(jnp.copy, qw) for _ in range(min(COLD_BYTES // qw.nbytes + 1, MOST_LAYERS))]
+    seconds = {}
+    for option in schedule.candidates(chip, problem):
+        product = jax.jit(
+            functools.partial(matmul, activations=activations, implementation="pallas", hints=option.hints)
+        )
+        run = jax.jit(lambda x, copies, product=product: [product(x, copy) for copy in copies])
+        if _close(run(x, copies)[0], expected):
+            seconds[option.hints] = _median_seconds(functools.partial(run, x, copies))
+    if not seconds:
+        raise RuntimeError(f"autotune: no schedule gave the right product on {chip.name}; use implementation='xla'")
+    best = min(seconds, key=seconds.__getitem__)
+    cache.write(problem.key(chip), best)
+    kernel.forget_eager_calls()
+    return best
+
+
+def _close(actual: jax.Array, expected: jax.Array) -> bool:
+    a, b = (np.asarray(array).astype(np.float64) for array in (actual, expected))
+    return bool(np.linalg.norm(a - b) <= 0.02 * np.linalg.norm(b))
+
+
+def _median_seconds(run: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
