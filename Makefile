@@ -3,8 +3,9 @@ VENV ?= .venv
 PROMPT ?= Why is the sky blue?
 
 NATIVE := CMakeLists.txt $(wildcard jaxaccel/kernels/cpu/*.cc jaxaccel/kernels/cpu/*.h)
+COMPILER_TESTS := -m pytest -q --noconftest -m compilers tests/compilers
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow test-compilers lint install
 
 demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
@@ -14,6 +15,21 @@ test: install
 
 test-slow: install
 	$(VENV)/bin/python -m pytest -q -m slow
+
+# libtpu asks a cloud metadata address when it loads, so it has an environment of its own, and no network.
+test-compilers: .venv-cuda/.installed .venv-tpu/.installed
+	for chip in sm_80 sm_90 sm_100; do \
+		JAX_PLATFORMS=cpu .venv-cuda/bin/python $(COMPILER_TESTS)/test_gpu.py -k $$chip || exit; \
+	done
+	unshare -n env TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
+		JAX_PLATFORMS=cpu .venv-tpu/bin/python $(COMPILER_TESTS)/test_tpu.py
+
+.venv-cuda/.installed: COMPILER = jax jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12
+.venv-tpu/.installed: COMPILER = 'jax[tpu]'
+.venv-cuda/.installed .venv-tpu/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install $(COMPILER) flax optax safetensors rich pytest
+	touch $@
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -65,8 +65,8 @@ def machine() -> dict[str, Any]:
     }
 
 
-def report(title: str, rows: Sequence[Mapping[str, Any]], json_path: Path | None) -> None:
-    about = machine()
+def report(title: str, rows: Sequence[Mapping[str, Any]], json_path: Path | None, about: Any = None) -> None:
+    about = about or machine()
     columns = list(dict.fromkeys(key for row in rows for key in row))
     table = Table(*columns, title=title, caption=", ".join(f"{key}: {value}" for key, value in about.items()))
     for row in rows:

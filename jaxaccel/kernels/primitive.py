@@ -1,5 +1,6 @@
 """What every kernel shares: one primitive that picks its code by platform, and keeps the sharding of its rows."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -110,6 +111,7 @@ class Kernel:
             )
         if implementation == "pallas" or (implementation is None and platform != "cpu" and self._prefers_pallas):
             try:
+                ctx = _unvarying(ctx)
                 code = self._pallas_code(platform, ctx, can_split, hints=hints, **params)
             except chips.Unserved as reason:
                 _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
@@ -131,7 +133,7 @@ class Kernel:
 
         def code(*operands: jax.Array) -> jax.Array:
             # Mosaic has no 64-bit indices, and the kernels broadcast scalars freely.
-            with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+            with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), _without_mesh(platform, operands[0]):
                 return pallas(*operands)
 
         jax.eval_shape(code, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
@@ -171,6 +173,9 @@ def _vary_alike(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
 
 
 def _may_be_split(aval: Any) -> bool:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.abstract_device and mesh.abstract_device.device_kind != jax.devices()[0].device_kind:
+        return False  # There are no devices to hand to a lowering for an absent chip.
     # `jit(in_shardings=...)` leaves no mesh on the value, so several devices are reason enough.
     return not aval.sharding.mesh.manual_axes and jax.device_count() > 1
 
@@ -181,6 +186,19 @@ def _partitioning_marker() -> Any:
     nothing = custom_partitioning(lambda x: x)
     nothing.def_partition(None, sharding_rule="i -> i")
     return jax.make_jaxpr(nothing)(jax.ShapeDtypeStruct((1,), "float32"))
+
+
+def _unvarying(ctx: Any) -> Any:
+    """Inside `shard_map`, Pallas's interpreter cannot mix values that vary between devices with its own."""
+    plain = jax.typeof(0).manual_axis_type
+    avals_in, avals_out = ([a.update(manual_axis_type=plain) for a in avals] for avals in (ctx.avals_in, ctx.avals_out))
+    return ctx.replace(avals_in=avals_in, avals_out=avals_out)
+
+
+def _without_mesh(platform: str, x: jax.Array) -> Any:
+    """XLA asks for the code of one shard under the caller's mesh, with operands that have none."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.use_abstract_mesh(mesh) if platform == "cpu" and mesh.empty else contextlib.nullcontext()
 
 
 def _is_left_to_xla(axis_context: Any) -> bool:

@@ -15,6 +15,7 @@ from jaxaccel.kernels.pallas import mosaic, unpack
 from jaxaccel.kernels.pallas.chips import KIB, Chip, Unserved
 from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
 from jaxaccel.kernels.pallas.mosaic import RIGHT, SUMS, divide
+from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import ceil_div
 
 HEIGHT, LARGEST_HEAD, LOWEST = 64, 128, float(np.finfo(np.float32).min)
@@ -36,6 +37,9 @@ def attend(
     if head > LARGEST_HEAD or max(k.size, 3 * q.size) >= 1 << 31:
         raise Unserved(f"the GPU kernel takes heads of up to {LARGEST_HEAD}, and arrays of under 2**31 elements")
     q_terms, kv_terms, itemsize = unpack.terms_of(q.dtype), unpack.terms_of(k.dtype), k.dtype.itemsize
+    split_up = unpack.split
+    if q.dtype == k.dtype == jnp.float16:  # which the tensor cores take as it is
+        q_terms, kv_terms, split_up = 1, 1, lambda x, terms: [x.astype(jnp.float16)]
     size, tiles = ceil_div(head, 16) * 16, ceil_div(rows, HEIGHT)
     step_slots = 64 // itemsize  # More would spill registers.
     depth, stages = hints.tile_inputs or step_slots, hints.stages or 2
@@ -54,7 +58,7 @@ def attend(
     padding = ((0, 0), (0, slots - k.shape[1]), (0, 0), (0, size - head))
     k, v = (jnp.pad(x, padding).reshape(batch * slots, kv_heads * size) for x in (k, v))
     q = jnp.pad(q, ((0, 0), (0, 0), (0, tiles * HEIGHT - rows), (0, size - head)))
-    q = jnp.stack(unpack.split(q, q_terms)).reshape(q_terms, batch, kv_heads, tiles, HEIGHT, size)
+    q = jnp.stack(split_up(q, q_terms)).reshape(q_terms, batch, kv_heads, tiles, HEIGHT, size)
     seen = jnp.pad(seen, ((0, 0), (0, tiles * HEIGHT - rows))).reshape(batch, tiles, HEIGHT)
 
     def body(q_ref: Any, seen_ref: Any, reach_ref: Any, k_ref: Any, v_ref: Any, *out_refs: Any) -> None:
@@ -80,7 +84,7 @@ def attend(
             (out, old_peak, total), start = carry, start_of(index[0])
             scores = mosaic.filled((HEIGHT, depth), 0)
             keys = plgpu.load(k_tile.transpose((1, 0)), layout=RIGHT, optimized=False)
-            for left, right in unpack.pairs(kept or queries(), unpack.split(keys, kv_terms)):
+            for left, right in unpack.pairs(kept or queries(), split_up(keys, kv_terms)):
                 scores = warps.mma(scores, left, right)
             slot = start + plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=SUMS)
             visible = (slot >= (first_step + index[0]) * depth) & (slot < _spread(limit, depth))
@@ -88,10 +92,9 @@ def attend(
             peak = jnp.maximum(old_peak, scores.max(axis=1))
             weights, decay = jnp.exp(scores - _spread(peak, depth)), jnp.exp(old_peak - peak)
             # A weight of zero would not cancel a NaN in a dead slot.
-            live = start + plgpu.broadcasted_iota(jnp.int32, (depth, size), 0, layout=RIGHT) < end
-            values = jnp.where(live, warps.load_across(v_tile, RIGHT), jnp.zeros((), v.dtype))
+            values = warps.load_across(v_tile, RIGHT, rows=end - start)
             out *= _spread(decay, size)
-            for left, right in unpack.pairs(unpack.split(weights, q_terms), unpack.split(values, kv_terms)):
+            for left, right in unpack.pairs(split_up(weights, q_terms), split_up(values, kv_terms)):
                 out = warps.mma(out, left, right)
             warps.release()
             return out, peak, total * decay + weights.sum(axis=1)
@@ -105,7 +108,7 @@ def attend(
             ref[split, item, kv_head, tile] = value
 
     blocks = (splits, batch, kv_heads, tiles)
-    shapes = [jax.ShapeDtypeStruct((*blocks, HEIGHT, *last), jnp.float32) for last in ((size,), (), ())]
+    shapes = [varying_as(q, (*blocks, HEIGHT, *last), jnp.float32) for last in ((size,), (), ())]
     run = mosaic.kernel(body, "attention", shapes, interpret, block=int(np.prod(blocks)))
     results = run(q, seen, seen.max(axis=2), k, v)
     out, peak, total = (x.reshape(splits, batch, kv_heads, tiles * HEIGHT, -1)[:, :, :, :rows] for x in results)

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxaccel.kernels.pallas import tpu, unpack
 from jaxaccel.kernels.pallas.chips import Chip
 from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
+from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import ceil_div
 
 LANES, LOWEST = 128, float(np.finfo(np.float32).min)
@@ -56,8 +57,8 @@ def attend(
         unpack.split(jnp.pad(q.reshape(items, rows, size), (*padding, (0, 0))), q_terms),
     )
     reach = seen.reshape(items * tiles, height).max(axis=1) * mixed
-    row_heads = np.arange(tiles * height, dtype=np.int32)[:, None] // (rows // mixed)
-    column_heads = np.arange(width, dtype=np.int32)[None] % mixed
+    row_heads = jnp.arange(tiles * height, dtype=np.int32)[:, None] // (rows // mixed)
+    column_heads = jnp.arange(width, dtype=np.int32)[None] % mixed
 
     def kernel(reach_ref: Any, q_ref: Any, seen_ref: Any, *refs: Any) -> None:
         row_heads_ref, column_heads_ref, k_ref, v_ref, out_ref, peak_ref, sum_ref = refs
@@ -97,7 +98,7 @@ def attend(
     cache = pl.BlockSpec((None, width, size), cache_tile, pipeline_mode=pl.Buffered(stages))
     out = pl.pallas_call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct((items, tiles * height, size), jnp.float32),
+        out_shape=varying_as(q, (items, tiles * height, size), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(items, tiles, ceil_div(slots, depth)),

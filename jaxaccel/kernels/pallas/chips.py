@@ -68,7 +68,7 @@ def for_platform(platform: str) -> Chip:
         version = kind.removeprefix("TPU").strip() if kind.startswith("TPU") else "v5e"
         return named(_TPU_KINDS.get(version, version))
     if platform != "cuda":
-        raise Unserved(f"there is no kernel for the platform {platform}")
+        raise Unserved("there is no kernel for this platform")
     if kind == device.device_kind and (capability := getattr(device, "compute_capability", None)):
         chip = named(f"sm_{capability.replace('.', '')}")
         return dataclasses.replace(chip, cores=getattr(device, "core_count", chip.cores))

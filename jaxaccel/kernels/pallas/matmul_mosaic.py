@@ -18,6 +18,7 @@ from jaxaccel.formats.spec import PANEL
 from jaxaccel.kernels.pallas import mosaic, unpack
 from jaxaccel.kernels.pallas.matmul import Call, by_group
 from jaxaccel.kernels.pallas.mosaic import RIGHT, SUMS, divide
+from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
 
 
@@ -35,7 +36,8 @@ def product(call: Call) -> jax.Array:
 
     def operands(*refs: Any) -> Iterator[tuple[jax.Array, Any]]:
         """A step's pairs of weights in registers and activations in shared memory."""
-        x_refs, codes_refs, factors = refs[:terms], refs[terms : terms + words], ()
+        x_refs, codes_refs = refs[:terms], refs[terms : terms + words]
+        factors: unpack.Factors = ()
         for scales_ref in refs[terms + words :]:
             scales = warps.load_across(scales_ref.transpose((1, 0)), SUMS).astype(jnp.int32)
             group = plgpu.broadcasted_iota(jnp.int32, scales.shape, 1, layout=SUMS)
@@ -107,7 +109,7 @@ def product(call: Call) -> jax.Array:
         out_ref[item, split, row_tile, column_tile] = total
 
     tiles = (batch, schedule.splits, schedule.row_tiles, schedule.column_tiles)
-    out = jax.ShapeDtypeStruct((*tiles, width, height), jnp.float32)
+    out = varying_as(call.x, (*tiles, width, height), jnp.float32)
     run = mosaic.kernel(body, "packed_matmul", out, call.interpret, block=out.size // (width * height))
     sums = run(call.layers, call.x.reshape(-1, inputs), *weight).sum(axis=1)
     return sums.transpose(0, 1, 4, 2, 3).reshape(batch, rows, -1)

@@ -11,6 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxaccel.formats.spec import GROUP, PANEL
 from jaxaccel.kernels.pallas import tpu, unpack
 from jaxaccel.kernels.pallas.matmul import Call
+from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
 
 
@@ -59,7 +60,7 @@ def product(call: Call) -> jax.Array:
     scales = [] if call.scales is None else [call.scales]
     return pl.pallas_call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct((batch, rows, schedule.column_tiles * schedule.tile_columns), jnp.float32),
+        out_shape=varying_as(call.x, (batch, rows, schedule.column_tiles * schedule.tile_columns), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(batch, schedule.row_tiles, schedule.column_tiles, schedule.steps),

@@ -12,6 +12,7 @@ from jaxaccel.formats.spec import PANEL
 from jaxaccel.kernels.pallas import unpack
 from jaxaccel.kernels.pallas.chips import Unserved
 from jaxaccel.kernels.pallas.matmul import Call, by_group
+from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
 
 
@@ -52,7 +53,7 @@ def product(call: Call) -> jax.Array:
 
     return pl.pallas_call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct((batch, splits, rows, panels * PANEL), jnp.float32),
+        out_shape=varying_as(call.x, (batch, splits, rows, panels * PANEL), jnp.float32),
         grid=(schedule.row_tiles, schedule.column_tiles, batch * splits),
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=schedule.stages),
         interpret=call.interpret,

@@ -50,11 +50,12 @@ def block(rows: int, columns: int, dtype: Any, swizzle: int, place: Callable[...
         row, column = place(*step)
         return pl.multiple_of(row, 8), column
 
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.BlockSpec(
         (pl.Element(rows), columns),
         index,
-        transforms=(tiling, plgpu.SwizzleTransform(swizzle)),
+        transforms=(tiling, swizzling),
         oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
     )
 
@@ -71,10 +72,19 @@ class Warpgroup:
         if self.interpreted or self.chip.has_copy_engine:
             plgpu.commit_smem()
 
-    def load_across(self, ref: Any, layout: Any) -> jax.Array:
-        """Loads a matrix whose memory does not run the way that the layout pairs values, one value at a time."""
+    def load_across(self, ref: Any, layout: Any, rows: jax.Array | None = None) -> jax.Array:
+        """Loads a matrix whose memory does not run the way that the layout pairs values, one value at a time.
+
+        Past so many `rows` it gives zeros.
+        """
         single = _ONE_BY_ONE[layout is RIGHT]
-        return self.regroup(plgpu.load(ref, layout=single, optimized=False), single, layout)
+        x = plgpu.load(ref, layout=single, optimized=False)
+        if rows is not None:
+            # Not in `RIGHT`, where Mosaic's iota gives both rows of a pair the same number.
+            x = jnp.where(
+                plgpu.broadcasted_iota(jnp.int32, x.shape, 0, layout=single) < rows, x, jnp.zeros((), x.dtype)
+            )
+        return self.regroup(x, single, layout)
 
     def regroup(self, x: jax.Array, old: Any, new: Any) -> jax.Array:
         """Between layouts that give each thread the same values in the same order. It costs no instruction."""

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxaccel.kernels.pallas.chips import MIB, Chip, Unserved
 from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
+from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import THREADS, ceil_div
 
 WIDEST = 16384
@@ -54,7 +55,7 @@ def _on_tpu(
     tile = pl.BlockSpec((height, features), lambda i: (i, 0))
     return pl.pallas_call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct(x.shape, loadable.dtype),
+        out_shape=varying_as(x, x.shape, loadable.dtype),
         grid=(ceil_div(rows, height),),
         in_specs=[tile, pl.BlockSpec((1, features), lambda i: (0, 0))],
         out_specs=tile,
@@ -81,7 +82,5 @@ def _on_gpu(
         gain = plgpu.load(weight_ref, layout=layout, optimized=False)
         out_ref[row] = (wide * inverse((wide * wide).sum()) * gain).astype(x.dtype)
 
-    run = mosaic.kernel(
-        body, "rms_norm", jax.ShapeDtypeStruct((rows, features + padding), x.dtype), interpret, row=rows
-    )
+    run = mosaic.kernel(body, "rms_norm", varying_as(x, (rows, features + padding), x.dtype), interpret, row=rows)
     return run(jnp.pad(x, ((0, 0), (0, padding))), jnp.pad(weight, (0, padding)))[:, :features]

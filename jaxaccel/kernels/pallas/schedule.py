@@ -94,10 +94,12 @@ class Schedule(Tabular):
         """Of a block's shared memory, or of VMEM."""
         problem, inputs = self.problem, self.tile_inputs
         scale_rows = 0 if problem.spec.scales is Scales.COLUMN else max(inputs, SPAN) // GROUP
-        stage = problem.terms * self.tile_rows * inputs * 2
-        stage += self.tile_columns * (inputs * problem.spec.bits // 8 + scale_rows * 2)
+        activations = problem.terms * self.tile_rows * inputs * 2
+        stage = activations + self.tile_columns * (inputs * problem.spec.bits // 8 + scale_rows * 2)
         if self.chip.family == "tpu":
-            return self.stages * stage + 2 * 4 * self.tile_rows * self.tile_columns
+            # Activations that are one block are copied once.
+            spare = (self.stages - 1) * activations if self.steps == self.row_tiles == problem.batch == 1 else 0
+            return self.stages * stage - spare + 2 * 4 * self.tile_rows * self.tile_columns
         return min(self.stages, self.steps) * stage
 
     @property
@@ -207,8 +209,8 @@ def _preferred(chip: Chip, problem: Problem) -> Iterator[Schedule]:
     rows = min(max(rows, 16 if triton else 8), 32 if problem.terms > 1 else 128 if chip.family == "wgmma" else 64)
     # A step of a whole span reads its scales once. With many rows the activations of a span would not fit.
     depths = [SPAN >> n for n in range(4) if 1 << n <= problem.spec.bits and (few or n or problem.spec.bits < 4)]
-    for columns, stages, inputs in itertools.product(
-        (PANEL, 64) if chip.family == "wgmma" and not few else (64,), (3, 2), depths
+    for columns, inputs, stages in itertools.product(
+        (PANEL, 64) if chip.family == "wgmma" and not few else (64,), depths, (3, 2)
     ):
         yield Schedule(chip, problem, rows, columns, inputs, stages, None if triton else 128, 3 if few else 2)
 
