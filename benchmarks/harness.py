@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import os
 import platform
@@ -32,13 +33,19 @@ def parser(description: str | None, timed: bool = True) -> argparse.ArgumentPars
 
 def time_in_turn(candidates: Mapping[Key, Callable[[], Any]], rounds: int) -> dict[Key, float]:
     """Median seconds for each candidate. They take turns, so that a slow spell of the machine hits them alike."""
-    seconds: dict[Key, list[float]] = {name: [] for name in candidates}
-    for _ in range(rounds + 1):
-        for name, run in candidates.items():
-            start = time.perf_counter()
-            jax.block_until_ready(run())
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}  # the first round compiles
+
+    def timed(run: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        return time.perf_counter() - start
+
+    return medians_in_turn({name: functools.partial(timed, run) for name, run in candidates.items()}, rounds)
+
+
+def medians_in_turn(candidates: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
+    """For candidates that time themselves."""
+    results = [{name: run() for name, run in candidates.items()} for _ in range(rounds + 1)][1:]  # the first compiles
+    return {name: statistics.median(result[name] for result in results) for name in candidates}
 
 
 def cores() -> int:

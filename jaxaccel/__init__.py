@@ -18,8 +18,12 @@ from jaxaccel.pipeline.presets import chain, inference_pipeline, training_pipeli
 from jaxaccel.pipeline.ternary import ternary_aware
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.pipeline.train import build_train_step
+from jaxaccel.runtime.config import Runtime
+from jaxaccel.runtime.devices import devices
+from jaxaccel.runtime.prefetch import prefetch
 from jaxaccel.tape.tape import Tape
 from jaxaccel.tape.trace import trace_tape
+from jaxaccel.text.classification import text_classification
 from jaxaccel.text.generation import text_generation
 from jaxaccel.tracing.calls import with_packed_weights
 from jaxaccel.training.compress import compress_gradients
@@ -34,6 +38,7 @@ __all__ = [
     "KVCache",
     "KernelHints",
     "QuantizedArray",
+    "Runtime",
     "Tape",
     "TernaryLinear",
     "accelerate",
@@ -45,17 +50,20 @@ __all__ = [
     "chain",
     "compress_gradients",
     "dequantize",
+    "devices",
     "inference_pipeline",
     "load_params",
     "local_steps",
     "lookup",
     "matmul",
     "mixed_precision",
+    "prefetch",
     "quantize",
     "rms_norm",
     "save_params",
     "stages",
     "ternary_aware",
+    "text_classification",
     "text_generation",
     "trace_graph",
     "trace_tape",

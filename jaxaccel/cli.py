@@ -1,37 +1,80 @@
 """The `jaxaccel` command."""
 
 import argparse
+import dataclasses
+import io
+import json
 import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
+import jax
+
+from jaxaccel.checkpoints.loading import write_packed
+from jaxaccel.display.table import Table, printable
 from jaxaccel.display.units import format_bytes
 from jaxaccel.pipeline.settings import WEIGHTS
+from jaxaccel.runtime.config import PLACEMENTS, Runtime
+from jaxaccel.runtime.devices import devices
+from jaxaccel.text.classification import text_classification
 from jaxaccel.text.generation import text_generation
+from jaxaccel.text.sampling import Sampling
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "repetition_penalty": float, "seed": int}
+_DEFAULT = "(default: %(default)s)"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxaccel", description="Run models on packed weights.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate = commands.add_parser("generate", help="answer a prompt", description="Answer a prompt, greedily.")
+    generate, classify, quantize, _ = (_command(commands, run) for run in (_generate, _classify, _quantize, _devices))
+    for command, model in ((generate, DEFAULT_MODEL), (classify, DEFAULT_CLASSIFIER)):
+        command.add_argument("--model", default=model, help=f"a Hub name, a folder or a .gguf file {_DEFAULT}")
+        command.add_argument("--device", default="auto", help=f"cpu, cuda:N, tpu:N or metal {_DEFAULT}")
+    for command in (generate, classify, quantize):
+        command.add_argument("--weights", default="auto", choices=WEIGHTS, help=_DEFAULT)
+
     generate.add_argument("prompt")
-    generate.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
-    generate.add_argument("--weights", default="auto", choices=WEIGHTS, help="(default: %(default)s)")
     generate.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: 256, or as many as fit)")
-    generate.add_argument("--max-seq-len", type=int, default=2048, metavar="N", help="(default: %(default)s)")
+    generate.add_argument("--max-seq-len", type=int, default=2048, metavar="N", help=_DEFAULT)
     generate.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
-    generate.set_defaults(run=_generate)
+    generate.add_argument("--stop", action="append", metavar="TEXT", help="stop at this text; may be repeated")
+    generate.add_argument("--placement", default="device", choices=PLACEMENTS, help=f"of the layers {_DEFAULT}")
+    sampling = generate.add_argument_group("sampling", "Without these, each token is the likeliest.")
+    for name, kind in _SAMPLING.items():
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
+
+    classify.add_argument("texts", nargs="*", metavar="TEXT")
+    classify.add_argument("--file", help="a UTF-8 file with one text per line, or - for standard input")
+    classify.add_argument("--json", action="store_true", help="write JSON Lines with every label, and no table")
+    classify.add_argument("--truncate", action="store_true", help="cut texts that are too long for the model")
+
+    quantize.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
+    quantize.add_argument("out", metavar="OUT", type=Path, help="a folder that is new or empty")
     return parser
 
 
+def _command(commands: Any, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(run.__name__[1:], help=run.__doc__, description=run.__doc__)
+    command.set_defaults(run=run)
+    return command
+
+
 def _generate(args: argparse.Namespace) -> None:
-    generate = text_generation(args.model, args.weights, args.max_seq_len, progress=True)
+    """Answer a prompt."""
+    sampling = {name: getattr(args, name) for name in _SAMPLING}
+    Sampling(**sampling)  # A mistake is named before the model is loaded.
+    runtime = Runtime(args.device, placement=args.placement)
+    generate = text_generation(args.model, args.weights, args.max_seq_len, runtime=runtime, progress=True)
     chat = generate.tokenizer.chat_template and not args.raw
-    stream = generate.stream([{"role": "user", "content": args.prompt}] if chat else args.prompt, args.max_new_tokens)
+    prompt = [{"role": "user", "content": args.prompt}] if chat else args.prompt
+    stream = generate.stream(prompt, args.max_new_tokens, stop=args.stop or (), **sampling)
     start = time.perf_counter()
     first = None
     for piece in stream:
@@ -46,6 +89,44 @@ def _generate(args: argparse.Namespace) -> None:
     print(f"{', '.join(facts)}; weights: {format_bytes(generate.report.bytes_after)} ({args.weights})", file=sys.stderr)
 
 
+def _classify(args: argparse.Namespace) -> None:
+    """Label texts."""
+    if bool(args.texts) == (args.file is not None):
+        raise ValueError("give either texts or --file")
+    texts = args.texts or _lines(args.file)
+    classify = text_classification(args.model, args.weights, runtime=Runtime(args.device), progress=sys.stderr.isatty())
+    results = list(zip(texts, classify(texts, truncate=args.truncate), strict=True))
+    if not args.json:
+        rows = [(best.label, f"{best.score:.4f}", text) for text, (best, *_) in results]
+        print(Table(args.model, ("label", "score", "text"), rows, numbers=(1,), most_rows=len(rows)))
+    for text, labels in results * args.json:
+        scores = {label.label: label.score for label in labels}
+        print(json.dumps({"text": text, **dataclasses.asdict(labels[0]), "scores": scores}))
+
+
+def _lines(name: str) -> list[str]:
+    """An empty line is a text too, so that results and lines have the same numbers."""
+    try:
+        text = (sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8: {error.reason} at byte {error.start}") from None
+    if "\0" in text:
+        raise ValueError(f"{name} is not UTF-8 text: it holds zero bytes, as UTF-16 does")
+    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
+
+
+def _quantize(args: argparse.Namespace) -> None:
+    """Write a packed folder that generate and classify open directly."""
+    report = write_packed(args.model, args.out, args.weights)
+    report.warn(stacklevel=1)
+    print(f"{args.out}: {format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)}")
+
+
+def _devices(args: argparse.Namespace) -> None:
+    """Show what each device can do."""
+    print(devices())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     # transformers would say that it cannot run models without PyTorch, and we only need its tokenizers.
@@ -57,8 +138,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
         return 1
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
-        print(f"jaxaccel: error: {' '.join(str(error).split())}", file=sys.stderr)
+    except (ValueError, OSError, ImportError, FloatingPointError, jax.errors.JaxRuntimeError) as error:
+        print(f"jaxaccel: error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

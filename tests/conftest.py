@@ -28,15 +28,24 @@ def implementation(request):
     library.select_isa(before)
 
 
-@pytest.fixture(scope="session")
-def hub_model():
+def from_hub(name):
     try:
-        locate(DEFAULT_MODEL)
+        locate(name)
     except ValueError as error:
         if os.environ.get("CI"):
             raise
-        pytest.skip(f"{DEFAULT_MODEL} is neither cached nor in reach: {error}")
-    return DEFAULT_MODEL
+        pytest.skip(f"{name} is neither cached nor in reach: {error}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def hub():
+    return from_hub
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    return from_hub(DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="session")

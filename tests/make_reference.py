@@ -1,21 +1,60 @@
 """Writes `data/transformers.npz`, so that the tests need no PyTorch. With PyTorch: `python -m tests.make_reference`."""
 
+import json
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from jaxaccel.cli import DEFAULT_MODEL
+from jaxaccel.cli import DEFAULT_CLASSIFIER, DEFAULT_MODEL
+from tests import families
 from tests.tiny_llama import IDS, VARIANTS, write_checkpoint
 
 PATH = Path(__file__).parent / "data" / "transformers.npz"
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
+GPT2, REAL_ENCODERS = "distilbert/distilgpt2", ("google-bert/bert-base-uncased", "FacebookAI/roberta-base")
+TEXTS = ["A fine film.", "", "It is dull, far too long, and nobody in it can act \N{LLAMA}", "Not bad"]
 # Every so many positions of the small models, and tokens of the real model's vocabulary, are kept.
 POSITION_STEP, VOCABULARY_STEP = 13, 211
 
 
+def other_families():
+    """The names and shapes of the tensors come from transformers' own modules."""
+    import torch
+    import transformers
+
+    def kind(name):
+        return (
+            transformers.AutoModelForSequenceClassification
+            if name in families.ENCODERS
+            else transformers.AutoModelForCausalLM
+        )
+
+    shapes, values = {}, {}
+    for name, settings in families.SETTINGS.items():
+        plain = {key: value for key, value in settings.items() if key != "quantization_config"}
+        model = kind(name).from_config(transformers.AutoConfig.for_model(**plain))
+        shapes[name] = {key: list(tensor.shape) for key, tensor in model.named_parameters()}
+    families.SHAPES.write_text(json.dumps(shapes, separators=(",", ":")) + "\n")
+    for name in families.SETTINGS:
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            model = kind(name).from_pretrained(families.write(Path(folder), name), dtype=torch.float32)
+            sequences = families.SEQUENCES if name in families.ENCODERS else [IDS[:40]]
+            values[f"family_{name}"] = np.concatenate(
+                [model(torch.tensor(ids)[None]).logits.numpy() for ids in sequences]
+            )
+    # Both have real bodies, and heads that were never trained.
+    for name in REAL_ENCODERS:
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            model = kind("bert").from_pretrained(families.with_head(Path(folder), name), dtype=torch.float32)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            values[name.split("/")[1]] = model(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.numpy()
+    return values
+
+
 def main():
     import torch
+    import transformers
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     def run(source, ids, **options):
@@ -29,6 +68,13 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             logits, tokens = run(write_checkpoint(Path(folder), variant), IDS, eos_token_id=None)
         values |= {f"{variant}_logits": logits[::POSITION_STEP], f"{variant}_tokens": tokens}
+    with tempfile.TemporaryDirectory() as folder:
+        source = write_checkpoint(Path(folder), "tied")
+        values["penalized_tokens"] = run(source, IDS[:20], eos_token_id=None, repetition_penalty=1.5)[1]
+    values |= other_families()
+    values["gpt2_logits"] = run(GPT2, IDS[:20] * 500)[0][:, ::VOCABULARY_STEP]
+    classify = transformers.pipeline("text-classification", DEFAULT_CLASSIFIER, top_k=None)
+    values["classified"] = json.dumps(classify(TEXTS))
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
     logits, tokens = run(DEFAULT_MODEL, ids)

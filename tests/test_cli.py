@@ -1,8 +1,11 @@
+import json
 import re
 import subprocess
 import sys
 
-from jaxaccel.cli import main
+import pytest
+
+from jaxaccel.cli import DEFAULT_CLASSIFIER, main
 
 
 def test_generate_answers_on_stdout_and_reports_on_stderr(hub_model):
@@ -20,3 +23,36 @@ def test_raw_continues_the_text(hub_model, capsys):
 def test_an_error_is_one_line_and_a_failure(tmp_path, capsys):
     assert main(["generate", "Hello", "--model", str(tmp_path)]) == 1
     assert capsys.readouterr() == ("", f"jaxaccel: error: {tmp_path} has no config.json\n")
+
+
+def test_a_quantized_classifier_reads_a_file_as_windows_saves_it(hub, tmp_path, capsys):
+    out, file = str(tmp_path / "packed"), tmp_path / "texts.txt"
+    assert main(["quantize", hub(DEFAULT_CLASSIFIER), out]) == 0 and "267.8 MB -> 7" in capsys.readouterr().out
+    file.write_bytes("a fine\u2028film\r\n\r\ndull \x1b[31m\r\n".encode("utf-8-sig"))
+    assert main(["classify", "--model", out, "--file", str(file), "--json"]) == 0
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [row["text"] for row in rows] == ["a fine\u2028film", "", "dull \x1b[31m"]
+    assert (rows[0]["label"], rows[2]["label"]) == ("POSITIVE", "NEGATIVE") and len(rows[0]["scores"]) == 2
+    assert main(["classify", "--model", out, "dull \x1b[31m"]) == 0
+    assert re.search(r"NEGATIVE +0\.9\d+ +dull \\x1b", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("classify", "either texts or --file"),
+        ("classify --file {}/utf16", "not UTF-8"),
+        ("generate Hi --model {}/utf16", "no GGUF file"),
+        ("generate Hi --model {}/none.gguf", "there is no file"),
+        ("generate Hi --device cuda:7", "there is no device 'cuda:7'; this machine has .*cpu"),
+        ("generate Hi --top-p 2", "top_p must be"),
+    ],
+)
+def test_mistakes_are_named_in_one_line(tmp_path, capsys, arguments, message):
+    (tmp_path / "utf16").write_text("a fine film", "utf-16")
+    assert main(arguments.format(tmp_path).split()) == 1
+    assert re.fullmatch(f"jaxaccel: error: .*{message}.*\n", capsys.readouterr().err)
+
+
+def test_devices_prints_a_table(capsys):
+    assert main(["devices"]) == 0 and re.search(r"cpu .* GB .* yes +native \w+ +float32", capsys.readouterr().out)

@@ -1,44 +1,110 @@
-"""From a checkpoint to a decoder with packed weights, through the same stages and packer as any function."""
+"""From a model's name to a model with packed weights, through the same stages and packer as any function."""
 
 import dataclasses
 import math
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxaccel.checkpoints.llama import Checkpoint
+from jaxaccel.checkpoints import packed
+from jaxaccel.checkpoints.folder import locate
+from jaxaccel.checkpoints.gguf import GGUF
+from jaxaccel.checkpoints.huggingface import HuggingFace
+from jaxaccel.checkpoints.source import Checkpoint, abstract_model
 from jaxaccel.display.progress import progress_bar
 from jaxaccel.formats import trees
-from jaxaccel.models.decoder import Decoder, Kernels
+from jaxaccel.formats.array import is_packed
+from jaxaccel.formats.convert import dequantize
+from jaxaccel.formats.spec import FITTED
+from jaxaccel.models.layers import Kernels
 from jaxaccel.pipeline import stages
-from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.graph import Parameter
 from jaxaccel.pipeline.packing import pack, reasons
-from jaxaccel.pipeline.report import Report
-from jaxaccel.pipeline.settings import DECODER
+from jaxaccel.pipeline.planning import ALREADY
+from jaxaccel.pipeline.presets import inference_pipeline
+from jaxaccel.pipeline.report import Report, WeightReport
+from jaxaccel.pipeline.settings import CASTS, DECODER
 from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.runtime.shelf import Shelf
 
 
-def load_decoder(
-    checkpoint: Checkpoint, pipeline: stages.Stage, implementation: str | None, progress: bool
-) -> tuple[Decoder, Graph, Report]:
-    decoder = Decoder(checkpoint.config)
-    graph = trace_graph(_logits, decoder, jax.ShapeDtypeStruct((1, 2), jnp.int32))
-    graph = pipeline(graph.replace(settings={DECODER: dataclasses.asdict(checkpoint.config)}))
-    settings = stages.inference_settings(graph)
-    plan, notes = graph.plan, reasons(graph)
-    values, weights = {}, []
-    total = sum(math.prod(parameter.shape) for parameter in graph.parameters)
-    with progress_bar(f"Loading {settings.weights} weights", total, show=progress) as advance:
-        for parameter in graph.parameters:
-            w = checkpoint.read(parameter.path, parameter.shape)
-            values[parameter.path], weight = pack(
-                parameter, w, plan.get(parameter.path, "float32"), notes[parameter.path]
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    path = locate(model)
+    if not path.is_dir():
+        return GGUF(path)
+    if (path / packed.INDEX).exists():
+        return packed.PackedFolder(path)
+    if not (path / "config.json").is_file():
+        files = ", ".join(sorted(file.name for file in path.glob("*.gguf"))[:3])
+        raise ValueError(f"{model} has no config.json{files and f'; for a GGUF model, name its file: {files}'}")
+    return HuggingFace(path)
+
+
+class Loader:
+    """Plans a checkpoint's formats from its shapes, and then packs each parameter as it is read."""
+
+    def __init__(self, checkpoint: Checkpoint, pipeline: stages.Stage, progress: bool) -> None:
+        self._checkpoint, self._progress = checkpoint, progress
+        self._model = abstract_model(checkpoint.config)
+        graph = trace_graph(lambda model, ids: model(ids), self._model, jax.ShapeDtypeStruct((1, 2), jnp.int32))
+        self.graph = pipeline(graph.replace(settings={DECODER: dataclasses.asdict(checkpoint.config)}))
+        self.settings = stages.inference_settings(self.graph)
+        self._weights: list[WeightReport] = []
+
+    @property
+    def report(self) -> Report:
+        return Report(tuple(self._weights), None)
+
+    def model(self, device: Any, implementation: str | None, shelf: Shelf | None = None) -> Any:
+        """With a shelf, the layers are on that."""
+        values = {
+            path: shelf.store(value) if shelf and path.startswith("layers/") else jax.device_put(value, device)
+            for path, value in self.values(device)
+        }
+        self._model.kernels = Kernels(implementation, self.settings.activations or "int8")
+        return trees.with_arrays(self._model, values)
+
+    def values(self, device: Any) -> Iterator[tuple[str, Any]]:
+        plan, notes, parameters = self.graph.plan, reasons(self.graph), self.graph.parameters
+        total, ignored = sum(math.prod(parameter.shape) for parameter in parameters), set()
+        with progress_bar(f"Loading {self.settings.weights} weights", total, show=self._progress) as advance:
+            for parameter in parameters:
+                path, format = parameter.path, plan.get(parameter.path)
+                if notes[path] == ALREADY.format("float32"):  # which holds for the shapes, and not for every file
+                    format = "float32"
+                with jax.default_device(device):
+                    results = self._pack(parameter, format, notes[path], device)
+                self._weights += [report for _, report in results]
+                ignored |= {format for _, report in results if format in FITTED and report.format != format}
+                advance(math.prod(parameter.shape))
+                yield path, results[0][0] if len(results) == 1 else tuple(value for value, _ in results)
+        if ignored:
+            warnings.warn(
+                f"weights that are quantized already stay as they are, and are not made {min(ignored)}", stacklevel=4
             )
-            weights.append(weight)
-            advance(w.size)
-    decoder.kernels = Kernels(implementation, settings.activations or "int8")
-    return trees.with_arrays(decoder, values), graph, Report(tuple(weights), None)
+
+    def _pack(self, parameter: Parameter, format: str | None, note: str, device: Any) -> list[tuple[Any, WeightReport]]:
+        pieces = self._checkpoint.read(parameter.path, parameter.shape)
+        quantized = any(is_packed(piece) and not piece.spec.floats for piece in pieces)
+        stays = self._checkpoint.settled and len(parameter.shape) > 1 and format in (None, "auto")
+        if not (stays or (quantized and format not in CASTS)):
+            floats = [np.asarray(dequantize(piece)) if is_packed(piece) else piece for piece in pieces]
+            return [
+                pack(parameter, floats[0] if len(floats) == 1 else np.concatenate(floats), format or "float32", note)
+            ]
+        if device.platform != "cpu":  # where XLA multiplies plain floats well
+            pieces = [dequantize(x).astype(x.spec.floats) if is_packed(x) and x.spec.floats else x for x in pieces]
+        return [pack(dataclasses.replace(parameter, shape=piece.shape), piece, None, note) for piece in pieces]
 
 
-def _logits(decoder: Decoder, ids: jax.Array) -> jax.Array:
-    return decoder.logits(decoder(ids, None, jnp.zeros(1, jnp.int32))[0])
+def write_packed(model: str | os.PathLike[str], folder: Path, weights: str) -> Report:
+    checkpoint = open_checkpoint(model)
+    loader = Loader(checkpoint, inference_pipeline(weights), progress=True)
+    packed.write(folder, checkpoint, loader.values(jax.devices("cpu")[0]))
+    return loader.report

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxaccel.formats import layout
 from jaxaccel.formats.array import QuantizedArray, Split, require_packed
 from jaxaccel.formats.fit import HEADROOM, fit
-from jaxaccel.formats.spec import FORMATS, PANEL, panel_count
+from jaxaccel.formats.spec import FITTED, PANEL, panel_count
 
 
 def quantize(
@@ -36,8 +36,8 @@ def quantize(
     >>> qw.shape, qw.nbytes
     ((256, 128), 18436)
     """
-    if not isinstance(format, str) or format not in FORMATS:
-        raise ValueError(f"quantize: unknown format {format!r}; the formats are {', '.join(FORMATS)}")
+    if not isinstance(format, str) or format not in FITTED:
+        raise ValueError(f"quantize: unknown format {format!r}; the formats are {', '.join(FITTED)}")
     if isinstance(w, QuantizedArray):
         raise TypeError(f"quantize: the weight is packed already ({w}); dequantize it first to change its format")
     w = jnp.asarray(w)

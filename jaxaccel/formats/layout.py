@@ -31,6 +31,10 @@ def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def unpack_codes(words: jax.Array, bits: int) -> jax.Array:
+    if bits in (5, 6):  # A group has four words of low nibbles, and then the high bits as codes of their own.
+        groups = words.reshape(len(words) // bits, bits, words.shape[1])
+        low, high = (lax.collapse(part, 0, 2) for part in (groups[:, :4], groups[:, 4:]))
+        return unpack_codes(low, 4) | unpack_codes(high, bits - 4) << 4
     shape = (words.shape[0], 32 // bits, words.shape[1])
     codes = (words[:, None, :] >> _field_shifts(bits, shape)) & ((1 << bits) - 1)
     return codes.reshape(shape[0] * shape[1], shape[2])
@@ -70,22 +74,40 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
 
 def unpack(spec: Format, words: jax.Array, scales: jax.Array) -> jax.Array:
     """The `float32[padded inputs, columns]` values of some columns, before the layer's exponent."""
-    values = (unpack_codes(words, spec.bits) - spec.offset).astype(jnp.float32)
-    rows = scales.astype(jnp.int32)
+    values = _floats(spec, words) if spec.floats else (unpack_codes(words, spec.bits) - spec.offset).astype(jnp.float32)
     inputs, columns = values.shape
-    if spec.scales is Scales.COLUMN:
-        halves = rows << (16 * lax.broadcasted_iota(jnp.int32, rows.shape, 0))
-        return values * lax.bitcast_convert_type(jnp.sum(halves, 0, jnp.int32, keepdims=True), jnp.float32)
+    if not values.size:
+        return values
 
-    def spread(per_group: jax.Array) -> jax.Array:
-        per_group = per_group.reshape(inputs // GROUP, 1, columns)
-        return jnp.broadcast_to(per_group, (inputs // GROUP, GROUP, columns)).reshape(inputs, columns)
+    def spread(factor: jax.Array) -> jax.Array:
+        factor = factor.reshape(-1, 1, columns)
+        return jnp.broadcast_to(factor, (len(factor), inputs // len(factor), columns)).reshape(inputs, columns)
 
-    if spec.scales is Scales.GROUP:
-        return values * spread(half_to_float(rows))
-    rows = rows.reshape(inputs // SUPER_BLOCK, _GROUPS_PER_SUPER, columns)
+    scale, minimum = _factors(spec.scales, scales.astype(jnp.int32))
+    return values * spread(scale) if minimum is None else values * spread(scale) - spread(minimum)
+
+
+def _floats(spec: Format, words: jax.Array) -> jax.Array:
+    if spec.bits == 32:
+        return lax.bitcast_convert_type(words, jnp.float32)
+    halves = lax.collapse(jnp.stack([words, words >> 16], axis=1), 0, 2)
+    return half_to_float(halves) if spec.floats == "float16" else lax.bitcast_convert_type(halves << 16, jnp.float32)
+
+
+def _factors(kind: Scales, rows: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """Scales and minima for equal runs of inputs, in order, with the columns last."""
+    if kind is Scales.COLUMN:
+        return lax.bitcast_convert_type(rows[0] | rows[1] << 16, jnp.float32), None
+    if kind in (Scales.GROUP, Scales.BLOCK):
+        return half_to_float(rows), None
+    if kind is Scales.PAIR:
+        return half_to_float(rows[::2]), half_to_float(rows[1::2])
+    if kind is Scales.HALVES:
+        rows = rows.reshape(-1, _GROUPS_PER_SUPER + 1, 1, rows.shape[1])
+        halves = jnp.concatenate([rows[:, :-1] << 24, rows[:, :-1] << 16], axis=2) >> 24
+        return half_to_float(rows[:, -1:]) * halves.astype(jnp.float32), None
+    rows = rows.reshape(-1, _GROUPS_PER_SUPER, rows.shape[1])
     nibbles = (rows >> 12) << (4 * lax.broadcasted_iota(jnp.int32, rows.shape, 1))
     multipliers = jnp.sum(nibbles, 1, jnp.int32, keepdims=True)
-    scale = half_to_float(multipliers) * (rows & 63).astype(jnp.float32)
-    minimum = half_to_float(multipliers >> 16) * ((rows >> 6) & 63).astype(jnp.float32)
-    return values * spread(scale) - spread(minimum)
+    scale, minimum = (rows & 63).astype(jnp.float32), ((rows >> 6) & 63).astype(jnp.float32)
+    return half_to_float(multipliers) * scale, half_to_float(multipliers >> 16) * minimum

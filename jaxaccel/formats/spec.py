@@ -22,19 +22,29 @@ class Scales(enum.Enum):
     """One float16 per group."""
     SUPER = enum.auto()
     """Per group a 6-bit scale, a 6-bit minimum, and a nibble of the super-block's two float16 multipliers."""
+    PAIR = enum.auto()
+    """Per group a row of float16 scales, then one of float16 minima."""
+    HALVES = enum.auto()
+    """Per group an int8 scale for each half. A ninth row ends the super-block, with its float16 multiplier."""
+    BLOCK = enum.auto()
+    """One float16 per super-block."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """A weight is `(code - offset) * scale - minimum`, where the code is an unsigned integer of `bits` bits."""
+    """A weight is `(code - offset) * scale - minimum`, where the code is an unsigned integer of `bits` bits.
+
+    With `floats`, a code is the bits of a float of that dtype.
+    """
 
     name: str
     bits: int
     offset: int
     scales: Scales
+    floats: str | None = None
 
     def padded_inputs(self, inputs: int) -> int:
-        block = SUPER_BLOCK if self.scales is Scales.SUPER else GROUP
+        block = SUPER_BLOCK if self.scales in (Scales.SUPER, Scales.HALVES, Scales.BLOCK) else GROUP
         return -(-inputs // block) * block
 
     def code_rows(self, inputs: int) -> int:
@@ -42,7 +52,8 @@ class Format:
         return self.padded_inputs(inputs) // GROUP * self.bits
 
     def scale_rows(self, inputs: int) -> int:
-        return 2 if self.scales is Scales.COLUMN else self.padded_inputs(inputs) // GROUP
+        per_super_block = {Scales.PAIR: 16, Scales.HALVES: 9, Scales.BLOCK: 1}.get(self.scales, 8)
+        return 2 if self.scales is Scales.COLUMN else self.padded_inputs(inputs) * per_super_block // SUPER_BLOCK
 
 
 FORMATS = {
@@ -52,8 +63,19 @@ FORMATS = {
         Format("int4", bits=4, offset=8, scales=Scales.GROUP),
         Format("q4_k", bits=4, offset=0, scales=Scales.SUPER),
         Format("int8", bits=8, offset=128, scales=Scales.GROUP),
+        Format("q4_1", bits=4, offset=0, scales=Scales.PAIR),
+        Format("q5_0", bits=5, offset=16, scales=Scales.GROUP),
+        Format("q5_1", bits=5, offset=0, scales=Scales.PAIR),
+        Format("q5_k", bits=5, offset=0, scales=Scales.SUPER),
+        Format("q6_k", bits=6, offset=32, scales=Scales.HALVES),
+        Format("tq2_0", bits=2, offset=1, scales=Scales.BLOCK),
+        Format("f16", bits=16, offset=0, scales=Scales.COLUMN, floats="float16"),
+        Format("bf16", bits=16, offset=0, scales=Scales.COLUMN, floats="bfloat16"),
+        Format("f32", bits=32, offset=0, scales=Scales.COLUMN, floats="float32"),
     )
 }
+FITTED = ("ternary", "int4", "q4_k", "int8")
+"""The formats that `quantize` makes. The others hold the tensors of GGUF files as they are."""
 
 
 def panel_count(outputs: int) -> int:

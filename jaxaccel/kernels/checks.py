@@ -31,14 +31,24 @@ def as_floats(caller: str, name: str, value: ArrayLike) -> jax.Array:
 
 def as_indices(caller: str, name: str, value: Any, low: int, high: int) -> jax.Array:
     """`value` as int32. Where its values are known already, they must lie from `low` to `high`."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    array = jnp.asarray(value) if traced else np.asarray(value)
-    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{caller}: {name} must hold integers, not {array.dtype}")
-    if not traced and array.size and not low <= array.min() <= array.max() <= high:
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        known = known_indices(caller, name, value, low, high)
+        return (value if isinstance(value, jax.Array) else jnp.asarray(known)).astype(jnp.int32)
+    _check_integers(caller, name, array := jnp.asarray(value))
+    return array.astype(jnp.int32)
+
+
+def known_indices(caller: str, name: str, value: Any, low: int, high: int) -> np.ndarray:
+    _check_integers(caller, name, array := np.asarray(value))
+    if array.size and not low <= array.min() <= array.max() <= high:
         bad = array.min() if array.min() < low else array.max()
         raise ValueError(f"{caller}: {name} must lie from {low} to {high}, and {bad} does not")
-    return jnp.asarray(value if isinstance(value, jax.Array) else array).astype(jnp.int32)
+    return array.astype(np.int32)
+
+
+def _check_integers(caller: str, name: str, array: Any) -> None:
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{caller}: {name} must hold integers, not {array.dtype}")
 
 
 def check_count(name: str, value: object, least: int) -> None:

@@ -101,7 +101,9 @@ kernel = Kernel(
 
 
 def _jvp(tangent: jax.Array, x: jax.Array, *weight: jax.Array, mode: str, **params: Any) -> jax.Array:
-    return kernel(tangent, *weight, mode="float" if mode == "int8" else mode, **params)
+    if mode == "int8":  # Its tiles need not fit the larger operands of float.
+        mode, params = "float", params | {"hints": None}
+    return kernel(tangent, *weight, mode=mode, **params)
 
 
 def _transpose(cotangent: Any, x: Any, *weight: jax.Array, mode: str, width: int, **params: Any) -> list[Any]:

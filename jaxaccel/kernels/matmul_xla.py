@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxaccel.formats import layout
-from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format, Scales
+from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format
 
 
 def round_activations(spec: Format, x: jax.Array) -> jax.Array:
     """What is left of `float32[rows, inputs]` in int8, with a scale per 32 values, or per 64 for ternary weights."""
-    span = 2 * GROUP if spec.scales is Scales.COLUMN else GROUP
+    span = 2 * GROUP if spec.bits == 2 else GROUP
     rows, inputs = x.shape
     spans = jnp.pad(x, ((0, 0), (0, -inputs % span))).reshape(rows, -1, span)
     peak = jnp.abs(spans).max(axis=-1, keepdims=True)
@@ -67,6 +67,6 @@ def _panel_by_panel(
         return lax.scan(add, jnp.zeros_like(x, shape=(x.shape[0], inputs)), panels)[0]
 
     x = jnp.pad(x, ((0, 0), (0, inputs - x.shape[1])))
-    x = round_activations(spec, x) if mode == "int8" else x
+    x = round_activations(spec, x) if mode == "int8" and not spec.floats else x
     out = lax.map(lambda panel: jnp.dot(x, expand(panel), precision="highest"), panels)
     return out.transpose(1, 0, 2).reshape(x.shape[0], -1)

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.pallas import chips
+from jaxaccel.kernels.pallas.hints import Unfit
 
 
 class Kernel:
@@ -127,16 +128,27 @@ class Kernel:
     def _pallas_code(self, platform: str, ctx: Any, can_split: bool, **params: Any) -> Callable[..., jax.Array]:
         if platform == "tpu" and not can_split and _is_left_to_xla(ctx.module_context.axis_context):
             raise chips.Unserved("a TPU kernel cannot be partitioned in an export or a partly manual shard_map")
-        pallas = functools.partial(
-            self._pallas, chip=chips.for_platform(platform), interpret=platform == "cpu", **params
-        )
+        if any(jax.export.is_symbolic_dim(size) for aval in ctx.avals_in for size in aval.shape):
+            raise chips.Unserved("a Pallas kernel needs sizes that are not symbolic")
+        chip = chips.for_platform(platform)
+        if platform == "cuda" and ctx.module_context.lowering_parameters.for_export:
+            if chip.family == "triton":
+                raise chips.Unserved("JAX cannot export a Triton kernel")
+            if jax.default_backend() != "gpu":
+                _warn_once(f"without a GPU at hand, kernels are exported for {chip.name}, and run on no other chip")
+        pallas = functools.partial(self._pallas, chip=chip, interpret=platform == "cpu", **params)
 
         def code(*operands: jax.Array) -> jax.Array:
             # Mosaic has no 64-bit indices, and the kernels broadcast scalars freely.
             with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), _without_mesh(platform, operands[0]):
                 return pallas(*operands)
 
-        jax.eval_shape(code, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
+        try:
+            jax.eval_shape(code, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
+        except Unfit as error:
+            if params["hints"] is None:
+                raise chips.Unserved(f"no schedule of these shapes fits {chip.name}") from error
+            raise
         return code
 
     def _with_partitioning(self, code: Callable[..., jax.Array], ranks: list[int]) -> Callable[..., jax.Array]:

@@ -1,10 +1,6 @@
-"""A Llama-style decoder whose weights may be packed or float.
+"""One decoder for Llama, Mistral, Qwen, Phi-2, GPT-2 and BitNet."""
 
-Its constructor gives each parameter only a shape. That is enough to trace it and plan its formats, so each weight
-can be packed as it is read.
-"""
-
-import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -12,45 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxaccel.formats.array import QuantizedArray
 from jaxaccel.kernels.attention import attention
 from jaxaccel.kernels.kv_cache import KVCache
-from jaxaccel.kernels.lookup import lookup
-from jaxaccel.kernels.matmul import matmul
-from jaxaccel.kernels.norm import rms_norm
 from jaxaccel.models.config import DecoderConfig
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernels:
-    """The arguments of the same names for every kernel call."""
-
-    implementation: str | None = None
-    activations: str = "int8"
-
-
-def _param(*shape: int) -> nnx.Param[Any]:
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
-
-
-class Linear(nnx.Module):
-    """The kernel is `[out, in]`, as checkpoints and embedding tables have it."""
-
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
-        self.kernel = _param(outputs, inputs)
-        self.bias = _param(outputs) if bias else None
-
-    def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
-        w = self.kernel.get_value()
-        if isinstance(w, QuantizedArray):
-            y = matmul(x, w, activations=kernels.activations, implementation=kernels.implementation)
-        else:
-            y = jnp.einsum("bti,oi->bto", x.astype(w.dtype), w, precision="highest", preferred_element_type=x.dtype)
-        return y if self.bias is None else y + self.bias.get_value()[None, None]
-
-    def rows(self, ids: jax.Array) -> jax.Array:
-        w = self.kernel.get_value()
-        return lookup(w, ids) if isinstance(w, QuantizedArray) else w[ids].astype(jnp.float32)
+from jaxaccel.models.layers import ACTIVATIONS, Kernels, Linear, Norm
 
 
 class Layer(nnx.Module):
@@ -58,68 +19,87 @@ class Layer(nnx.Module):
 
     def __init__(self, config: DecoderConfig) -> None:
         self.config = c = config
-        self.attention_norm = _param(c.width)
-        self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_size, c.attention_bias)
-        self.out = Linear(c.heads * c.head_size, c.width, c.attention_bias)
-        self.mlp_norm = _param(c.width)
-        self.gate_up = Linear(c.width, 2 * c.hidden, c.mlp_bias)
-        self.down = Linear(c.hidden, c.width, c.mlp_bias)
+        norm = functools.partial(Norm, epsilon=c.norm_epsilon, centred=c.layer_norm)
+        linear, mixed = functools.partial(Linear, rounds=c.rounded_inputs), c.heads * c.head_size
+        self.attention_norm = norm(c.width)
+        self.qkv = linear(c.width, mixed + 2 * c.kv_heads * c.head_size, "qkv" in c.biases)
+        self.q_norm, self.k_norm = (norm(c.head_size) if c.head_norms else None for _ in "qk")
+        self.out_norm = norm(mixed) if c.inner_norms else None
+        self.out = linear(mixed, c.width, "out" in c.biases)
+        self.mlp_norm = None if c.parallel else norm(c.width)
+        self.up = linear(c.width, c.hidden * (1 + c.gated), "up" in c.biases)
+        self.down_norm = norm(c.hidden) if c.inner_norms else None
+        self.down = linear(c.hidden, c.width, "down" in c.biases)
 
     def __call__(
         self, x: jax.Array, cache: KVCache | None, start: jax.Array, turn: jax.Array, kernels: Kernels
     ) -> tuple[jax.Array, KVCache | None]:
-        c, (batch, count, _) = self.config, x.shape
-        normed = rms_norm(
-            x, self.attention_norm.get_value(), epsilon=c.norm_epsilon, implementation=kernels.implementation
-        )
-        heads = self.qkv(normed, kernels).reshape(batch, count, -1, c.head_size)
-        q, k, v = jnp.split(heads, [c.heads, c.heads + c.kv_heads], axis=2)
+        c, normed = self.config, self.attention_norm(x, kernels)
+        mixed, cache = self._attend(self.qkv(normed, kernels), cache, start, turn, kernels)
+        x += self.out(self.out_norm(mixed, kernels) if self.out_norm else mixed, kernels)
+        hidden = self.up(self.mlp_norm(x, kernels) if self.mlp_norm else normed, kernels)
+        active = ACTIVATIONS[c.activation](hidden[..., : c.hidden])
+        hidden = active * hidden[..., c.hidden :] if c.gated else active
+        return x + self.down(self.down_norm(hidden, kernels) if self.down_norm else hidden, kernels), cache
+
+    def _attend(
+        self, qkv: jax.Array, cache: KVCache | None, start: jax.Array, turn: jax.Array, kernels: Kernels
+    ) -> tuple[jax.Array, KVCache | None]:
+        c, (batch, count, _) = self.config, qkv.shape
+        q, k, v = jnp.split(qkv.reshape(batch, count, -1, c.head_size), [c.heads, c.heads + c.kv_heads], axis=2)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q, kernels), self.k_norm(k, kernels)
         q, k, lengths = _rotate(q, turn), _rotate(k, turn), None
         if cache is not None:
             cache = cache.write(k, v, start)
             k, v, lengths = cache.keys, cache.values, start + count
         mixed = attention(q, k, v, causal=True, lengths=lengths, implementation=kernels.implementation)
-        x += self.out(mixed.reshape(batch, count, -1), kernels)
-        normed = rms_norm(x, self.mlp_norm.get_value(), epsilon=c.norm_epsilon, implementation=kernels.implementation)
-        gate, up = jnp.split(self.gate_up(normed, kernels), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up, kernels), cache
-
-
-# Layers that are alike are then traced once.
-_run_layer = jax.jit(Layer.__call__, static_argnums=5)
+        return mixed.reshape(batch, count, -1), cache
 
 
 def _rotate(heads: jax.Array, turn: jax.Array) -> jax.Array:
-    """Rotary embedding, which pairs each feature of a head's first half with the same one of its second."""
-    (first, second), (cos, sin) = jnp.split(heads, 2, axis=-1), turn
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    """Rotary embedding, which pairs each feature of the first run of a head with the same one of the second."""
+    (cos, sin), pairs = turn, turn.shape[-1]
+    first, second, rest = jnp.split(heads, [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 class Decoder(nnx.Module):
+    """A pass is `embed`, each layer, and `logits`. They are apart so that layers can be kept off the device."""
+
     def __init__(self, config: DecoderConfig) -> None:
         self.config, self.kernels = config, Kernels()
         self.embedding = Linear(config.width, config.vocabulary)
+        self.positions = Linear(config.width, config.positions) if config.positions else None
         self.layers = nnx.List([Layer(config) for _ in range(config.layers)])
-        self.norm = _param(config.width)
-        self.head = None if config.tied else Linear(config.width, config.vocabulary)
+        self.norm = Norm(config.width, config.norm_epsilon, config.layer_norm)
+        self.head = None if config.tied else Linear(config.width, config.vocabulary, "head" in config.biases)
 
-    def empty_cache(self, batch: int, slots: int) -> list[KVCache]:
-        return [KVCache.empty(batch, slots, self.config.kv_heads, self.config.head_size) for _ in self.layers]
+    def empty_cache(self, batch: int, slots: int, dtype: Any) -> list[KVCache]:
+        c = self.config
+        return [KVCache.empty(batch, slots, c.kv_heads, c.head_size, dtype) for _ in range(c.layers)]
 
-    def __call__(self, ids: jax.Array, cache: list[KVCache] | None, start: jax.Array) -> tuple[jax.Array, list[Any]]:
-        """The hidden states of `[batch, count]` ids that follow `[batch]` cached positions, and the new cache."""
-        positions = (start[:, None] + jnp.arange(ids.shape[1])[None]).astype(jnp.float32)
-        angles = positions[:, :, None, None] * np.array([[[self.config.rotary_frequencies]]], np.float32)
+    def embed(self, ids: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The states of `[batch, count]` ids that follow `[batch]` cached positions, and their rotation."""
+        x, positions = self.embedding.rows(ids), start[:, None] + jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
+        if self.positions:  # Only the padding of a prompt can lie past the table.
+            x += self.positions.rows(jnp.minimum(positions, self.config.positions - 1))
+        frequencies = np.array([[[self.config.rotary_frequencies]]], np.float32)
+        angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies
         # The barrier keeps XLA from computing the sines again inside each layer's fusion.
-        turn = jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
-        x, written = self.embedding.rows(ids), []
-        for index, layer in enumerate(self.layers):
-            x, layer_cache = _run_layer(layer, x, cache and cache[index], start, turn, self.kernels)
-            written.append(layer_cache)
-        return x, written
+        return x, jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        normed = rms_norm(
-            hidden, self.norm.get_value(), epsilon=self.config.norm_epsilon, implementation=self.kernels.implementation
-        )
-        return (self.head or self.embedding)(normed, self.kernels)
+        return (self.head or self.embedding)(self.norm(hidden, self.kernels), self.kernels)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """The logits of whole sequences."""
+        start = jnp.zeros(len(ids), jnp.int32)
+        x, turn = self.embed(ids, start)
+        for layer in self.layers:
+            x, _ = run_layer(layer, x, None, start, turn, self.kernels)
+        return self.logits(x)
+
+
+# Layers that are alike are then traced once.
+run_layer = jax.jit(Layer.__call__, static_argnums=5)

@@ -38,10 +38,11 @@ def inference_pipeline(weights: str = "auto", **settings: Any) -> Stage:
 def training_pipeline(ratio: float, **settings: Any) -> Stage:
     """`validate`, `training` with the best measured recipe for this ratio, and `fingerprint`.
 
-    Up to a ratio of 0.2 that is ternary codes over local steps, whose period leaves each exchange about 4% of the
-    gradient's bytes. Above it, it is PowerSGD. Giving `method` or `local_steps` sets the recipe aside.
+    That is PowerSGD above 0.2, and ternary codes below. Under 0.06, where dense codes no longer fit, it adds local
+    steps, whose period leaves each exchange about 4% of the gradient's bytes. Giving `method` or `local_steps` sets
+    the recipe aside.
     """
     check_share("ratio", ratio)
     if ratio <= 0.2 and not settings.keys() & {"method", "local_steps"}:
-        settings |= {"method": "ternary", "local_steps": max(1, round(0.04 / float(ratio)))}
+        settings |= {"method": "ternary", "local_steps": round(0.04 / float(ratio)) if ratio < 0.06 else None}
     return chain(stages.validate(), stages.training(ratio, **settings), stages.fingerprint())

@@ -5,13 +5,13 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxaccel.formats.spec import FORMATS
+from jaxaccel.formats.spec import FITTED
 from jaxaccel.kernels.checks import check_activations, check_count
 from jaxaccel.training.exchange import check_method, check_share
 from jaxaccel.training.precision import DTYPES
 
 CASTS = ("float32", "bfloat16", "float16")
-WEIGHTS = ("auto", *FORMATS, *CASTS)
+WEIGHTS = ("auto", *FITTED, *CASTS)
 DECODER = "decoder"
 """The entry of `Graph.settings` that marks the graph of our own decoder."""
 

@@ -1,24 +1,28 @@
 """`text_generation`: a language model on packed weights, from its name."""
 
-import dataclasses
 import functools
-import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, overload
 
 import jax
 import numpy as np
 
-from jaxaccel.checkpoints.llama import Checkpoint
-from jaxaccel.checkpoints.loading import load_decoder
-from jaxaccel.kernels.checks import as_indices, check_count, check_implementation
-from jaxaccel.pipeline.graph import Graph
+from jaxaccel.checkpoints.loading import Loader, open_checkpoint
+from jaxaccel.checkpoints.source import Checkpoint, require
+from jaxaccel.formats.spec import FORMATS
+from jaxaccel.kernels.checks import check_count, check_implementation, known_indices
+from jaxaccel.models.config import DecoderConfig
+from jaxaccel.models.decoder import Decoder
 from jaxaccel.pipeline.presets import inference_pipeline
-from jaxaccel.pipeline.report import Report
 from jaxaccel.pipeline.stages import Stage
+from jaxaccel.runtime.config import Executor, Runtime
+from jaxaccel.runtime.shelf import Shelf
+from jaxaccel.text import passes
 from jaxaccel.text.engine import Engine
-from jaxaccel.text.streaming import TextStream
+from jaxaccel.text.inputs import Tokenizing, valid_text
+from jaxaccel.text.sampling import Sampling
+from jaxaccel.text.streaming import Generation, TextStream, Writer
 
 Prompt = str | Sequence[Mapping[str, str]]
 
@@ -28,18 +32,20 @@ def text_generation(
     weights: str = "auto",
     max_seq_len: int = 2048,
     *,
+    runtime: Runtime | None = None,
     implementation: str | None = None,
     progress: bool = False,
     pipeline: Stage | None = None,
     **settings: Any,
 ) -> "TextGenerator":
-    """Loads a Llama-style model, packing each weight as it is read.
+    """Loads a language model, packing each weight as it is read.
 
     Args:
-      model: a name on the Hugging Face Hub, or a checkpoint folder.
+      model: a name on the Hugging Face Hub, a checkpoint folder, a `.gguf` file or a folder from `jaxaccel quantize`.
       weights: a packed format, `"auto"`, `"float32"`, `"bfloat16"` or `"float16"`. With a format under 8 bits the
-        embedding table is int8.
+        embedding table is int8. `"auto"` keeps the weights of a GGUF file or a packed folder as they are.
       max_seq_len: the most tokens that a prompt and its answer may have together.
+      runtime: the device, and how to run on it.
       implementation: as for `matmul`.
       progress: whether to show a bar on standard error while loading.
       pipeline: stages of your own, in place of `inference_pipeline(weights, max_seq_len=max_seq_len, **settings)`.
@@ -51,94 +57,140 @@ def text_generation(
         pipeline = inference_pipeline(weights, max_seq_len=max_seq_len, **settings)
     elif settings or weights != "auto":
         raise ValueError("with pipeline=, give weights and the other settings to its inference stage")
-    checkpoint = Checkpoint(model)
-    decoder, graph, report = load_decoder(checkpoint, pipeline, implementation, progress)
-    report.warn(stacklevel=2)
-    chosen = graph.settings["inference"]
-    engine = Engine(decoder, chosen["max_seq_len"] or max_seq_len, kv_cache=chosen["kv_cache"] is not False)
-    return TextGenerator(checkpoint, engine, graph, report)
+    executor, checkpoint = Executor(runtime), open_checkpoint(model)
+    if not isinstance(checkpoint.config, DecoderConfig):
+        raise ValueError(f"{model} is a classifier, and cannot generate text")
+    generator = TextGenerator(checkpoint, Loader(checkpoint, pipeline, progress), executor, max_seq_len, implementation)
+    generator.report.warn(stacklevel=2)
+    return generator
 
 
-@dataclasses.dataclass(frozen=True)
-class Generation:
-    """The new text, and the ids that it was decoded from, without the end token."""
-
-    text: str
-    tokens: list[int]
-
-
-class TextGenerator:
-    """Greedy generation. A prompt is plain text, or a list of chat messages with `role` and `content`.
+class TextGenerator(Tokenizing):
+    """A prompt is plain text, or a list of chat messages with `role` and `content`.
 
     Attributes:
-      max_seq_len: the most tokens that a prompt and its answer may have together.
+      max_seq_len: the most tokens that a prompt and its answer may have together, within the model's own limit.
       graph: the decoder's graph, after the stages.
       report: each weight's format, size and error.
     """
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, graph: Graph, report: Report) -> None:
-        self._checkpoint, self._engine = checkpoint, engine
-        self.max_seq_len, self.graph, self.report = engine.max_seq_len, graph, report
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        """The model's tokenizer, from transformers."""
-        return self._checkpoint.tokenizer()
+    def __init__(
+        self, checkpoint: Checkpoint, loader: Loader, executor: Executor, max_seq_len: int, implementation: str | None
+    ) -> None:
+        super().__init__(checkpoint)
+        placement = executor.runtime.placement
+        shelf = None if placement == "device" else Shelf(placement == "disk", executor.device)
+        model: Decoder = loader.model(executor.device, implementation, shelf)
+        self.graph, self.report, config = loader.graph, loader.report, model.config
+        limits = {
+            "raise max_seq_len or ask for fewer": loader.settings.max_seq_len or max_seq_len,
+            "the model has no more positions": config.positions,
+            "that is the model's sliding window, past which it is not supported": config.window,
+        }
+        self.max_seq_len, self._advice = min((limit, advice) for advice, limit in limits.items() if limit)
+        # Rounding the cache is lost in the rounding of activations.
+        coarse = any(w.format in FORMATS and not FORMATS[w.format].floats for w in self.report.weights)
+        narrow = "bfloat16" if executor.device.platform == "tpu" else "float16"
+        dtype = narrow if coarse and model.kernels.activations == "int8" else "float32"
+        new_cache = None if loader.settings.kv_cache is False else functools.partial(model.empty_cache, dtype=dtype)
+        run = passes.streamed(model, executor, shelf) if shelf else passes.resident(model, executor)
+        self._engine = Engine(run, new_cache, self.max_seq_len, executor)
 
     @overload
-    def __call__(self, prompt: Prompt, max_new_tokens: int | None = None) -> Generation: ...
+    def __call__(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Generation: ...
     @overload
-    def __call__(self, prompt: list[Prompt], max_new_tokens: int | None = None) -> list[Generation]: ...
-    def __call__(self, prompt: Any, max_new_tokens: int | None = None) -> Generation | list[Generation]:
-        """Continues a prompt, or each of a list of prompts.
+    def __call__(self, prompt: list[Prompt], max_new_tokens: int | None = None, **options: Any) -> list[Generation]: ...
+    def __call__(
+        self, prompt: Any, max_new_tokens: int | None = None, *, stop: str | Sequence[str] = (), **sampling: Any
+    ) -> Generation | list[Generation]:
+        """Continues a prompt, or each of a list of prompts, which gets what it would get alone.
 
-        Without `max_new_tokens` it stops after 256 tokens, or sooner if the cache is full.
+        Args:
+          max_new_tokens: by default 256, or as many as fit.
+          stop: strings at which to stop. They are left out of the text.
+          temperature: 0 always takes the likeliest token. That is the default, unless `top_k` or `top_p` is given.
+          top_k: draws from so many of the likeliest tokens.
+          top_p: then from the fewest of those that make up this share of their probability.
+          repetition_penalty: divides the positive logits, and multiplies the negative ones, of the tokens so far.
+          seed: makes the draws repeatable.
         """
-        if isinstance(prompt, list | tuple) and not _is_chat(prompt):
-            return [_finish(stream) for stream in [self.stream(one, max_new_tokens) for one in prompt]]
-        return _finish(self.stream(prompt, max_new_tokens))
+        several = isinstance(prompt, list | tuple) and not _is_chat(prompt)
+        started = [self._start(one, stop) for one in (prompt if several else [prompt])]
+        writers = [writer for _, writer in started]
+        for _ in self._steps([ids for ids, _ in started], writers, max_new_tokens, Sampling(**sampling)):
+            pass
+        return [writer.finish() for writer in writers] if several else writers[0].finish()
 
-    def stream(self, prompt: Prompt, max_new_tokens: int | None = None) -> TextStream:
+    def stream(
+        self, prompt: Prompt, max_new_tokens: int | None = None, *, stop: str | Sequence[str] = (), **sampling: Any
+    ) -> TextStream:
         """The new text, piece by piece."""
-        ids = self._encode(prompt)
-        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        # An answer in a chat is a text of its own, where plain text goes on from the prompt's last word.
-        context = ids if isinstance(prompt, str) else []
-        return TextStream(context, self._continue(ids, max_new_tokens, ignore_eos=False), decode)
+        ids, writer = self._start(prompt, stop)
+        return TextStream(writer, self._steps([ids], [writer], max_new_tokens, Sampling(**sampling)))
 
-    def tokens(self, ids: Any, max_new_tokens: int | None = None, ignore_eos: bool = False) -> list[int]:
-        """The ids that follow `ids`, up to the model's end token, which is left out."""
-        return list(self._continue(ids, max_new_tokens, ignore_eos))
+    def tokens(
+        self, ids: Any, max_new_tokens: int | None = None, ignore_eos: bool = False, **sampling: Any
+    ) -> list[Any]:
+        """The ids that follow `ids`, up to an end token, which is left out. A list of lists gives a list of lists."""
+        several = isinstance(ids, list | tuple | np.ndarray | jax.Array) and len(ids) > 0 and np.ndim(ids[0]) > 0
+        prompts, ends = list(ids) if several else [ids], () if ignore_eos else self._checkpoint.end_tokens
+        writers = [Writer([], lambda _: "", ends, ()) for _ in prompts]
+        for _ in self._steps(prompts, writers, max_new_tokens, Sampling(**sampling)):
+            pass
+        return [writer.tokens for writer in writers] if several else writers[0].tokens
 
     def logits(self, ids: Any) -> jax.Array:
         """`float32[len(ids), vocabulary]`: row i scores the token after `ids[i]`."""
         return self._engine.logits(self._checked(ids, 0))
 
+    def _start(self, prompt: Prompt, stop: str | Sequence[str] | None) -> tuple[list[int], Writer]:
+        stops = [valid_text(text, "a stop string") for text in ([stop] if isinstance(stop, str) else stop or ())]
+        if "" in stops:
+            raise ValueError("a stop string must not be empty")
+        with self._encoding:
+            ids = self._encode(prompt)
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        # An answer in a chat is a text of its own, where plain text goes on from the prompt's last words.
+        return ids, Writer(ids[-8:] if isinstance(prompt, str) else [], decode, self._checkpoint.end_tokens, stops)
+
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            return list(self.tokenizer(_valid(prompt), verbose=False)["input_ids"])
+            return list(self.tokenizer(valid_text(prompt, "the prompt"), verbose=False)["input_ids"])
         if not _is_chat(prompt):
             raise TypeError(f"a prompt is text or a list of messages with 'role' and 'content', not {prompt!r:.80}")
         if not self.tokenizer.chat_template:
             raise ValueError("this model has no chat template, so its prompts must be plain text")
-        messages = [{**message, "content": _valid(message["content"])} for message in prompt]
-        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        messages = [{**one, "content": valid_text(one["content"], "a message's content")} for one in prompt]
+        try:
+            return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        except require("jinja2").TemplateError as error:
+            raise ValueError(f"the model's chat template refuses these messages: {error}") from error
 
-    def _continue(self, ids: Any, max_new_tokens: int | None, ignore_eos: bool) -> Iterator[int]:
-        if max_new_tokens is None:
-            max_new_tokens = min(256, max(self.max_seq_len - np.size(ids), 1))
-        check_count("max_new_tokens", max_new_tokens, least=0)
-        tokens = self._engine.decode(self._checked(ids, max_new_tokens), max_new_tokens)
-        return itertools.takewhile(lambda token: ignore_eos or token not in self._checkpoint.end_tokens, tokens)
+    def _steps(
+        self, prompts: list[Any], writers: list[Writer], max_new_tokens: int | None, sampling: Sampling
+    ) -> Generator[None, None, None]:
+        """Checks every prompt at once, and computes as it is iterated."""
+        if max_new_tokens is not None:
+            check_count("max_new_tokens", max_new_tokens, least=0)
+        room = (min(256, max(self.max_seq_len - np.size(ids), 1)) for ids in prompts)
+        counts = [fits if max_new_tokens is None else max_new_tokens for fits in room]
+        prompts, size = list(map(self._checked, prompts, counts)), self._engine.max_batch
+
+        def batches() -> Generator[None, None, None]:
+            for first in range(0, len(prompts), size):
+                some, own = slice(first, first + size), writers[first : first + size]
+                yield from self._engine.decode(prompts[some], counts[some], sampling, [writer.add for writer in own])
+
+        return batches()
 
     def _checked(self, ids: Any, new_tokens: int) -> np.ndarray:
-        prompt = np.asarray(as_indices("generate", "token ids", ids, 0, self._checkpoint.config.vocabulary - 1))
+        prompt = known_indices("generate", "token ids", ids, 0, self._checkpoint.config.vocabulary - 1)
         if prompt.ndim != 1 or prompt.size == 0:
             raise ValueError(f"a prompt must be one sequence that is not empty, and its shape is {list(prompt.shape)}")
         if len(prompt) + new_tokens > self.max_seq_len:
             raise ValueError(
                 f"a prompt of {len(prompt)} tokens and {new_tokens} new ones do not fit a cache of "
-                f"{self.max_seq_len}; raise max_seq_len or ask for fewer"
+                f"{self.max_seq_len}; {self._advice}"
             )
         return prompt
 
@@ -149,17 +201,3 @@ def _is_chat(prompt: Any) -> bool:
         and bool(prompt)
         and all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt)
     )
-
-
-def _valid(text: object) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"a message's content must be text, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
-    return text
-
-
-def _finish(stream: TextStream) -> Generation:
-    return Generation("".join(stream), stream.tokens)

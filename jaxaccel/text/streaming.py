@@ -1,6 +1,75 @@
 """Turning tokens into text as they arrive."""
 
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """Attributes:
+    text: the new text, up to any stop string.
+    tokens: its ids, with those of a stop string and without an end token.
+    logprobs: each token's log-probability under the model, before temperature, filters and penalty.
+    finish_reason: `"end"` for an end token, `"stop"` for a stop string, or `"length"`.
+    """
+
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    finish_reason: str
+
+
+class Writer:
+    """One prompt's answer. `pieces` gains only whole characters that cannot be the start of a stop string."""
+
+    def __init__(
+        self, prompt: list[int], decode: Callable[[list[int]], str], ends: Collection[int], stops: Sequence[str]
+    ) -> None:
+        self._decode, self._ends, self._stops = decode, ends, stops
+        self._context, self._shown, self._held = prompt, decode(prompt), ""
+        self._pending: list[int] = []
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.pieces: list[str] = []
+        self._reason = "length"
+
+    def add(self, token: int, logprob: float) -> bool:
+        """Returns whether the answer goes on."""
+        if token in self._ends:
+            self._reason = "end"
+            return False
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self._pending.append(token)
+        if (piece := self._new_text()) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+            self._context, self._pending = self._pending, []
+            self._shown = self._decode(self._context)
+            self._write(piece)
+        elif any(stop in self._held + piece.rstrip("\N{REPLACEMENT CHARACTER}") for stop in self._stops):
+            self._write(piece)
+        return self._reason == "length"
+
+    def finish(self) -> Generation:
+        if self._reason != "stop":
+            self._write(self._new_text(), last=True)
+        return Generation("".join(self.pieces), self.tokens, self.logprobs, self._reason)
+
+    def _new_text(self) -> str:
+        # A token's text depends on those before it, for example in whether it keeps a leading space. So each is
+        # decoded after a context that has been shown already, and the context's own text is cut off.
+        text = self._decode(self._context + self._pending)
+        # With byte tokens, half a character makes the decoder spoil the whole characters before it too.
+        return text[len(self._shown) :] if text.startswith(self._shown) else self._decode(self._pending)
+
+    def _write(self, piece: str, last: bool = False) -> None:
+        text = self._held + piece
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self._reason, end = "stop", min(found)
+        else:
+            opens = (at for at in range(len(text)) if not last and any(s.startswith(text[at:]) for s in self._stops))
+            end = next(opens, len(text))
+        self.pieces += [text[:end]] * bool(end)
+        self._held = text[end:]
 
 
 class TextStream(Iterator[str]):
@@ -8,35 +77,23 @@ class TextStream(Iterator[str]):
 
     Attributes:
       tokens: the ids that have been generated so far.
+      result: the `Generation`, once the stream has ended.
     """
 
-    def __init__(self, prompt: list[int], tokens: Iterable[int], decode: Callable[[list[int]], str]) -> None:
-        self.tokens: list[int] = []
-        self._pieces = _pieces(prompt, tokens, decode, self.tokens)
+    def __init__(self, writer: Writer, steps: Generator[None, None, None]) -> None:
+        self._writer, self._steps, self._given = writer, steps, 0
+        self.tokens = writer.tokens
+        self.result: Generation | None = None
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        while self._given == len(self._writer.pieces):
+            if self.result:
+                raise StopIteration
+            if next(self._steps, self) is self:
+                self.result = self._writer.finish()
+        self._given += 1
+        return self._writer.pieces[self._given - 1]
 
-
-def _pieces(
-    prompt: list[int], tokens: Iterable[int], decode: Callable[[list[int]], str], seen: list[int]
-) -> Iterator[str]:
-    # A token's text depends on those before it, for example in whether it keeps a leading space. So each is
-    # decoded after a context that has been shown already, and the context's own text is cut off.
-    context, shown = prompt, decode(prompt)
-    pending: list[int] = []
-
-    def new_text() -> str:
-        text = decode(context + pending)
-        # With byte tokens, half a character makes the decoder spoil the whole characters before it too.
-        return text[len(shown) :] if text.startswith(shown) else decode(pending)
-
-    for token in tokens:
-        seen.append(token)
-        pending.append(token)
-        if (piece := new_text()) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-            yield piece
-            context, pending = pending, []
-            shown = decode(context)
-    if rest := new_text():
-        yield rest
+    def close(self) -> None:
+        """Gives up the rest."""
+        self._steps.close()

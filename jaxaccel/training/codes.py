@@ -70,7 +70,7 @@ class TopK(_Code):
 
     kept: int
 
-    feedback = 0.7
+    feedback = 0.8
 
     @classmethod
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "TopK | None":
@@ -108,7 +108,7 @@ class Ternary(_Code):
 
     group: int
 
-    feedback = 1.0
+    feedback = 0.0
     saturation = 1 / 8
 
     @classmethod

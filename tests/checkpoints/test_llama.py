@@ -13,14 +13,18 @@ UP = "model.layers.1.mlp.up_proj.weight"
     ("settings", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type='yarn'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 81}, r"calls for \[48, 81\].*down_proj.weight \[48, 80\]"),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ({"num_hidden_layers": 10**9}, "lacks the tensor"),
-        ({"num_hidden_layers": 1}, "no place for.*model.layers.1"),
+        ({"vocab_size": 10**12}, "vocabulary must be"),
+        ({"head_dim": 10**10}, "cannot rotate"),
+        ({"num_key_value_heads": 0}, "kv_heads|zero"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_hidden_layers": 1}, "no place for.*layers.1"),
     ],
 )
 def test_settings_that_would_change_the_result_are_refused(tmp_path, settings, message):
@@ -31,7 +35,7 @@ def test_settings_that_would_change_the_result_are_refused(tmp_path, settings, m
 @pytest.mark.parametrize(("weights", "value"), [("int8", np.nan), ("float32", np.inf), ("float16", 1e5)])
 def test_non_finite_weights_are_refused_by_name(tmp_path, weights, value):
     folder = write_checkpoint(tmp_path, "tied", lambda tensors: tensors[UP].put(5, value))
-    with pytest.raises(ValueError, match=r"layers/1/gate_up/kernel.*non-finite"):
+    with pytest.raises(ValueError, match=r"layers/1/up/kernel.*non-finite"):
         ja.text_generation(folder, weights)
 
 

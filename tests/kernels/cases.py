@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxaccel as ja
+from jaxaccel.formats import ggml
 
 
 def random_bits(format, inputs, outputs, seed):
@@ -28,3 +30,14 @@ def largest_codes(format, rows, word):
     value = {"ternary": (-1, 2), "int4": (-8, 7), "q4_k": (0, 15), "int8": (-128, 127)}[format][word]
     x = np.resize(np.float32([127, -127]), (rows, 1))
     return np.repeat(x, 16384, axis=1), qw, np.repeat(np.float64(x) * 16384 * value, 3, axis=1)
+
+
+def ggml_weight(number, outputs, seed=0):
+    """A `[outputs, inputs]` weight of a GGML type, of arbitrary bits, and its values by the `gguf` package."""
+    kind, their_kind, random = ggml.TYPES[number], gguf.GGMLQuantizationType(number), np.random.default_rng(seed)
+    blocks = random.integers(0, 256, (outputs * (1200 if kind.block == 1 else 40), kind.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        size = np.abs(gguf.dequantize(blocks, their_kind)).max(axis=1)
+    count = {1: 75, 32: 5, 256: 3}[kind.block]
+    rows = blocks[(size > 1e-6) & (size < 100)][: outputs * count].reshape(outputs, -1)
+    return ggml.repack(rows, kind), np.float64(gguf.dequantize(rows, their_kind))

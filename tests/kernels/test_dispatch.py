@@ -69,6 +69,18 @@ def test_what_no_kernel_serves_takes_xla_with_one_warning(fn, platform, kind, re
     assert re.search(reason, str(warning.message))
 
 
+def test_an_export_holds_the_kernels_unless_its_sizes_are_symbolic():
+    def exported(batch, platform):
+        attend, q = jax.jit(lambda q: ja.attention(q, q, q)), jax.ShapeDtypeStruct((batch, 128, 2, 64), jnp.float32)
+        return jax.export.export(attend, platforms=[platform])(q).mlir_module()
+
+    assert "tpu_custom_call" in exported(1, "tpu")
+    with pytest.warns(UserWarning, match="exported for sm_90" if chips.HAS_MOSAIC else "Triton"):
+        assert ("mosaic_gpu" in exported(1, "cuda")) == chips.HAS_MOSAIC
+    with pytest.warns(UserWarning, match="not symbolic"):
+        assert "tpu_custom_call" not in exported(*jax.export.symbolic_shape("b"), "tpu")
+
+
 def test_cudnn_gets_whole_16_bit_sequences_if_jax_accepts_them(monkeypatch):
     def uses_it(q, kv, **options):
         return "platform_index" in str(jax.make_jaxpr(lambda: ja.attention(q, kv, kv, causal=True, **options))())

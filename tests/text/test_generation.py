@@ -1,10 +1,14 @@
 import concurrent.futures
+import itertools
 
+import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxaccel as ja
-from jaxaccel.text.streaming import TextStream
+from jaxaccel.text.streaming import TextStream, Writer
 from tests.make_reference import CHAT, PATH, POSITION_STEP, VOCABULARY_STEP
 from tests.oracles import error
 from tests.tiny_llama import IDS, VARIANTS, write_checkpoint
@@ -20,6 +24,11 @@ def tiny(tiny_model):
 @pytest.fixture(scope="module")
 def real(hub_model):
     return ja.text_generation(hub_model, "float32", 256)
+
+
+def streamed(ids, decode, stop=()):
+    writer = Writer([], decode, (), stop)
+    return TextStream(writer, (None for _ in itertools.takewhile(lambda id: writer.add(id, 0.0), ids)))
 
 
 def assert_matches(logits, expected):
@@ -102,7 +111,7 @@ def test_a_list_gives_a_list_and_a_stream_joins_to_the_same_text(real):
 def test_characters_that_span_tokens_are_streamed_whole(real):
     text = " a \N{LLAMA} and \N{CJK UNIFIED IDEOGRAPH-9F8D} !"
     ids = real.tokenizer(text)["input_ids"]
-    pieces = list(TextStream([], ids, real.tokenizer.decode))
+    pieces = list(streamed(ids, real.tokenizer.decode))
     assert "".join(pieces) == text and 3 < len(pieces) < len(ids)
 
 
@@ -117,10 +126,14 @@ def test_a_prompt_that_outgrows_the_cache_gives_the_three_numbers(tiny_model):
     ("call", "kind", "message"),
     [
         (lambda g: g.tokens([]), ValueError, "not empty"),
-        (lambda g: g.tokens([[1, 2]]), ValueError, "one sequence"),
+        (lambda g: g.tokens([[[1, 2]]]), ValueError, "one sequence"),
         (lambda g: g.tokens([96]), ValueError, "from 0 to 95, and 96"),
         (lambda g: g.logits([1.5]), TypeError, "integers"),
         (lambda g: g.tokens([1], -1), ValueError, "max_new_tokens"),
+        (lambda g: g.tokens([1], temperature=-1), ValueError, "temperature must be"),
+        (lambda g: g.tokens([1], top_p=0), ValueError, "top_p must be"),
+        (lambda g: g.tokens([1], top_k=1.5), ValueError, "top_k must be"),
+        (lambda g: g("Once", stop=""), ValueError, "must not be empty"),
         (lambda g: g(7), TypeError, "a prompt is text"),
         (lambda g: g("Once"), ValueError, "no tokenizer"),
     ],
@@ -141,7 +154,7 @@ def test_a_stream_that_ends_inside_a_character_spoils_only_that_one():
         text = bytes(ids).decode(errors="replace")
         return "\N{REPLACEMENT CHARACTER}" * len(ids) if "\N{REPLACEMENT CHARACTER}" in text else text
 
-    pieces = TextStream([], "\N{LLAMA}\N{LLAMA}".encode()[:6], decode)
+    pieces = streamed("\N{LLAMA}\N{LLAMA}".encode()[:6], decode)
     assert list(pieces) == ["\N{LLAMA}", "\N{REPLACEMENT CHARACTER}" * 2]
 
 
@@ -180,3 +193,44 @@ def test_float_activations_reach_the_decoder(tiny_model):
     assert error(kept[::POSITION_STEP], REFERENCE["tied_logits"]) < 0.9 * error(
         rounded[::POSITION_STEP], REFERENCE["tied_logits"]
     )
+
+
+@pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.5, "top_k": 20, "repetition_penalty": 1.3, "seed": 4}])
+def test_a_batch_gives_each_prompt_what_it_gets_alone(tiny_model, weights, sampling):
+    generate = ja.text_generation(tiny_model, weights, 128, runtime=ja.Runtime(max_batch=4))
+    # 2 is the end token, and 0 pads a chunk. The last prompt has room for fewer tokens than the others.
+    prompts = [[5], [7, 2, 0, 2], IDS[:70], IDS[9:26], [3, 3], IDS[:121], IDS[:100]]
+    assert generate.tokens(prompts, **sampling) == [generate.tokens(prompt, **sampling) for prompt in prompts]
+
+
+def test_new_prompt_lengths_compile_nothing(tiny):
+    for length in (1, 60, 250):
+        tiny.tokens(IDS[:length], 3, top_p=0.5)
+    with jax.no_tracing():
+        assert all(len(tiny.tokens(IDS[:n], 3, ignore_eos=True, top_p=n / 301)) == 3 for n in range(1, 300, 23))
+
+
+def test_the_penalty_matches_transformers(tiny):
+    assert tiny.tokens(IDS[:20], 32, True, repetition_penalty=1.5) == REFERENCE["penalized_tokens"].tolist()
+
+
+def test_the_result_has_log_probabilities_and_its_reason(real):
+    ids, answer = real.tokenizer("1, 2, 3,")["input_ids"], real("1, 2, 3,", 9)
+    expected = jax.nn.log_softmax(real.logits(ids + answer.tokens))[
+        np.arange(9) + len(ids) - 1, np.array(answer.tokens)
+    ]
+    assert (answer.text, answer.finish_reason) == (" 4, 5, 6,", "length")
+    np.testing.assert_allclose(answer.logprobs, expected, atol=1e-4)
+    stopped, other = real(["1, 2, 3,", "a, b, c,"], 9, stop=["x", ", 6"])
+    assert (stopped.text, stopped.finish_reason, len(stopped.tokens)) == (" 4, 5", "stop", 8)
+    assert other.finish_reason == "length"
+    assert real([{"role": "user", "content": "What is the capital of France?"}], 30).finish_reason == "end"
+
+
+@given(st.text("ab\N{LLAMA}", max_size=12), st.lists(st.text("ab\N{LLAMA}", min_size=1, max_size=3), max_size=2))
+def test_a_stream_ends_where_a_stop_string_is_first_complete(text, stops):
+    stream = streamed(text.encode(), lambda ids: bytes(ids).decode(errors="replace"), stops)
+    seen = next((text[:n] for n in range(len(text) + 1) if any(stop in text[:n] for stop in stops)), text)
+    expected = seen[: min((seen.index(stop) for stop in stops if stop in seen), default=len(seen))]
+    assert "".join(stream) == expected == stream.result.text and bytes(stream.tokens) == seen.encode()

@@ -12,13 +12,15 @@ constexpr int kPanel = 128;         // columns stored together
 constexpr int kGroup = 32;          // inputs that share a scale
 constexpr int kGroupsPerSuper = 8;  // groups that share the multipliers of a K type
 
-enum class Scales { kColumn, kGroup, kSuper };
+enum class Scales { kColumn, kGroup, kSuper, kPair, kHalves, kBlock };
+enum class Element { kFloat32, kBfloat16, kFloat16, kCode };
 
 struct Format {
   const char* name;
   int bits;
   int offset;
   Scales scales;
+  Element element = Element::kCode;
 };
 
 constexpr Format kFormats[] = {
@@ -26,6 +28,15 @@ constexpr Format kFormats[] = {
     {"int4", 4, 8, Scales::kGroup},
     {"q4_k", 4, 0, Scales::kSuper},
     {"int8", 8, 128, Scales::kGroup},
+    {"q4_1", 4, 0, Scales::kPair},
+    {"q5_0", 5, 16, Scales::kGroup},
+    {"q5_1", 5, 0, Scales::kPair},
+    {"q5_k", 5, 0, Scales::kSuper},
+    {"q6_k", 6, 32, Scales::kHalves},
+    {"tq2_0", 2, 1, Scales::kBlock},
+    {"f16", 16, 0, Scales::kColumn, Element::kFloat16},
+    {"bf16", 16, 0, Scales::kColumn, Element::kBfloat16},
+    {"f32", 32, 0, Scales::kColumn, Element::kFloat32},
 };
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
 
@@ -50,10 +61,21 @@ static constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * 
 static constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 static constexpr int64_t Max(int64_t a, int64_t b) { return a > b ? a : b; }
 
+// The rows of scales that come before this group's own.
+static constexpr int64_t ScaleRows(Scales scales, int64_t group) {
+  switch (scales) {
+    case Scales::kPair: return 2 * group;
+    case Scales::kHalves: return group + group / kGroupsPerSuper;
+    case Scales::kBlock: return group / kGroupsPerSuper;
+    default: return group;
+  }
+}
+
 static constexpr Geometry MakeGeometry(int format, int64_t inputs, int64_t outputs) {
   const Format& f = kFormats[format];
-  const int64_t groups = RoundUp(CeilDiv(inputs, kGroup), f.scales == Scales::kSuper ? kGroupsPerSuper : 1);
-  const int64_t scale_rows = f.scales == Scales::kColumn ? 2 : groups;
+  const bool super_blocks = f.scales == Scales::kSuper || f.scales == Scales::kHalves || f.scales == Scales::kBlock;
+  const int64_t groups = RoundUp(CeilDiv(inputs, kGroup), super_blocks ? kGroupsPerSuper : 1);
+  const int64_t scale_rows = f.scales == Scales::kColumn ? 2 : ScaleRows(f.scales, groups);
   return {format, inputs, outputs, groups, CeilDiv(outputs, kPanel), groups * f.bits, scale_rows};
 }
 

@@ -13,6 +13,10 @@ constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
 
 JA_INLINE Words LoadWidened(const uint16_t* from) { return (Words)_mm256_cvtepu16_epi32(Load<__m128i>(from)); }
 JA_INLINE Floats LoadHalves(const uint16_t* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }
+JA_INLINE Floats LowHalves(Words bits) {
+  const __m256i low = (__m256i)(bits & 0xFFFF);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
 
 // Keeps a chain of additions in its order. Regrouped, all its products are live at once and spill.
 JA_INLINE Ints Pinned(__m256i value) {
@@ -23,9 +27,11 @@ JA_INLINE Ints Pinned(__m256i value) {
 JA_INLINE __m256i Broadcast(const void* four_bytes) { return _mm256_set1_epi32(Load<int32_t>(four_bytes)); }
 
 // Up to 4 bits: a whole group is summed in 16-bit halves, each at most 16 * 15 * 127, and widened once.
+// Up to 6: each quad is widened.
 template <int kBits>
 struct Dot {
-  static_assert(kBits <= 4);
+  static_assert(kBits <= 6);
+  static constexpr bool kNarrow = kBits <= 4;
   using Activation = int8_t;
   using Weights = __m256i;
 
@@ -35,12 +41,14 @@ struct Dot {
     Store(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(pack(0), pack(2)), order));
   }
   // The low half takes the whole correction. It may wrap on the way, but ends within 8 * 32 * 127.
-  static JA_INLINE int32_t Start(int32_t sum, int offset) { return (-offset * sum) & 0xFFFF; }
+  static JA_INLINE int32_t Start(int32_t sum, int offset) { return (-offset * sum) & (kNarrow ? 0xFFFF : -1); }
   static JA_INLINE Weights Prepare(Words codes) { return (__m256i)codes; }
   static JA_INLINE Ints Add(Ints sum, Weights w, const Activation* x, int quad) {
-    return Pinned(_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(w, Broadcast(x + 4 * quad))));
+    const __m256i pairs = _mm256_maddubs_epi16(w, Broadcast(x + 4 * quad));
+    return Pinned(kNarrow ? _mm256_add_epi16((__m256i)sum, pairs) : _mm256_add_epi32((__m256i)sum, Widened(pairs)));
   }
-  static JA_INLINE Ints Finish(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+  static JA_INLINE Ints Finish(Ints sum) { return kNarrow ? (Ints)Widened((__m256i)sum) : sum; }
+  static JA_INLINE __m256i Widened(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 };
 
 // Two 8-bit products would saturate the byte instruction, so both sides are widened to 16 bits first.

@@ -19,9 +19,11 @@ constexpr int kLanes = 16, kTileRows = 4, kTileVectors = 4;
 #ifdef JAXACCEL_EMULATE_AVX512
 JA_INLINE Words LoadWidened(const uint16_t* from) { return __builtin_convertvector(Load<Halves>(from), Words); }
 JA_INLINE Floats LoadHalves(const uint16_t* from) { return HalfBitsToFloats(LoadWidened(from)); }
+JA_INLINE Floats LowHalves(Words bits) { return HalfBitsToFloats(bits); }
 #else
 JA_INLINE Words LoadWidened(const uint16_t* from) { return (Words)_mm512_cvtepu16_epi32(Load<__m256i>(from)); }
 JA_INLINE Floats LoadHalves(const uint16_t* from) { return _mm512_cvtph_ps(Load<__m256i>(from)); }
+JA_INLINE Floats LowHalves(Words bits) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits)); }
 #endif
 
 template <int kBits>

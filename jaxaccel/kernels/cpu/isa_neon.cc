@@ -13,6 +13,9 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 4;
 
 JA_INLINE Words LoadWidened(const uint16_t* from) { return (Words)vmovl_u16(vld1_u16(from)); }
 JA_INLINE Floats LoadHalves(const uint16_t* from) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+JA_INLINE Floats LowHalves(Words bits) {
+  return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)bits)));
+}
 
 template <int kBits>
 struct Dot {

@@ -21,8 +21,6 @@ constexpr int kMaxTaskRows = 192;                     // a task's sums then stay
 constexpr int kTransposedGroups = 8;                  // the groups of inputs that one transposed task produces
 constexpr size_t kMatmulScratchBytes = 384 * 1024;
 
-enum class Element { kFloat32, kBfloat16, kFloat16 };
-
 struct Attention {
   int64_t batch, queries, heads, slots, kv_heads, head_size;
   bool causal;
@@ -39,7 +37,8 @@ struct FormatKernels {
   // Each takes rows that begin at a multiple of `tile_rows`, and at most kMaxTaskRows where there is a scratch.
   void (*quantize)(const Matmul&, Range rows);
   using Part = void (*)(const Matmul&, int64_t part, Range rows, void* scratch);
-  Part int8_panel, float_panel, transposed_block;
+  Part int8_panel;  // null for weights that are floats
+  Part float_panel, transposed_block;
 };
 
 struct Kernels {

@@ -5,16 +5,21 @@ constexpr int kBlockInputs = kTransposedGroups * kGroup, kBlockStep = kPanel + 1
 
 // Writes one group as [kGroup, kBlockStep] floats, without the gain.
 template <class Reader>
-JA_INLINE void Expand(Reader& reader, int64_t group, float* to) {
+__attribute__((noinline)) void Expand(Reader& reader, int64_t group, float* to) {
   reader.Enter(group);
   for (int column = 0; column < reader.columns; column += kLanes) {
-    reader.template Prefetch<kLanes>(group + 2, column);
-    const Floats scale = reader.Scale(group, column), minimum = reader.Minimum(group, column);
-    JA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const Words codes = reader.Codes(group, quad, column);
-      JA_UNROLL for (int byte = 0; byte < 4; ++byte) {
-        const Floats value = ToFloats((Ints)(codes >> 8 * byte & 255) - Reader::kOffset) * scale;
-        Store(to + (quad * 4 + byte) * kBlockStep + column, Reader::kHasMinimum ? value - minimum : value);
+    reader.template Prefetch<kLanes>(group + (Reader::kBits > 8 ? 1 : 2), column);
+    if constexpr (Reader::kElement != Element::kCode) {
+      JA_UNROLL for (int i = 0; i < kGroup; ++i) Store(to + i * kBlockStep + column, reader.Value(group, i, column));
+    } else {
+      const Floats minimum = reader.Minimum(group, column);
+      JA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        const Floats scale = reader.Scale(group, column, quad * Reader::kParts / kQuads);
+        const Words codes = reader.Codes(group, quad, column);
+        JA_UNROLL for (int byte = 0; byte < 4; ++byte) {
+          const Floats value = ToFloats((Ints)(codes >> 8 * byte & 255) - Reader::kOffset) * scale;
+          Store(to + (quad * 4 + byte) * kBlockStep + column, Reader::kHasMinimum ? value - minimum : value);
+        }
       }
     }
   }

@@ -6,13 +6,13 @@ struct Int8Matmul {
   using D = Dot<Reader::kBits>;
   using Weights = typename D::Weights;
 
-  // Where weights have no scale per group, two groups of activations share one, which halves the float work.
-  static constexpr int kSpan = Reader::kHasScale ? 1 : 2, kSpanInputs = kSpan * kGroup;
+  // Ternary weights have no scale per group, so two groups of activations share one, which halves the float work.
+  static constexpr int kSpan = Reader::kBits == 2 ? 2 : 1, kSpanInputs = kSpan * kGroup, kParts = Reader::kParts;
 
   // One group of one row. A tile's rows are interleaved group by group, so that it reads one stream.
   struct Block {
     typename D::Activation q[kGroup];
-    int32_t start;  // the first group of a span holds these three for all of it
+    int32_t start[kParts];  // the first group of a span holds these three for all of it
     float scale;
     float total;  // of the rounded activations, for formats with minima
   };
@@ -45,7 +45,12 @@ struct Int8Matmul {
     }
     const int32_t sum = SumLanes<int32_t>(sums);
     JA_UNROLL for (int i = 0; i < kGroups; ++i) D::StoreActivations(q + i * kGroup / kLanes, blocks[i * block_step].q);
-    blocks->start = D::Start(sum, Reader::kOffset);
+    int32_t last = 0;
+    if constexpr (kParts == 2) {
+      for (int i = kVectors / 2; i < kVectors; ++i) last += SumLanes<int32_t>(q[i]);
+      blocks->start[1] = D::Start(last, Reader::kOffset);
+    }
+    blocks->start[0] = D::Start(sum - last, Reader::kOffset);
     blocks->scale = finite ? peak * (1.0f / 127) : __builtin_nanf("");
     blocks->total = blocks->scale * static_cast<float>(sum);
   }
@@ -71,11 +76,18 @@ struct Int8Matmul {
   // The micro-kernel: adds one span's product onto a tile of float sums. `Source` gives the span's weights.
   template <int kRows, int kVectors, int kGroups, int kSumStep, class Source>
   static JA_INLINE void AddSpan(const Source& source, const Block* x, float* sums) {
+    JA_UNROLL for (int part = 0; part < kParts; ++part) AddPart<kRows, kVectors, kGroups, kSumStep>(source, x, sums, part);
+  }
+
+  template <int kRows, int kVectors, int kGroups, int kSumStep, class Source>
+  static JA_INLINE void AddPart(const Source& source, const Block* x, float* sums, int part) {
+    constexpr int kPartQuads = kGroups * kQuads / kParts;
     Ints dots[kRows][kVectors];
     JA_UNROLL for (int m = 0; m < kRows; ++m) {
-      JA_UNROLL for (int n = 0; n < kVectors; ++n) dots[m][n] = Reader::kOffset ? Splat(x[m].start) : Ints{};
+      JA_UNROLL for (int n = 0; n < kVectors; ++n) dots[m][n] = Reader::kOffset ? Splat(x[m].start[part]) : Ints{};
     }
-    JA_UNROLL for (int quad = 0; quad < kGroups * kQuads; ++quad) {
+    JA_UNROLL for (int i = 0; i < kPartQuads; ++i) {
+      const int quad = part * kPartQuads + i;
       Weights w[kVectors];
       JA_UNROLL for (int n = 0; n < kVectors; ++n) w[n] = source.Quad(quad, n);
       JA_UNROLL for (int m = 0; m < kRows; ++m) {
@@ -84,7 +96,7 @@ struct Int8Matmul {
       }
     }
     Floats scale[kVectors], minimum[kVectors];
-    JA_UNROLL for (int n = 0; n < kVectors; ++n) scale[n] = source.Scale(n), minimum[n] = source.Minimum(n);
+    JA_UNROLL for (int n = 0; n < kVectors; ++n) scale[n] = source.Scale(n, part), minimum[n] = source.Minimum(n);
     JA_UNROLL for (int m = 0; m < kRows; ++m) {
       const float x_scale = x[m].scale, x_total = x[m].total;
       JA_UNROLL for (int n = 0; n < kVectors; ++n) {
@@ -101,21 +113,21 @@ struct Int8Matmul {
     int64_t group;
     int column;
     JA_INLINE Weights Quad(int quad, int n) const { return D::Prepare(reader.Codes(group, quad, column + n * kLanes)); }
-    JA_INLINE Floats Scale(int n) const { return reader.Scale(group, column + n * kLanes); }
+    JA_INLINE Floats Scale(int n, int part) const { return reader.Scale(group, column + n * kLanes, part); }
     JA_INLINE Floats Minimum(int n) const { return reader.Minimum(group, column + n * kLanes); }
   };
 
   struct UnpackedSpan {
     Weights quads[kSpan * kQuads][kTileVectors];
-    Floats scale[kTileVectors], minimum[kTileVectors];
+    Floats scale[kParts][kTileVectors], minimum[kTileVectors];
     JA_INLINE Weights Quad(int quad, int n) const { return quads[quad][n]; }
-    JA_INLINE Floats Scale(int n) const { return Reader::kHasScale ? scale[n] : Splat(1.0f); }
+    JA_INLINE Floats Scale(int n, int part) const { return Reader::kHasScale ? scale[part][n] : Splat(1.0f); }
     JA_INLINE Floats Minimum(int n) const { return Reader::kHasMinimum ? minimum[n] : Floats{}; }
   };
 
   // Few rows wait for memory, so the panel is read once, in order, and unpacked in registers for each tile.
   static constexpr int kStreamedRows = 32;
-  static constexpr int kGroupsAhead = 4096 / (Reader::kBits * kPanel * 4);
+  static constexpr int kGroupsAhead = CeilDiv(4096, Reader::kBits * kPanel * 4);
 
   template <int kRows, int kGroups>
   static JA_INLINE void StreamSpan(const Reader& reader, int64_t group, const Block* x, float* sums, bool prefetch) {
@@ -160,7 +172,7 @@ struct Int8Matmul {
         UnpackedSpan& to = scratch.chunk[column / kStrip][group / kSpan];
         JA_UNROLL for (int n = 0; n < kTileVectors; ++n) {
           JA_UNROLL for (int quad = 0; quad < span.value * kQuads; ++quad) to.quads[quad][n] = from.Quad(quad, n);
-          if constexpr (Reader::kHasScale) to.scale[n] = from.Scale(n);
+          JA_UNROLL for (int part = 0; part < kParts * Reader::kHasScale; ++part) to.scale[part][n] = from.Scale(n, part);
           if constexpr (Reader::kHasMinimum) to.minimum[n] = from.Minimum(n);
         }
       }

@@ -14,7 +14,7 @@ bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t ro
   if (rows == 0) return true;
   const Kernels& kernels = ActiveKernels();
   const FormatKernels& format = kernels.formats[layer.format];
-  const bool int8 = mode == MatmulMode::kInt8, transposed = mode == MatmulMode::kTransposed;
+  const bool int8 = mode == MatmulMode::kInt8 && format.int8_panel, transposed = mode == MatmulMode::kTransposed;
   const Memory blocks = Allocate(int8 ? rows * layer.groups * format.block_bytes : 0);
   if (!blocks) return false;
   const Matmul job{layer, rows, x, out, blocks.get()};

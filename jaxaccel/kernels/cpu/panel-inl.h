@@ -7,7 +7,10 @@ class PanelReader {
  public:
   static constexpr int kBits = kFormats[kFormat].bits, kOffset = kFormats[kFormat].offset;
   static constexpr Scales kScales = kFormats[kFormat].scales;
-  static constexpr bool kHasScale = kScales != Scales::kColumn, kHasMinimum = kScales == Scales::kSuper;
+  static constexpr Element kElement = kFormats[kFormat].element;
+  static constexpr bool kHasScale = kScales != Scales::kColumn;
+  static constexpr bool kHasMinimum = kScales == Scales::kSuper || kScales == Scales::kPair;
+  static constexpr int kParts = kScales == Scales::kHalves ? 2 : 1;  // of a group, each with a scale
 
   PanelReader(const Layer& layer, int64_t panel)
       : columns(static_cast<int>(Min(kPanel, layer.outputs - panel * kPanel))),
@@ -26,27 +29,46 @@ class PanelReader {
         JA_UNROLL for (int i = 0; i < kGroupsPerSuper; ++i) {
           bits |= LoadWidened(ScaleRow(group + i) + column) >> 12 << 4 * i;
         }
-        Store(d_ + column, HalfBitsToFloats(bits));
-        Store(dmin_ + column, HalfBitsToFloats(bits >> 16));
+        Store(d_ + column, LowHalves(bits));
+        Store(dmin_ + column, LowHalves(bits >> 16));
       }
+    } else if constexpr (kScales == Scales::kHalves) {
+      if (group % kGroupsPerSuper != 0) return;
+      const uint16_t* row = ScaleRow(ScaleRows(kScales, group) + kGroupsPerSuper);
+      for (int column = 0; column < kPanel; column += kLanes) Store(d_ + column, LoadHalves(row + column));
     }
   }
 
   // Four consecutive inputs of `kLanes` columns, a code to a byte.
   JA_INLINE Words Codes(int64_t group, int quad, int column) const {
-    constexpr int kFields = 8 / kBits;
-    const Words word = Load<Words>(codes_ + (group * kBits + quad / kFields) * kPanel + column);
-    return word >> (quad % kFields * kBits) & ((1u << kBits) - 1) * 0x01010101u;
+    if constexpr (kBits == 5 || kBits == 6) {
+      return Field<4, 0>(group * kBits, quad, column) | Field<kBits - 4, 4>(group * kBits + 4, quad, column);
+    } else {
+      return Field<kBits, 0>(group * kBits, quad, column);
+    }
   }
 
-  JA_INLINE Floats Scale(int64_t group, int column) const {
+  // One input of `kLanes` columns of a weight that is floats.
+  JA_INLINE Floats Value(int64_t group, int input, int column) const {
+    const Words word = Load<Words>(codes_ + (group * kBits + input * kBits / 32) * kPanel + column);
+    if constexpr (kElement == Element::kFloat16) return LowHalves(word >> input % 2 * 16);
+    if constexpr (kElement == Element::kBfloat16) return (Floats)(input % 2 ? word & 0xFFFF0000 : word << 16);
+    return (Floats)word;
+  }
+
+  JA_INLINE Floats Scale(int64_t group, int column, int part) const {
     if constexpr (kScales == Scales::kColumn) return Splat(1.0f);
-    if constexpr (kScales == Scales::kGroup) return LoadHalves(ScaleRow(group) + column);
-    return Load<Floats>(d_ + column) * ToFloats((Ints)(LoadWidened(ScaleRow(group) + column) & 63));
+    const uint16_t* own = ScaleRow(ScaleRows(kScales, group)) + column;
+    if constexpr (kScales == Scales::kSuper) return Load<Floats>(d_ + column) * ToFloats((Ints)(LoadWidened(own) & 63));
+    if constexpr (kScales == Scales::kHalves) {
+      return Load<Floats>(d_ + column) * ToFloats((Ints)(LoadWidened(own) << (24 - 8 * part)) >> 24);
+    }
+    return LoadHalves(own);
   }
 
   JA_INLINE Floats Minimum(int64_t group, int column) const {
     if constexpr (!kHasMinimum) return Floats{};
+    if constexpr (kScales == Scales::kPair) return LoadHalves(ScaleRow(2 * group + 1) + column);
     return Load<Floats>(dmin_ + column) * ToFloats((Ints)(LoadWidened(ScaleRow(group) + column) >> 6 & 63));
   }
 
@@ -65,16 +87,26 @@ class PanelReader {
       __builtin_prefetch(reinterpret_cast<const void*>(codes + byte));
     }
     if constexpr (kHasScale) {
-      // A K type reads a whole super-block of scales at its first group.
-      const int64_t row = group + (kScales == Scales::kSuper ? kGroupsPerSuper : 0);
-      const uintptr_t scales = reinterpret_cast<uintptr_t>(scales_) + (row * kPanel + column) * 2;
-      JA_UNROLL for (int byte = 0; byte < kColumns * 2; byte += 64) {
+      // A K type reads a super-block's scales at its first group. Where rows outnumber groups, some are asked twice.
+      constexpr int kRows = kScales == Scales::kPair || kScales == Scales::kHalves ? 2 : 1;
+      const int64_t row = ScaleRows(kScales, group + kGroupsPerSuper);
+      const uintptr_t scales = reinterpret_cast<uintptr_t>(scales_) + (row * kPanel + column * kRows) * 2;
+      JA_UNROLL for (int byte = 0; byte < kColumns * kRows * 2; byte += 64) {
         __builtin_prefetch(reinterpret_cast<const void*>(scales + byte));
       }
     }
   }
 
  private:
+  // A quad's fields of this width, from the words that begin at `row`, moved to bit `kPlace` of each byte.
+  template <int kWidth, int kPlace>
+  JA_INLINE Words Field(int64_t row, int quad, int column) const {
+    constexpr int kFields = 8 / kWidth;
+    const Words word = Load<Words>(codes_ + (row + quad / kFields) * kPanel + column);
+    const int shift = quad % kFields * kWidth - kPlace;
+    return (shift < 0 ? word << -shift : word >> shift) & (((1u << kWidth) - 1) << kPlace) * 0x01010101u;
+  }
+
   JA_INLINE const uint16_t* ScaleRow(int64_t row) const { return scales_ + row * kPanel; }
 
   const uint32_t* codes_;

@@ -2,6 +2,7 @@
 //
 //   kLanes, kTileRows, kTileVectors   the vector width, and the tile of sums that fits its registers
 //   LoadWidened, LoadHalves           uint16 and float16 in memory to 32-bit lanes
+//   LowHalves                         the float16 in the low half of each lane
 //   Dot<bits>                         the sum of code * activation over a group, four inputs (a quad) at a time:
 //     Activation, StoreActivations      how a group's int8 activations are kept
 //     Start                             the value that sums begin at, which cancels the offset of the codes
@@ -23,9 +24,13 @@ constexpr Kernels MakeKernels() {
     return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, RmsNorm};
   } else {
     Kernels kernels = MakeKernels<kFormat + 1>();
-    using Int8 = Int8Matmul<kFormat>;
-    kernels.formats[kFormat] = {sizeof(typename Int8::Block), Int8::Quantize, Int8::MultiplyPanel,
-                                MultiplyFloatPanel<kFormat>, MultiplyTransposed<kFormat>};
+    FormatKernels& own = kernels.formats[kFormat];
+    own.float_panel = MultiplyFloatPanel<kFormat>;
+    own.transposed_block = MultiplyTransposed<kFormat>;
+    if constexpr (kFormats[kFormat].element == Element::kCode) {
+      using Int8 = Int8Matmul<kFormat>;
+      own.block_bytes = sizeof(typename Int8::Block), own.quantize = Int8::Quantize, own.int8_panel = Int8::MultiplyPanel;
+    }
     return kernels;
   }
 }

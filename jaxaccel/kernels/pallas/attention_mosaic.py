@@ -44,6 +44,7 @@ def attend(
     step_slots = 64 // itemsize  # More would spill registers.
     depth, stages = hints.tile_inputs or step_slots, hints.stages or 2
     require(chip.name, "tile_inputs", depth, multiple=step_slots, most=128)
+    require(chip.name, "stages", stages, most=16)
     require(chip.name, "occupancy", hints.occupancy or 1, most=16)
     require_memory(
         chip.name,

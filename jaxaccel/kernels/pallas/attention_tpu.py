@@ -35,7 +35,7 @@ def attend(
         k, v = k.astype(jnp.float32), v.astype(jnp.float32)
     # Few rows cannot pay for a copy of the cache by head. They meet every head's keys where those lie, and a mask
     # keeps their own: the matrix unit takes no longer for 128 rows than for one.
-    mixed = kv_heads if kv_heads * rows <= LANES else 1
+    mixed = kv_heads if kv_heads * rows <= LANES and 32 * kv_heads * LANES * max(size, LANES) <= chip.memory / 2 else 1
     k, v = ((x if mixed > 1 else x.swapaxes(1, 2)).reshape(-1, slots * mixed, size) for x in (k, v))
     items, rows = len(k), rows * mixed
     seen = jnp.broadcast_to(seen[:, None], q.shape[:3]).reshape(items, rows)
@@ -93,7 +93,7 @@ def attend(
 
     def cache_tile(item: Any, tile: Any, step: Any, reach: Any) -> tuple[Any, ...]:
         # A block that is asked for again is not copied again.
-        return item, jnp.minimum(step, jnp.maximum(reach[item * tiles + tile] - 1, 0) // width), 0
+        return item, jnp.minimum(step, lax.div(jnp.maximum(reach[item * tiles + tile] - 1, 0), width)), 0
 
     cache = pl.BlockSpec((None, width, size), cache_tile, pipeline_mode=pl.Buffered(stages))
     out = pl.pallas_call(

@@ -95,16 +95,20 @@ def check_hints(caller: str, hints: object) -> None:
         raise TypeError(f"{caller}: hints must be a KernelHints, not {type(hints).__name__}")
 
 
+class Unfit(ValueError):
+    """A schedule that the chip cannot run."""
+
+
 def require(chip: str, name: str, value: int, *, multiple: int = 1, most: int | None = None) -> None:
     if value % multiple:
-        raise ValueError(f"KernelHints: {name} must be a multiple of {multiple} on {chip}, not {value}")
+        raise Unfit(f"KernelHints: {name} must be a multiple of {multiple} on {chip}, not {value}")
     if most is not None and value > most:
-        raise ValueError(f"KernelHints: {name} must be at most {most} on {chip}, not {value}")
+        raise Unfit(f"KernelHints: {name} must be at most {most} on {chip}, not {value}")
 
 
 def require_memory(chip: str, hints: KernelHints, needed: int, limit: int) -> None:
     if needed > limit:
-        raise ValueError(
+        raise Unfit(
             f"{hints} needs {needed:,} bytes of on-chip memory, and the limit on {chip} is {limit:,}; "
             "use smaller tiles or fewer stages"
         )

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.units import format_bytes
-from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format, Scales, panel_count
+from jaxaccel.formats.spec import FITTED, FORMATS, GROUP, PANEL, Format, Scales, panel_count
 from jaxaccel.kernels import checks
 from jaxaccel.kernels.pallas import cache, chips
 from jaxaccel.kernels.pallas.chips import Chip
-from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
+from jaxaccel.kernels.pallas.hints import KernelHints, Unfit, require, require_memory
 
 DEPTH = 16
 """The groups in a span: the contraction of one tensor-core instruction, and one TPU tile of 16-bit scales."""
@@ -147,7 +147,7 @@ class Schedule(Tabular):
             for field, most in {"tile_rows": 256, "tile_columns": PANEL, "tile_inputs": SPAN}.items():
                 require(name, field, value := getattr(self, field), multiple=least[field], most=most)
                 if value != power_of_two_above(value):
-                    raise ValueError(f"KernelHints: {field} must be a power of two on {name}, not {value}")
+                    raise Unfit(f"KernelHints: {field} must be a power of two on {name}, not {value}")
             require(name, "occupancy", self.occupancy or 1, most=16)
             require(name, "stages", self.stages, most=16)
             require(name, "the estimate of registers for these tiles", self.registers or 0, most=REGISTERS)
@@ -159,7 +159,7 @@ def choose(chip: Chip, problem: Problem, hints: KernelHints | None) -> Schedule:
     hints = hints or KernelHints()
     try:
         return fit(chip, problem, hints.over(cache.read(problem.key(chip))))
-    except ValueError:  # What was tuned need not fit with what is asked for.
+    except Unfit:  # What was tuned need not fit with what is asked for.
         return fit(chip, problem, hints)
 
 
@@ -172,9 +172,10 @@ def fit(chip: Chip, problem: Problem, hints: KernelHints) -> Schedule:
     valid = [option for option in options if _is_valid(option)]
     if not valid:
         options[-1].check()
-    return next((option for option in valid if not option.high_pressure), None) or min(
-        valid, key=lambda option: option.shared_bytes
-    )
+    # A single stage overlaps nothing, so it is the last resort.
+    valid = [option for option in valid if option.stages > 1] or valid
+    relaxed = [option for option in valid if not option.high_pressure]
+    return relaxed[0] if relaxed else min(valid, key=lambda option: option.shared_bytes)
 
 
 def candidates(chip: Chip, problem: Problem) -> list[Schedule]:
@@ -190,7 +191,7 @@ def candidates(chip: Chip, problem: Problem) -> list[Schedule]:
 def _is_valid(schedule: Schedule) -> bool:
     try:
         schedule.check()
-    except ValueError:
+    except Unfit:
         return False
     return True
 
@@ -210,7 +211,7 @@ def _preferred(chip: Chip, problem: Problem) -> Iterator[Schedule]:
     # A step of a whole span reads its scales once. With many rows the activations of a span would not fit.
     depths = [SPAN >> n for n in range(4) if 1 << n <= problem.spec.bits and (few or n or problem.spec.bits < 4)]
     for columns, inputs, stages in itertools.product(
-        (PANEL, 64) if chip.family == "wgmma" and not few else (64,), depths, (3, 2)
+        (PANEL, 64) if chip.family == "wgmma" and not few else (64,), depths, (3, 2, 1)
     ):
         yield Schedule(chip, problem, rows, columns, inputs, stages, None if triton else 128, 3 if few else 2)
 
@@ -218,8 +219,8 @@ def _preferred(chip: Chip, problem: Problem) -> Iterator[Schedule]:
 def summary(
     hints: KernelHints, format: str, rows: int, inputs: int, outputs: int, activations: str, chip: str | None
 ) -> Schedule:
-    if format not in FORMATS:
-        raise ValueError(f"summary: unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    if format not in FITTED:
+        raise ValueError(f"summary: unknown format {format!r}; choose from {', '.join(FITTED)}")
     for name, size in (("rows", rows), ("inputs", inputs), ("outputs", outputs)):
         checks.check_count(name, size, least=1)
     checks.check_activations("summary", activations)

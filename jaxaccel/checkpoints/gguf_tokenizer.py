@@ -1,0 +1,91 @@
+"""A tokenizer of transformers, from the metadata of a GGUF file."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxaccel.checkpoints.source import require
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+# Files often name one end token, and their chat template ends a turn with another.
+_END_TEXTS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>"}
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3 = ("llama-bpe", "llama3", "llama-v3")
+_QWEN = ("qwen2", "deepseek-r1-qwen")
+
+
+def _own(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix("tokenizer.ggml."): x for key, x in metadata.items() if key.startswith("tokenizer.ggml.")}
+
+
+def end_tokens(metadata: dict[str, Any]) -> frozenset[int]:
+    own = _own(metadata)
+    named = {own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own}
+    return frozenset(named | {id for id, text in enumerate(own.get("tokens", ())) if text in _END_TEXTS})
+
+
+def build(path: Path, metadata: dict[str, Any]) -> Any:
+    own = _own(metadata)
+    if not own.get("tokens") or own.get("model") in ("none", "no_vocab"):
+        return None
+    library, wrapper = require("tokenizers"), require("transformers").PreTrainedTokenizerFast
+    try:
+        tokenizer, roles = _build(library, own)
+    except Exception as error:  # tokenizers raises plain exceptions.
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"the tokenizer of {path} cannot be used: {reason}") from error
+    return wrapper(tokenizer_object=tokenizer, chat_template=metadata.get("tokenizer.chat_template"), **roles)
+
+
+def _build(library: Any, own: dict[str, Any]) -> tuple[Any, dict[str, str]]:
+    builders = {"gpt2": _byte_pairs, "llama": _sentence_pieces}
+    if own["model"] not in builders:
+        raise ValueError(f"its model is {own['model']!r}, and the supported are {', '.join(builders)}")
+    tokens, pieces = own["tokens"], own["model"] == "llama"
+    tokenizer = builders[own["model"]](library, own, {text: id for id, text in enumerate(tokens)})
+    tokenizer.add_tokens(
+        [
+            library.AddedToken(text, special=kind != _USER_DEFINED, normalized=False)
+            for text, kind in zip(tokens, own.get("token_type", ()), strict=False)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    ids = {"bos": 1, "eos": 2} if pieces else {}
+    ids |= {role: own[f"{role}_token_id"] for role in ("bos", "eos") if f"{role}_token_id" in own}
+    before = ["bos"] * own.get("add_bos_token", pieces or own.get("pre") in _LLAMA3)
+    after = ["eos"] * own.get("add_eos_token", False)
+    specials = [{"id": role, "ids": [ids[role]], "tokens": [tokens[ids[role]]]} for role in before + after]
+    tokenizer.post_processor = library.processors.TemplateProcessing([*before, "$A", *after], special_tokens=specials)
+    return tokenizer, {f"{role}_token": tokens[id] for role, id in ids.items()}
+
+
+def _byte_pairs(library: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> Any:
+    name, cut = own.get("pre", "gpt-2"), library.pre_tokenizers
+    if name in (*_LLAMA3, *_QWEN):
+        words = library.Regex(_WORDS.replace("DIGITS", r"\p{N}" if name in _QWEN else r"\p{N}{1,3}"))
+        steps = [cut.Split(words, "isolated"), cut.ByteLevel(add_prefix_space=False, use_regex=False)]
+    elif name in ("gpt-2", "smollm"):
+        steps = [cut.Digits(individual_digits=True)] * (name == "smollm") + [cut.ByteLevel(add_prefix_space=False)]
+    else:
+        raise ValueError(f"it cuts words as {name!r}, and the supported are gpt-2, smollm, llama-bpe and qwen2")
+    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
+    tokenizer = library.Tokenizer(library.models.BPE(vocabulary, merges, ignore_merges=name in _LLAMA3))
+    if name in _QWEN:
+        tokenizer.normalizer = library.normalizers.NFC()
+    tokenizer.pre_tokenizer, tokenizer.decoder = cut.Sequence(steps), library.decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentence_pieces(library: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> Any:
+    """SentencePiece joins the neighbours whose union scores best, which is a list of merges in that order."""
+    ranked = sorted(zip(own["tokens"], own["scores"], strict=True), key=lambda pair: -pair[1])
+    cuts = ((text[:at], text[at:]) for text, _ in ranked for at in range(1, min(len(text), 256)))
+    merges = [pair for pair in cuts if pair[0] in vocabulary and pair[1] in vocabulary]
+    unknown, space = own["tokens"][own.get("unknown_token_id", 0)], "\N{LOWER ONE EIGHTH BLOCK}"
+    tokenizer = library.Tokenizer(library.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
+    prefixed, norms, decoders = own.get("add_space_prefix", True), library.normalizers, library.decoders
+    tokenizer.normalizer = norms.Sequence([norms.Prepend(space)] * prefixed + [norms.Replace(" ", space)])
+    joined = [decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(joined + [decoders.Strip(" ", 1, 0)] * prefixed)
+    return tokenizer

@@ -1,0 +1,72 @@
+"""A folder that transformers saved."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxaccel.checkpoints.bitnet import BitNet
+from jaxaccel.checkpoints.families import FAMILIES
+from jaxaccel.checkpoints.folder import Tensors, read_json, read_tokenizer
+from jaxaccel.checkpoints.source import Checkpoint, check_pieces, require
+from jaxaccel.models.config import DecoderConfig
+
+
+class HuggingFace(Checkpoint):
+    def __init__(self, folder: Path) -> None:
+        self._folder, settings = folder, read_json(folder / "config.json")
+        if not isinstance(kind := settings.get("model_type"), str) or kind not in FAMILIES:
+            raise ValueError(f"the architecture {kind!r} is not supported; {', '.join(FAMILIES)} are")
+        self._family = family = FAMILIES[kind]
+        self._bitnet = BitNet.of(own) if (own := settings.pop("quantization_config", None)) else None
+        self._tensors = Tensors(folder, family.prefix)
+        # transformers builds lists of these sizes.
+        for key, most in (("num_hidden_layers", len(self._tensors)), ("num_labels", 1 << 20)):
+            if isinstance(count := settings.get(key), int) and count > most:
+                raise ValueError(f"{folder} lacks the tensors for {key}={count}")
+        try:
+            self.config = family.convert(require("transformers").CONFIG_MAPPING[kind].from_dict(dict(settings)))
+        except ImportError:
+            raise
+        except Exception as error:  # Its validators raise types of their own.
+            raise ValueError(f"{folder / 'config.json'} cannot be used: {' '.join(str(error).split())}") from error
+        spare = family.spare + ("weight_scale",) * bool(self._bitnet)
+        if isinstance(self.config, DecoderConfig):
+            self.config = dataclasses.replace(
+                self.config, tied=self.config.tied and self._is_tied(), rounded_inputs=bool(self._bitnet)
+            )
+            self.end_tokens, spare = self._end_tokens(settings), (*spare, "lm_head.weight")
+        elif self._bitnet or not any(name.startswith("classifier.") for name in self._tensors):
+            raise ValueError(f"{folder} holds no float classifier; load a model that was fine-tuned to classify texts")
+        family.names.check(folder, self.config, self._tensors, lambda name: name.endswith(spare))
+
+    def _is_tied(self) -> bool:
+        """As in transformers: a tied table may go by either name, and two tables that differ are not tied."""
+        (table,), (head,) = (self._family.names.of(f"{module}/kernel") for module in ("embedding", "head"))
+        if head in self._tensors and table not in self._tensors:
+            self._tensors.rename(head, table)
+        return head not in self._tensors or np.array_equal(self._tensors.read(head), self._tensors.read(table))
+
+    def _end_tokens(self, settings: dict[str, Any]) -> frozenset[int]:
+        generation, found = self._folder / "generation_config.json", set[int]()
+        for source in (settings, read_json(generation) if generation.exists() else {}):
+            ids = own if isinstance(own := source.get("eos_token_id"), list) else [own] * (own is not None)
+            if not all(isinstance(id, int) for id in ids):
+                raise ValueError(f"eos_token_id must be a token's id or a list of them, not {own!r}")
+            found.update(ids)
+        return frozenset(found)
+
+    def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
+        is_product = path.startswith("layers/") and len(shape) == 2
+
+        def one(name: str) -> np.ndarray:
+            w = self._bitnet.read(self._tensors, name) if self._bitnet and is_product else self._tensors.read(name)
+            return w.T if is_product and self._family.transposed else w
+
+        pieces = {name: one(name) for name in self._family.names.of(path)}
+        check_pieces(shape, {name: piece.shape for name, piece in pieces.items()})
+        return list(pieces.values())
+
+    def tokenizer(self) -> Any:
+        return read_tokenizer(self._folder)

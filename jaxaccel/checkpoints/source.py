@@ -1,0 +1,82 @@
+"""What every kind of checkpoint offers, and the names that its tensors have."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from jaxaccel.formats import trees
+from jaxaccel.models.config import DecoderConfig, EncoderConfig
+from jaxaccel.models.decoder import Decoder
+from jaxaccel.models.encoder import Encoder
+
+Config = DecoderConfig | EncoderConfig
+
+
+class Checkpoint:
+    """No tensor is read until it is asked for."""
+
+    config: Config
+    end_tokens: frozenset[int] = frozenset()
+    settled = False
+    """Whether the formats were chosen by whoever wrote it, so that `"auto"` keeps them."""
+
+    def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
+        """The model's parameter at `path`, as NumPy or packed arrays that make it up along its first axis."""
+        raise NotImplementedError
+
+    def tokenizer(self) -> Any:
+        """One of transformers', or None if there is none."""
+        raise NotImplementedError
+
+
+def require(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"text models need {error.name}; in a clone of jaxaccel, run: pip install '.[text]'"
+        ) from error
+
+
+def abstract_model(config: Config) -> Decoder | Encoder:
+    return Decoder(config) if isinstance(config, DecoderConfig) else Encoder(config)
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """From each of our modules to the checkpoint's modules that are joined to make it, separated by spaces."""
+
+    outer: Mapping[str, str]
+    layer_prefix: str
+    layer: Mapping[str, str]
+
+    def of(self, path: str) -> list[str]:
+        *place, module, leaf = path.split("/")
+        prefix, modules = (self.layer_prefix.format(place[1]), self.layer) if place else ("", self.outer)
+        return [f"{prefix}{name}.{'bias' if leaf == 'bias' else 'weight'}" for name in modules[module].split()]
+
+    def check(self, source: object, config: Config, present: Collection[str], is_spare: Callable[[str], bool]) -> None:
+        """Raises if a tensor is missing, or if one that is not spare would be left out of the model."""
+        left = set(present)
+        for name in (name for path in paths_of(config) for name in self.of(path)):
+            if name not in left:
+                raise ValueError(f"{source} lacks the tensor {name}")
+            left.remove(name)
+        if unused := sorted(name for name in left if not is_spare(name)):
+            raise ValueError(f"the model has no place for {len(unused)} tensors of {source}, such as {unused[0]}")
+
+
+def paths_of(config: Config) -> Iterator[str]:
+    """One by one, since a damaged file may claim millions of layers."""
+    for path in trees.paths(abstract_model(dataclasses.replace(config, layers=1))):
+        numbers = range(config.layers if path.startswith("layers/") else 1)
+        yield from (path.replace("layers/0", f"layers/{number}") for number in numbers)
+
+
+def check_pieces(shape: tuple[int, ...], pieces: Mapping[str, tuple[int, ...]]) -> None:
+    shapes = pieces.values()
+    if any(not own or own[1:] != shape[1:] for own in shapes) or sum(own[0] for own in shapes) != shape[0]:
+        found = ", ".join(f"{name} {list(own)}" for name, own in pieces.items())
+        raise ValueError(f"the configuration calls for {list(shape)} in all, but the checkpoint has {found}")

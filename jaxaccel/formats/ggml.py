@@ -1,0 +1,137 @@
+"""GGML's tensor types in our layout. Bits are only moved, so every value stays what it was.
+
+The readers work on *quads*: uint32 values whose four bytes are the codes of four inputs in a row.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxaccel.formats.array import QuantizedArray, Split
+from jaxaccel.formats.spec import FORMATS, PANEL
+
+BYTES = np.uint32(0x01010101)
+Parts = tuple[np.ndarray, np.ndarray]
+"""For each block, its quads and its uint16 scales."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorType:
+    """`read` takes `uint8[blocks, block_bytes]`. A float type needs none."""
+
+    name: str
+    format: str
+    block: int
+    block_bytes: int
+    read: Callable[[np.ndarray], Parts] | None = None
+
+
+def _field(blocks: np.ndarray, start: int, end: int, dtype: str = "<u4") -> np.ndarray:
+    return np.ascontiguousarray(blocks[:, start:end]).view(dtype)
+
+
+def _spread(words: np.ndarray, width: int, run: int) -> np.ndarray:
+    """Quads from runs of so many words, where the lowest field of each byte comes first, for the whole run."""
+    runs, mask = words.reshape(len(words), -1, 1, run), BYTES * np.uint32((1 << width) - 1)
+    return (runs >> np.arange(0, 8, width, dtype=np.uint32)[:, None] & mask).reshape(len(words), -1)
+
+
+def _simple(halves: int, bits: int) -> Callable[[np.ndarray], Parts]:
+    """Q4_0, Q4_1, Q5_0 and Q5_1: one or two float16, any fifth bits, and nibbles."""
+
+    def read(blocks: np.ndarray) -> Parts:
+        quads, scales = _spread(_field(blocks, -16, blocks.shape[1]), 4, 4), _field(blocks, 0, 2 * halves, "<u2")
+        if bits == 5:
+            quads |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little").view("<u4") << 4
+        return quads, scales ^ np.array([0, 0x8000][:halves], np.uint16)  # GGML adds what we subtract.
+
+    return read
+
+
+def _q8_0(blocks: np.ndarray) -> Parts:
+    return _field(blocks, 2, 34) ^ BYTES * np.uint32(128), _field(blocks, 0, 2, "<u2")
+
+
+def _q4_k(blocks: np.ndarray) -> Parts:
+    """Q5_K too, which has its fifth bits before the nibbles."""
+    quads = _spread(_field(blocks, -128, blocks.shape[1]), 4, 8)
+    if blocks.shape[1] == 176:
+        quads |= _spread(_field(blocks, 16, 48), 1, 8) << 4
+    first, second, rest = np.split(blocks[:, 4:16].astype(np.uint16), 3, axis=1)
+    scale = np.concatenate([first & 63, rest & 15 | first >> 6 << 4], axis=1)
+    minimum = np.concatenate([second & 63, rest >> 4 | second >> 6 << 4], axis=1)
+    nibbles = (_field(blocks, 0, 4) >> np.arange(0, 32, 4, dtype=np.uint32) & 15).astype(np.uint16)
+    return quads, scale | minimum << 6 | nibbles << 12
+
+
+def _q6_k(blocks: np.ndarray) -> Parts:
+    quads = _spread(_field(blocks, 0, 128), 4, 16) | _spread(_field(blocks, 128, 192), 2, 8) << 4
+    return quads, _field(blocks, 192, 210, "<u2")
+
+
+def _tq2_0(blocks: np.ndarray) -> Parts:
+    return _spread(_field(blocks, 0, 64), 2, 8), _field(blocks, 64, 66, "<u2")
+
+
+def _tq1_0(blocks: np.ndarray) -> Parts:
+    # A byte is a fraction of 256 whose base-3 digits are codes. Multiplying by 3 drops the first.
+    runs = (blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4)
+    fractions = np.concatenate([run * np.uint8(3**digit) for run, digits in runs for digit in range(digits)], axis=1)
+    return (fractions.astype(np.uint16) * 3 >> 8).astype(np.uint8).view("<u4"), _field(blocks, 52, 54, "<u2")
+
+
+TYPES = {
+    0: TensorType("F32", "f32", 1, 4),
+    1: TensorType("F16", "f16", 1, 2),
+    2: TensorType("Q4_0", "int4", 32, 18, _simple(1, 4)),
+    3: TensorType("Q4_1", "q4_1", 32, 20, _simple(2, 4)),
+    6: TensorType("Q5_0", "q5_0", 32, 22, _simple(1, 5)),
+    7: TensorType("Q5_1", "q5_1", 32, 24, _simple(2, 5)),
+    8: TensorType("Q8_0", "int8", 32, 34, _q8_0),
+    12: TensorType("Q4_K", "q4_k", 256, 144, _q4_k),
+    13: TensorType("Q5_K", "q5_k", 256, 176, _q4_k),
+    14: TensorType("Q6_K", "q6_k", 256, 210, _q6_k),
+    30: TensorType("BF16", "bf16", 1, 2),
+    34: TensorType("TQ1_0", "tq2_0", 256, 54, _tq1_0),
+    35: TensorType("TQ2_0", "tq2_0", 256, 66, _tq2_0),
+}
+"""By their number in a GGUF file."""
+
+
+def repack(rows: np.ndarray, kind: TensorType) -> QuantizedArray:
+    """The `[outputs, inputs]` weight whose rows are these `uint8[outputs, bytes]`, with NumPy leaves."""
+    inputs, spec = rows.shape[1] // kind.block_bytes * kind.block, FORMATS[kind.format]
+    like = Split((len(rows), inputs), (1,)).abstract(kind.format, np.float32)
+    codes, scales, exponent = (aligned_zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like))
+    for panel, first in enumerate(range(0, len(rows), PANEL)):
+        some = rows[first : first + PANEL]
+        if kind.read is None:
+            words = np.pad(some, ((0, 0), (0, -some.shape[1] % 4))).view("<u4")
+            own = np.array([[0, 0x3F80]] * len(some), np.uint16)  # 1.0
+        else:
+            quads, own = kind.read(some.reshape(-1, kind.block_bytes))
+            words = _words(quads.reshape(-1, 8), spec.bits).reshape(len(some), -1)
+        codes[panel, : words.shape[1], : len(some)] = words.view(np.int32).T
+        scales[panel, :, : len(some)] = own.reshape(len(some), -1).T
+    return jax.tree.unflatten(jax.tree.structure(like), (codes, scales, exponent))
+
+
+def _words(quads: np.ndarray, bits: int) -> np.ndarray:
+    """`[groups, 8]` quads as `[groups, bits]` words."""
+    if bits in (5, 6):
+        return np.concatenate([_words(quads & BYTES * 15, 4), _words(quads >> 4 & BYTES * 3, bits - 4)], axis=1)
+    fields = quads.reshape(-1, 8 // bits)
+    words = fields[:, 0].copy()
+    for field in range(1, 8 // bits):
+        words |= fields[:, field] << field * bits
+    return words.reshape(-1, bits)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """At a multiple of 64 bytes, from where a CPU device takes an array without copying it."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,87 @@
+"""The layers that the decoder and the encoder are built from. Their weights may be packed or float.
+
+A constructor gives each parameter only a shape. That is enough to trace a model and plan its formats, so each weight
+can be packed as it is read.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.kernels.lookup import lookup
+from jaxaccel.kernels.matmul import matmul
+from jaxaccel.kernels.norm import rms_norm
+
+_TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "gelu_new": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "tanh": jnp.tanh,
+}
+"""By their names in transformers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The arguments of the same names for every kernel call."""
+
+    implementation: str | None = None
+    activations: str = "int8"
+
+
+def _param(*shape: int) -> nnx.Param[Any]:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+class Linear(nnx.Module):
+    """The kernel is `[out, in]`, as checkpoints and embedding tables have it.
+
+    It may be a tuple of kernels with some of the outputs each, since a file may store those in different formats.
+    """
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, rounds: bool = False) -> None:
+        self.kernel, self.rounds = _param(outputs, inputs), rounds
+        self.bias = _param(outputs) if bias else None
+
+    def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+        parts = w if isinstance(w := self.kernel.get_value(), tuple) else (w,)
+        y = jnp.concatenate([self._product(x, part, kernels) for part in parts], axis=-1)
+        return y if self.bias is None else y + self.bias.get_value()[None, None]
+
+    def _product(self, x: jax.Array, w: Any, kernels: Kernels) -> jax.Array:
+        packed = isinstance(w, QuantizedArray)
+        if self.rounds and not (packed and kernels.activations == "int8"):  # which the kernel does, more finely
+            scale = 127 / jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-5)
+            x = jnp.round(x * scale) / scale
+        if packed:
+            return matmul(x, w, activations=kernels.activations, implementation=kernels.implementation)
+        return jnp.einsum("bti,oi->bto", x.astype(w.dtype), w, precision="highest", preferred_element_type=x.dtype)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        w = self.kernel.get_value()
+        return lookup(w, ids) if isinstance(w, QuantizedArray) else w[ids].astype(jnp.float32)
+
+
+class Norm(nnx.Module):
+    """RMSNorm, or with `centred` LayerNorm."""
+
+    def __init__(self, size: int, epsilon: float, centred: bool = False) -> None:
+        self.scale, self.epsilon = _param(size), epsilon
+        self.bias = _param(size) if centred else None
+
+    def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+        if self.bias is not None:
+            x -= x.mean(axis=-1, keepdims=True)
+        y = rms_norm(x, self.scale.get_value(), epsilon=self.epsilon, implementation=kernels.implementation)
+        return y if self.bias is None else y + self.bias.get_value()[None, None]

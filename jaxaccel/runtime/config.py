@@ -1,0 +1,120 @@
+"""`Runtime`: where and how a text pipeline runs."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxaccel.kernels.checks import check_count
+from jaxaccel.runtime import devices
+
+PLACEMENTS = ("device", "host", "disk")
+_FAST_MATH = {
+    # NaN and Inf stay what they are, so that logits that overflow are still noticed.
+    "cpu": {
+        "xla_cpu_enable_fast_math": True,
+        "xla_cpu_fast_math_honor_nans": True,
+        "xla_cpu_fast_math_honor_infs": True,
+    },
+    "gpu": {"xla_gpu_ftz": True},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """For `runtime=`. A control that the device's platform lacks is an error when the model is loaded.
+
+    Attributes:
+      device: `"cpu"`, `"cuda:N"`, `"tpu:N"`, `"metal"`, or `"auto"` for the first TPU or NVIDIA GPU, or else the CPU.
+      max_batch: the most texts in one compiled call. The default is 8 for generation and 32 for classification.
+      optimization_level: 0 to 3, XLA's `xla_backend_optimization_level` on a CPU or GPU.
+      fast_math: XLA's `xla_cpu_enable_fast_math`, or `xla_gpu_ftz`. Our own kernels stay as they are.
+      placement: where a decoder's layers are kept. From `"host"` memory or a temporary file on `"disk"`, each is moved
+        to the device while the one before it computes.
+      profile_dir: where each call leaves a `jax.profiler` trace.
+    """
+
+    device: str = "auto"
+    max_batch: int | None = None
+    optimization_level: int | None = None
+    fast_math: bool = False
+    placement: str = "device"
+    profile_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        devices.check_name(self.device)
+        if self.max_batch is not None:
+            check_count("max_batch", self.max_batch, least=1)
+        for name, choices in {
+            "optimization_level": (None, 0, 1, 2, 3),
+            "fast_math": (False, True),
+            "placement": PLACEMENTS,
+        }.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+
+    @classmethod
+    def apple_silicon(cls) -> "Runtime":
+        """Its CPU, since packed weights have NEON kernels and no Metal ones."""
+        return cls("cpu", max_batch=16)
+
+    @classmethod
+    def discrete_gpu(cls) -> "Runtime":
+        return cls("cuda:0", max_batch=64)
+
+    @classmethod
+    def low_memory(cls) -> "Runtime":
+        return cls(max_batch=1, placement="disk")
+
+    @classmethod
+    def max_performance(cls) -> "Runtime":
+        """Large batches, and what the compiler of this machine's best device offers."""
+        tunable = devices.find("auto").platform in _FAST_MATH
+        return cls(max_batch=64, optimization_level=3 if tunable else None, fast_math=tunable)
+
+
+class Executor:
+    """A `Runtime` on its device."""
+
+    def __init__(self, runtime: Runtime | None) -> None:
+        if not isinstance(runtime, Runtime | None):
+            raise TypeError(f"runtime must be a jaxaccel.Runtime, not {type(runtime).__name__}")
+        self.runtime = runtime = runtime or Runtime()
+        self.device = devices.find(runtime.device)
+        platform, level = self.device.platform, runtime.optimization_level
+        if (runtime.fast_math or level is not None) and platform not in _FAST_MATH:
+            raise ValueError(f"fast_math and optimization_level exist for a CPU and a GPU, and not for {platform}")
+        if runtime.placement == "host" and platform == "cpu":
+            raise ValueError("a CPU has no memory apart from the host's; to save memory, use placement='disk'")
+        self._options: dict[str, Any] = {} if level is None else {"xla_backend_optimization_level": int(level)}
+        self._options |= _FAST_MATH[platform] if runtime.fast_math else {}
+
+    def jit(self, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        jitted = jax.jit(fn, compiler_options=self._options or None, **options)
+
+        def call(*args: Any) -> Any:
+            with jax.default_device(self.device):  # from which the kernels learn their chip
+                return jitted(*args)
+
+        return call
+
+    @contextlib.contextmanager
+    def profiled(self) -> Iterator[None]:
+        """A process has one profiler, so calls that overlap are in the trace of the first."""
+        if self.runtime.profile_dir is None or not _PROFILING.acquire(blocking=False):
+            yield
+            return
+        try:
+            folder = os.path.expanduser(self.runtime.profile_dir)
+            os.makedirs(folder, exist_ok=True)
+            with jax.profiler.trace(folder):
+                yield
+        finally:
+            _PROFILING.release()
+
+
+_PROFILING = threading.Lock()

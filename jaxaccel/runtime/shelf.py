@@ -1,0 +1,52 @@
+"""Keeping arrays off the device, in host memory or in a temporary file."""
+
+import dataclasses
+import tempfile
+import threading
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxaccel.formats.ggml import aligned_zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnDisk:
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Shelf:
+    def __init__(self, on_disk: bool, device: Any) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._file = tempfile.TemporaryFile() if on_disk else None  # noqa: SIM115 (it lives as long as the shelf)
+        if self._file:
+            weakref.finalize(self, self._file.close)
+
+    def store(self, tree: Any) -> Any:
+        """The tree, with leaves that only `fetch` understands."""
+        return jax.tree.map(self._store, tree)
+
+    def fetch(self, tree: Any) -> Any:
+        return jax.device_put(jax.tree.map(self._fetch, tree), self._device)
+
+    def _store(self, leaf: Any) -> Any:
+        array = np.asarray(leaf, order="C")
+        if self._file is None:
+            return array
+        with self._lock:
+            offset = self._file.seek(0, 2)
+            self._file.write(array.reshape(-1).view(np.uint8).data)
+        return _OnDisk(offset, array.shape, array.dtype)
+
+    def _fetch(self, leaf: Any) -> np.ndarray:
+        if self._file is None:
+            return leaf
+        array = aligned_zeros(leaf.shape, leaf.dtype)
+        with self._lock:
+            self._file.seek(leaf.offset)
+            self._file.readinto(array.reshape(-1).view(np.uint8).data)
+        return array

@@ -1,0 +1,123 @@
+"""`text_classification`: a BERT-style classifier on packed weights, from its name."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxaccel.checkpoints.loading import Loader, open_checkpoint
+from jaxaccel.checkpoints.source import Checkpoint
+from jaxaccel.kernels.checks import known_indices
+from jaxaccel.models.config import EncoderConfig
+from jaxaccel.models.encoder import Encoder
+from jaxaccel.pipeline.presets import inference_pipeline
+from jaxaccel.runtime.config import Executor, Runtime
+from jaxaccel.text.inputs import Tokenizing, valid_text
+
+DEFAULT_BATCH = 32
+# On a CPU, more tokens than this gain nothing, and their activations leave the cache.
+_CPU_TOKENS = 256
+
+
+def text_classification(
+    model: str | os.PathLike[str],
+    weights: str = "auto",
+    *,
+    runtime: Runtime | None = None,
+    progress: bool = False,
+    rules: Mapping[str, str | None] | None = None,
+    exclude: str | Iterable[str] = (),
+    activations: str | None = None,
+) -> "TextClassifier":
+    """Loads a BERT, DistilBERT or RoBERTa classifier. The arguments are those of `text_generation`."""
+    pipeline = inference_pipeline(weights, rules=rules or {}, exclude=exclude, activations=activations)
+    executor, checkpoint = Executor(runtime), open_checkpoint(model)
+    if not isinstance(checkpoint.config, EncoderConfig):
+        raise ValueError(f"{model} is a language model, and no classifier")
+    if executor.runtime.placement != "device":
+        raise ValueError(f"placement={executor.runtime.placement!r} streams a decoder's layers; a classifier has none")
+    classifier = TextClassifier(checkpoint, Loader(checkpoint, pipeline, progress), executor)
+    classifier.report.warn(stacklevel=2)
+    return classifier
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    label: str
+    score: float
+
+
+class TextClassifier(Tokenizing):
+    """Attributes:
+    labels: the model's own names, in the order of its logits.
+    report: each weight's format, size and error.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, loader: Loader, executor: Executor) -> None:
+        super().__init__(checkpoint)
+        model: Encoder = loader.model(executor.device, None)
+        self._config, self._executor = model.config, executor
+        self.labels, self.report = model.config.labels, loader.report
+        self._leaves, tree = jax.tree.flatten(model)
+        self._run = executor.jit(lambda leaves, ids, lengths: jax.tree.unflatten(tree, leaves)(ids, lengths))
+
+    def __call__(self, texts: str | Iterable[str], *, truncate: bool = False) -> list[Any]:
+        """For each text, every `Label`, the best first. A single string gives that one list.
+
+        A text that is too long for the model is an error, unless `truncate` lets its end be cut off.
+        """
+        given = [texts] if isinstance(texts, str) else list(texts)
+        for number, text in enumerate(given, 1):
+            valid_text(text, f"text {number}")
+        longest = self._config.longest if truncate else None
+        with self._encoding:
+            ids = (
+                self.tokenizer(given, truncation=truncate, max_length=longest, verbose=False)["input_ids"]
+                if given
+                else []
+            )
+        scores = self.logits(ids).astype(np.float64)
+        if self._config.scores == "sigmoid":
+            scores = np.exp(-np.logaddexp(0, -scores))
+        elif self._config.scores == "softmax":
+            scores = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+        results = [sorted(map(Label, self.labels, row), key=lambda label: -label.score) for row in scores.tolist()]
+        return results[0] if isinstance(texts, str) else results
+
+    def logits(self, sequences: Sequence[Sequence[int]]) -> np.ndarray:
+        """`float32[len(sequences), labels]`, from each text's token ids, with its special tokens."""
+        lengths, longest = np.array([len(ids) for ids in sequences], np.int32), self._config.longest
+        for number in np.flatnonzero((lengths > longest) | (lengths == 0))[:1]:
+            advice = "; ask for truncation to cut it" if lengths[number] else ""
+            raise ValueError(
+                f"text {number + 1} has {lengths[number]} tokens, and the model takes 1 to {longest}{advice}"
+            )
+        known_indices(
+            "classify", "token ids", np.concatenate([np.zeros(0, int), *sequences]), 0, self._config.vocabulary - 1
+        )
+        logits, waiting = np.zeros((len(lengths), len(self.labels)), np.float32), np.argsort(lengths).tolist()
+        with self._executor.profiled():
+            pending = []
+            while waiting:  # The longest first, so that a batch is filled up with shorter texts.
+                rows, count = self._shape(int(lengths[waiting[-1]]), len(waiting))
+                some, waiting = waiting[-rows:], waiting[:-rows]
+                ids, own = np.zeros((rows, count), np.int32), np.zeros(rows, np.int32)
+                for row, number in enumerate(some):
+                    ids[row, : lengths[number]], own[row] = sequences[number], lengths[number]
+                pending.append((some, self._run(self._leaves, ids, own)))
+            for some, result in pending:
+                logits[some] = np.asarray(result)[: len(some)]
+        if not np.isfinite(logits).all():
+            raise FloatingPointError("the model's logits are not finite")
+        return logits
+
+    def _shape(self, length: int, waiting: int) -> tuple[int, int]:
+        """One of few shapes, so that new texts seldom compile."""
+        step = max(8, 1 << (length - 1).bit_length() >> 3)
+        count, rows = -(-length // step) * step, self._executor.runtime.max_batch or DEFAULT_BATCH
+        if self._executor.device.platform == "cpu":
+            rows = min(rows, max(_CPU_TOKENS // count, 1))
+        return 1 if waiting <= rows // 4 + 1 else rows, count

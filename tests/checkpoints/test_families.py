@@ -1,0 +1,99 @@
+import json
+
+import numpy as np
+import pytest
+
+import jaxaccel as ja
+from jaxaccel.cli import DEFAULT_CLASSIFIER
+from tests import families
+from tests.make_reference import GPT2, PATH, REAL_ENCODERS, TEXTS, VOCABULARY_STEP
+from tests.oracles import error
+from tests.tiny_llama import IDS
+
+REFERENCE = dict(np.load(PATH))
+DECODERS = [name for name in families.SETTINGS if name not in families.ENCODERS]
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoders_match_transformers_in_a_prompt_and_from_the_cache(tmp_path, name):
+    generate, expected = ja.text_generation(families.write(tmp_path, name), "float32"), REFERENCE[f"family_{name}"][0]
+    # At position 31 a BitNet activation lies on a tie, which transformers' own two linear classes round differently.
+    count = 31 if "bitlinear" in name else 40
+    np.testing.assert_allclose(generate.logits(IDS[:count]), expected[:count], rtol=0, atol=1e-3)
+    new = generate.tokens(IDS[:30], 8, ignore_eos=True)
+    assert generate.logits([*IDS[:30], *new[:-1]])[29:].argmax(-1).tolist() == new
+
+
+@pytest.mark.parametrize("name", ["bitlinear", "online"])
+def test_bitnet_becomes_ternary_without_loss(tmp_path, name):
+    generate = ja.text_generation(families.write(tmp_path, name), exclude="embedding/*")
+    products = [w for w in generate.report.weights if w.path.startswith("layers") and len(w.shape) == 2]
+    assert {(w.format, w.error) for w in products} == {("ternary", 0)}
+    assert error(generate.logits(IDS[:40]), REFERENCE[f"family_{name}"][0]) < 0.05
+
+
+@pytest.mark.parametrize("name", families.ENCODERS)
+def test_encoders_match_transformers_in_a_batch_and_alone(tmp_path, name):
+    classify, expected = ja.text_classification(families.write(tmp_path, name), "float32"), REFERENCE[f"family_{name}"]
+    np.testing.assert_allclose(classify.logits(families.SEQUENCES), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(classify.logits(families.SEQUENCES[:1]), expected[:1], rtol=0, atol=1e-4)
+
+
+def test_real_gpt2_matches_transformers(hub):
+    logits = ja.text_generation(hub(GPT2), "float32").logits(IDS[:20] * 500)
+    np.testing.assert_allclose(logits[:, ::VOCABULARY_STEP], REFERENCE["gpt2_logits"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL_ENCODERS)
+def test_real_encoders_match_transformers(hub, tmp_path, name):
+    classify = ja.text_classification(families.with_head(tmp_path, hub(name)), "float32")
+    logits = classify.logits(classify.tokenizer(TEXTS)["input_ids"])
+    np.testing.assert_allclose(logits, REFERENCE[name.split("/")[1]], rtol=0, atol=1e-3)
+
+
+def test_a_real_classifier_gives_the_pipelines_labels_and_truncates_only_when_asked(hub):
+    classify = ja.text_classification(hub(DEFAULT_CLASSIFIER), "float32")
+    for labels, expected in zip(classify(TEXTS), json.loads(str(REFERENCE["classified"])), strict=True):
+        assert [(x.label, x.score) for x in labels] == [
+            (x["label"], pytest.approx(x["score"], abs=1e-4)) for x in expected
+        ]
+    assert classify("A fine film.")[0].label == "POSITIVE" and classify([]) == []
+    with pytest.raises(ValueError, match="text 2 has 602 tokens, and the model takes 1 to 512; ask for truncation"):
+        classify(["fine", "dull " * 600])
+    assert classify("dull " * 600, truncate=True) == classify("dull " * 510)
+    with pytest.raises(TypeError, match="text 2 must be text, not NoneType"):
+        classify(["fine", None])
+
+
+def test_several_labels_are_scored_apart(tmp_path):
+    classify = ja.text_classification(families.write(tmp_path, "bert"), "float32")
+    classify.tokenizer = lambda texts, **_: {"input_ids": families.SEQUENCES[:1]}
+    expected = dict(zip(("low", "middle", "high"), 1 / (1 + np.exp(-REFERENCE["family_bert"][0])), strict=True))
+    assert {x.label: x.score for x in classify("text")} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("gpt2", "41; the model has no more positions"), ("mistral", "48; .*window")]
+)
+def test_a_sequence_past_the_models_own_limit_is_refused(tmp_path, name, limit):
+    with pytest.raises(ValueError, match=f"prompt of 40 tokens and 9 new ones do not fit a cache of {limit}"):
+        ja.text_generation(families.write(tmp_path, name), "float32").tokens(IDS[:40], 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("phi", {"qk_layernorm": True}, "qk_layernorm=True"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("qwen3", {"model_type": "llama"}, "no place for 4 tensors .* layers.0.self_attn.k_norm"),
+        ("qwen3", {"model_type": "bert"}, "holds no float classifier"),
+        ("bitlinear", {"quantization_config": None}, "no place for .*weight_scale"),
+        ("online", {"quantization_config": {"quant_method": "bitnet", "use_rms_norm": True}}, "use_rms_norm"),
+        ("bert", {}, "is a classifier"),
+    ],
+)
+def test_what_would_change_the_result_is_refused(tmp_path, name, settings, message):
+    with pytest.raises(ValueError, match=message):
+        ja.text_generation(families.write(tmp_path, name, **settings))

@@ -1,0 +1,56 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxaccel as ja
+from jaxaccel.cli import main
+from tests import families
+from tests.make_reference import PATH
+from tests.oracles import error
+from tests.tiny_llama import IDS, write_checkpoint
+
+SAVED = Path(__file__).parents[1] / "data" / "packed_v1"
+"""`jaxaccel quantize --weights int8` of the small Llama, in format version 1."""
+
+
+def test_a_folder_of_version_1_opens():
+    assert error(ja.text_generation(SAVED).logits(IDS)[::13], np.load(PATH)["tied_logits"]) < 0.05
+
+
+@pytest.mark.parametrize(("name", "weights"), [("phi", "int4"), ("gpt2", "bfloat16"), ("roberta", "auto")])
+def test_a_packed_folder_gives_the_same_bits(tmp_path, name, weights):
+    source, out = families.write(tmp_path, name), tmp_path / "new" / "out"
+    assert main(["quantize", str(source), str(out), "--weights", weights]) == 0
+    load, ids = (
+        (ja.text_classification, families.SEQUENCES) if name in families.ENCODERS else (ja.text_generation, IDS[:9])
+    )
+    np.testing.assert_array_equal(load(out).logits(ids), load(source, weights).logits(ids))
+
+
+def test_nothing_is_overwritten_or_left_half_written(tmp_path, capsys):
+    source = write_checkpoint(tmp_path, "tied", lambda tensors: tensors["model.norm.weight"].put(0, np.nan))
+    before = sorted(tmp_path.iterdir())
+    assert main(["quantize", str(source), str(source)]) == 1 and "exists already" in capsys.readouterr().err
+    assert main(["quantize", str(source), str(tmp_path / "out")]) == 1 and "non-finite" in capsys.readouterr().err
+    assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda index: index.update(version=2), "format version 2"),
+        (lambda index: index["decoder"].update(layers=10**6), "lacks model-2"),
+        (lambda index: index["decoder"].update(layers=1), "more layers"),
+        (lambda index: index["decoder"].update(hidden=81), r"calls for \[48, 81\]"),
+        (lambda index: index["decoder"].pop("tied"), "is damaged"),
+    ],
+)
+def test_a_damaged_folder_is_named(tmp_path, edit, message):
+    file = Path(shutil.copytree(SAVED, tmp_path / "copy")) / "jaxaccel.json"
+    edit(index := json.loads(file.read_text()))
+    file.write_text(json.dumps(index))
+    with pytest.raises(ValueError, match=message):
+        ja.text_generation(file.parent)

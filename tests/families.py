@@ -1,0 +1,78 @@
+"""Small random checkpoints of the families other than Llama, the same for the tests and for their reference values."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from jaxaccel.checkpoints.folder import locate
+
+SHAPES = Path(__file__).parent / "data" / "shapes.json"
+SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER = SIZES | {"num_key_value_heads": 2, "eos_token_id": 2, "bos_token_id": 1}
+ENCODER = SIZES | {"max_position_embeddings": 40, "id2label": {"0": "low", "1": "middle", "2": "high"}}
+
+
+def bitnet(linear_class, mode="offline"):
+    own = {"quant_method": "bitnet", "linear_class": linear_class, "quantization_mode": mode}
+    return DECODER | {"model_type": "bitnet", "tie_word_embeddings": True, "quantization_config": own}
+
+
+SETTINGS = {
+    "mistral": DECODER | {"model_type": "mistral", "sliding_window": 48, "head_dim": 24},
+    "qwen2": DECODER | {"model_type": "qwen2", "rope_theta": 1e6, "sliding_window": 4, "tie_word_embeddings": True},
+    "qwen3": DECODER | {"model_type": "qwen3", "head_dim": 32},
+    "phi": DECODER | {"model_type": "phi", "num_key_value_heads": 4, "partial_rotary_factor": 0.4},
+    "gpt2": {"model_type": "gpt2", "vocab_size": 96, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 41},
+    "bitlinear": bitnet("bitlinear"),
+    "autobitlinear": bitnet("autobitlinear"),
+    "online": bitnet("autobitlinear", "online"),
+    "bert": ENCODER | {"model_type": "bert", "problem_type": "multi_label_classification"},
+    "roberta": ENCODER | {"model_type": "roberta", "type_vocab_size": 1, "layer_norm_eps": 1e-5},
+    "distilbert": {
+        "model_type": "distilbert",
+        "vocab_size": 96,
+        "dim": 64,
+        "hidden_dim": 96,
+        "n_layers": 2,
+        "n_heads": 4,
+    },
+}
+ENCODERS = ("bert", "roberta", "distilbert")
+# 1 is RoBERTa's padding id, which takes no position.
+SEQUENCES = [[5], list(range(3, 41)), [0, 9, 1, 7, 2], list(range(60, 49, -1))]
+
+
+def tensors(name):
+    random, packed, found = np.random.RandomState(2), name in ("bitlinear", "autobitlinear"), {}
+    for key, shape in json.loads(SHAPES.read_text())[name].items():
+        is_gain = len(shape) == 1 and key.endswith("weight")
+        found[key] = (random.randn(*shape) * 0.2 + is_gain).astype(np.float32)
+        if packed and "proj" in key:
+            codes = random.randint(0, 3, (4, shape[0] // 4, shape[1]))
+            found[key] = sum(codes[quarter] << 2 * quarter for quarter in range(4)).astype(np.uint8)
+            found[f"{key}_scale"] = np.float32([random.uniform(3, 6) ** (1 if name == "bitlinear" else -1)])
+    return found
+
+
+def write(folder, name, **settings):
+    (folder / "config.json").write_text(json.dumps(SETTINGS[name] | settings))
+    save_file(tensors(name), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def with_head(folder, name):
+    """A real masked language model, with a random classifier in place of its head."""
+    source, random = locate(name), np.random.RandomState(3)
+    for file in source.iterdir():
+        if file.suffix in (".json", ".txt"):
+            (folder / file.name).write_bytes(file.read_bytes())
+    body = {key: w for key, w in load_file(source / "model.safetensors").items() if key.startswith(("bert", "roberta"))}
+    outputs = {"classifier.dense": 768, "classifier.out_proj": 2} if "roberta" in name else {"classifier": 2}
+    for module, size in outputs.items():
+        body[f"{module}.weight"], body[f"{module}.bias"] = (
+            np.float32(random.randn(size, *n) * 0.1) for n in ([768], [])
+        )
+    save_file(body, folder / "model.safetensors", {"format": "pt"})
+    return folder
