@@ -21,7 +21,8 @@ from jaxaccel.display.progress import progress_bar
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.convert import dequantize
-from jaxaccel.formats.spec import FITTED
+from jaxaccel.formats.spec import FITTED, FORMATS
+from jaxaccel.kernels.cpu import library
 from jaxaccel.models.layers import Kernels
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.graph import Parameter
@@ -67,7 +68,14 @@ class Loader:
             path: shelf.store(value) if shelf and path.startswith("layers/") else jax.device_put(value, device)
             for path, value in self.values(device)
         }
-        self._model.kernels = Kernels(implementation, self.settings.activations or "int8")
+        activations, native = self.settings.activations or "int8", implementation in (None, "cpu")
+        # What a 16-bit cache loses is small beside what rounding the activations does.
+        rounds = activations == "int8" and any(
+            w.format in FORMATS and not FORMATS[w.format].floats for w in self._weights
+        )
+        cache = "float32" if not rounds else "bfloat16" if device.platform == "tpu" else "float16"
+        fused = rounds and native and device.platform == "cpu" and library.why_unavailable() is None
+        self._model.kernels = Kernels(implementation, activations, cache, fused)
         return trees.with_arrays(self._model, values)
 
     def values(self, device: Any) -> Iterator[tuple[str, Any]]:

@@ -1,13 +1,13 @@
 """One decoder for Llama, Mistral, Qwen, Phi-2, GPT-2 and BitNet."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxaccel.kernels import fused
 from jaxaccel.kernels.attention import attention
 from jaxaccel.kernels.kv_cache import KVCache
 from jaxaccel.models.config import DecoderConfig
@@ -34,21 +34,25 @@ class Layer(nnx.Module):
     def __call__(
         self, x: jax.Array, cache: KVCache | None, start: jax.Array, turn: jax.Array, kernels: Kernels
     ) -> tuple[jax.Array, KVCache | None]:
-        c, normed = self.config, self.attention_norm(x, kernels)
-        mixed, cache = self._attend(self.qkv(normed, kernels), cache, start, turn, kernels)
-        x += self.out(self.out_norm(mixed, kernels) if self.out_norm else mixed, kernels)
-        hidden = self.up(self.mlp_norm(x, kernels) if self.mlp_norm else normed, kernels)
-        active = ACTIVATIONS[c.activation](hidden[..., : c.hidden])
-        hidden = active * hidden[..., c.hidden :] if c.gated else active
-        return x + self.down(self.down_norm(hidden, kernels) if self.down_norm else hidden, kernels), cache
+        c = self.config
+        mixed, cache = self._attend(self.qkv(x, kernels, norm=self.attention_norm), cache, start, turn, kernels)
+        attended = self.out(mixed, kernels, norm=self.out_norm, residual=x)
+        hidden = self.up(attended if self.mlp_norm else x, kernels, norm=self.mlp_norm or self.attention_norm)
+        hidden, gate = (hidden, c.activation) if c.gated else (ACTIVATIONS[c.activation](hidden), None)
+        return self.down(hidden, kernels, gate=gate, norm=self.down_norm, residual=attended), cache
 
     def _attend(
         self, qkv: jax.Array, cache: KVCache | None, start: jax.Array, turn: jax.Array, kernels: Kernels
     ) -> tuple[jax.Array, KVCache | None]:
         c, (batch, count, _) = self.config, qkv.shape
-        q, k, v = jnp.split(qkv.reshape(batch, count, -1, c.head_size), [c.heads, c.heads + c.kv_heads], axis=2)
+        qkv = qkv.reshape(batch, count, -1, c.head_size)
+        q, k, v = jnp.split(qkv, [c.heads, c.heads + c.kv_heads], axis=2)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q, kernels), self.k_norm(k, kernels)
+            qkv = jnp.concatenate([q, k, v], axis=2)
+        if cache is not None and kernels.fused:
+            mixed, cache = fused.attention(qkv, turn[:, :, :, 0], cache, start)
+            return mixed.reshape(batch, count, -1), cache
         q, k, lengths = _rotate(q, turn), _rotate(k, turn), None
         if cache is not None:
             cache = cache.write(k, v, start)
@@ -75,9 +79,10 @@ class Decoder(nnx.Module):
         self.norm = Norm(config.width, config.norm_epsilon, config.layer_norm)
         self.head = None if config.tied else Linear(config.width, config.vocabulary, "head" in config.biases)
 
-    def empty_cache(self, batch: int, slots: int, dtype: Any) -> list[KVCache]:
+    def empty_cache(self, batch: int, slots: int) -> list[KVCache]:
         c = self.config
-        return [KVCache.empty(batch, slots, c.kv_heads, c.head_size, dtype) for _ in range(c.layers)]
+        empty = fused.empty_cache if self.kernels.fused else functools.partial(KVCache.empty, dtype=self.kernels.cache)
+        return [empty(batch, slots, c.kv_heads, c.head_size) for _ in range(c.layers)]
 
     def embed(self, ids: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The states of `[batch, count]` ids that follow `[batch]` cached positions, and their rotation."""
@@ -90,7 +95,7 @@ class Decoder(nnx.Module):
         return x, jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return (self.head or self.embedding)(self.norm(hidden, self.kernels), self.kernels)
+        return (self.head or self.embedding)(hidden, self.kernels, norm=self.norm)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """The logits of whole sequences."""

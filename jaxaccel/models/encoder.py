@@ -20,8 +20,9 @@ class Layer(nnx.Module):
         """The new states of the first `kept` tokens."""
         q, k, v = jnp.unstack(self.qkv(x, kernels).reshape(*x.shape[:2], 3, self.config.heads, -1), axis=2)
         mixed, x = attention(q[:, :kept], k, v, lengths=lengths, implementation=kernels.implementation), x[:, :kept]
-        x = self.attention_norm(x + self.out(mixed.reshape(x.shape), kernels), kernels)
-        return self.mlp_norm(x + self.down(ACTIVATIONS[self.config.activation](self.up(x, kernels)), kernels), kernels)
+        x = self.attention_norm(self.out(mixed.reshape(x.shape), kernels, residual=x), kernels)
+        hidden = ACTIVATIONS[self.config.activation](self.up(x, kernels))
+        return self.mlp_norm(self.down(hidden, kernels, residual=x), kernels)
 
 
 _run_layer = jax.jit(Layer.__call__, static_argnums=(3, 4))

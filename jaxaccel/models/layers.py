@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.kernels import fused
 from jaxaccel.kernels.lookup import lookup
 from jaxaccel.kernels.matmul import matmul
 from jaxaccel.kernels.norm import rms_norm
@@ -34,10 +35,12 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The arguments of the same names for every kernel call."""
+    """The arguments of the same names for every kernel call, the cache's dtype, and whether to use `kernels.fused`."""
 
     implementation: str | None = None
     activations: str = "int8"
+    cache: str = "float32"
+    fused: bool = False
 
 
 def _param(*shape: int) -> nnx.Param[Any]:
@@ -54,10 +57,35 @@ class Linear(nnx.Module):
         self.kernel, self.rounds = _param(outputs, inputs), rounds
         self.bias = _param(outputs) if bias else None
 
-    def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        kernels: Kernels,
+        *,
+        gate: str | None = None,
+        norm: "Norm | None" = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        """With `gate`, the first half of `x` is activated and multiplies the second. Then comes the norm."""
         parts = w if isinstance(w := self.kernel.get_value(), tuple) else (w,)
-        y = jnp.concatenate([self._product(x, part, kernels) for part in parts], axis=-1)
-        return y if self.bias is None else y + self.bias.get_value()[None, None]
+        bias, fuses = (
+            None if self.bias is None else self.bias.get_value(),
+            kernels.fused and all(map(fused.serves, parts)),
+        )
+        fused_norm = (norm.scale.get_value(), norm.epsilon) if fuses and norm and norm.bias is None else None
+        if gate and not (fuses and gate in fused.GATES and (fused_norm or not norm)):
+            gates, values = jnp.split(x, 2, axis=-1)
+            x, gate = ACTIVATIONS[gate](gates) * values, None
+        if norm and not fused_norm:
+            x = norm(x, kernels)
+        if fuses and len(parts) == 1:
+            return fused.matmul(x, w, gate=gate, norm=fused_norm, bias=bias, residual=residual)
+        if fuses:
+            y = jnp.concatenate([fused.matmul(x, part, gate=gate, norm=fused_norm) for part in parts], axis=-1)
+        else:
+            y = jnp.concatenate([self._product(x, part, kernels) for part in parts], axis=-1)
+        y = y if bias is None else y + bias[None, None]
+        return y if residual is None else y + residual
 
     def _product(self, x: jax.Array, w: Any, kernels: Kernels) -> jax.Array:
         packed = isinstance(w, QuantizedArray)

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxaccel.checkpoints.loading import Loader, open_checkpoint
 from jaxaccel.checkpoints.source import Checkpoint, require
-from jaxaccel.formats.spec import FORMATS
 from jaxaccel.kernels.checks import check_count, check_implementation, known_indices
 from jaxaccel.models.config import DecoderConfig
 from jaxaccel.models.decoder import Decoder
@@ -88,11 +87,7 @@ class TextGenerator(Tokenizing):
             "that is the model's sliding window, past which it is not supported": config.window,
         }
         self.max_seq_len, self._advice = min((limit, advice) for advice, limit in limits.items() if limit)
-        # Rounding the cache is lost in the rounding of activations.
-        coarse = any(w.format in FORMATS and not FORMATS[w.format].floats for w in self.report.weights)
-        narrow = "bfloat16" if executor.device.platform == "tpu" else "float16"
-        dtype = narrow if coarse and model.kernels.activations == "int8" else "float32"
-        new_cache = None if loader.settings.kv_cache is False else functools.partial(model.empty_cache, dtype=dtype)
+        new_cache = None if loader.settings.kv_cache is False else model.empty_cache
         run = passes.streamed(model, executor, shelf) if shelf else passes.resident(model, executor)
         self._engine = Engine(run, new_cache, self.max_seq_len, executor)
 

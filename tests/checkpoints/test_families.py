@@ -97,3 +97,10 @@ def test_a_sequence_past_the_models_own_limit_is_refused(tmp_path, name, limit):
 def test_what_would_change_the_result_is_refused(tmp_path, name, settings, message):
     with pytest.raises(ValueError, match=message):
         ja.text_generation(families.write(tmp_path, name, **settings))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "phi", "gpt2", "online"])
+def test_fused_kernels_stay_as_near_to_transformers_as_xla_does(tmp_path, name):
+    folder, expected = families.write(tmp_path, name), REFERENCE[f"family_{name}"][0]
+    fused, plain = (error(ja.text_generation(folder, implementation=i).logits(IDS[:40]), expected) for i in (None, "xla"))
+    assert fused < min(1.2 * plain, 0.06)

@@ -15,7 +15,7 @@ class AttentionTask {
         count_(static_cast<int>(rows.end - rows.begin)),
         size_(job.head_size),
         width_(RoundUp(size_, kLanes)),
-        first_key_((sequence * job.slots * job.kv_heads + kv_head) * size_),
+        first_key_((sequence * job.slots * job.kv_heads + kv_head * (job.by_head ? job.slots : 1)) * size_),
         q_(static_cast<float*>(scratch)),
         sums_(q_ + width_ * kStrip),
         staged_(sums_ + width_ * kStrip),
@@ -67,7 +67,7 @@ class AttentionTask {
  private:
   // Keys or values as rows of floats that can be read in whole vectors: in place where they are so already.
   Strided Fetch(const void* array, int64_t first, int64_t keys) const {
-    const int64_t step = job_.kv_heads * size_, start = first_key_ + first * step;
+    const int64_t step = job_.by_head ? size_ : job_.kv_heads * size_, start = first_key_ + first * step;
     if (job_.element == Element::kFloat32 && size_ == width_) {
       return {static_cast<const float*>(array) + start, step, 1};
     }
@@ -83,7 +83,11 @@ class AttentionTask {
       };
       const uint16_t* from = static_cast<const uint16_t*>(array) + start + key * step;
       int64_t d = 0;
-      for (; d + kLanes <= size_; d += kLanes) Store(to + d, widen(from + d));
+      for (; d + kLanes <= size_; d += kLanes) {
+        // The next block, which the hardware would not fetch during the arithmetic on this one.
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from + d) + kKeys * step * 2), 0, 2);
+        Store(to + d, widen(from + d));
+      }
       if (d < size_) {
         uint16_t tail[kLanes] = {};
         __builtin_memcpy(tail, from + d, (size_ - d) * sizeof(uint16_t));
@@ -169,4 +173,31 @@ void Attend(const Attention& job, int64_t sequence, int64_t kv_head, Range rows,
   // The choice is the same for all of a call's tasks.
   if (job.queries * (job.heads / job.kv_heads) <= kLanes) return task.AlongFeatures();
   task.AlongQueries();
+}
+
+// One position's queries, keys and values. Its slot is counted back from the sequence's length.
+void AppendPosition(const Attention& job, const Append& step, int64_t sequence, int64_t query, void* scratch) {
+  const int64_t size = job.head_size, pairs = step.pairs, row = sequence * job.queries + query;
+  const int64_t slot = job.lengths[sequence] - job.queries + query;
+  const float *cos = step.cos + row * pairs, *sin = step.sin + row * pairs;
+  for (int64_t head = 0; head < job.heads + 2 * job.kv_heads; ++head) {
+    const float* __restrict from = step.qkv + (row * (job.heads + 2 * job.kv_heads) + head) * size;
+    float* __restrict to = head < job.heads ? step.q + (row * job.heads + head) * size : static_cast<float*>(scratch);
+    const int64_t own = head - job.heads, turned = own < job.kv_heads ? pairs : 0;
+    for (int64_t d = 0; d < turned; ++d) {
+      to[d] = from[d] * cos[d] - from[pairs + d] * sin[d];
+      to[pairs + d] = from[pairs + d] * cos[d] + from[d] * sin[d];
+    }
+    for (int64_t d = 2 * turned; d < size; ++d) to[d] = from[d];
+    if (own < 0) continue;
+    uint16_t* cache = own < job.kv_heads ? step.k : step.v;
+    cache += ((sequence * job.kv_heads + own % job.kv_heads) * job.slots + slot) * size;
+    int64_t d = 0;
+    for (; d + kLanes <= size; d += kLanes) StoreHalves(cache + d, Load<Floats>(to + d));
+    if (d < size) {
+      uint16_t tail[kLanes];
+      StoreHalves(tail, Load<Floats>(to + d));
+      __builtin_memcpy(cache + d, tail, (size - d) * sizeof(uint16_t));
+    }
+  }
 }

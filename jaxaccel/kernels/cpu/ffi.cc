@@ -1,44 +1,14 @@
-// The XLA entry points. They check every buffer, since a program can call them without our Python in front.
-#include <algorithm>
-#include <cmath>
-#include <initializer_list>
-#include <string>
-
-#include "isa.h"
-#include "ops.h"
-#include "xla/ffi/api/ffi.h"
+// The XLA entry points of the public kernels.
+#include "ffi.h"
 
 namespace jaxaccel {
 namespace {
 
-namespace ffi = xla::ffi;
-using Dims = ffi::Span<const int64_t>;
-using Floats = ffi::Buffer<ffi::F32>;
-using Ints = ffi::Buffer<ffi::S32>;
-
-ffi::Error Invalid(const std::string& message) { return ffi::Error::InvalidArgument("jaxaccel " + message); }
-
-ffi::Error Outcome(bool had_memory) {
-  return had_memory ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxaccel: out of memory");
-}
-
-Pool Borrow(ffi::ThreadPool& pool) {
-  return {pool.num_threads(), [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
-}
-
-// Whether `dims` is `lead` followed by `tail`.
-bool HasShape(Dims dims, Dims lead, std::initializer_list<int64_t> tail = {}) {
-  return dims.size() == lead.size() + tail.size() && std::equal(lead.begin(), lead.end(), dims.begin()) &&
-         std::equal(tail.begin(), tail.end(), dims.begin() + lead.size());
-}
-
-Dims AllButLast(Dims dims) { return Dims(dims.begin(), dims.size() - 1); }
-
 // x is [*picks, *rows, features], and each entry of `picks` is the layer of the flattened stack that its rows use.
 ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ffi::U16> scales, Ints exponent,
                       Ints picks, ffi::Result<Floats> out, std::string_view format, std::string_view mode_name) {
-  const auto known = std::find_if(std::begin(kFormats), std::end(kFormats), [&](auto& f) { return f.name == format; });
-  if (known == std::end(kFormats)) return Invalid("matmul: unknown format '" + std::string(format) + "'");
+  const int known = FindFormat(format);
+  if (known < 0) return Invalid("matmul: unknown format '" + std::string(format) + "'");
   const bool transposed = mode_name == "transposed";
   if (!transposed && mode_name != "int8" && mode_name != "float") {
     return Invalid("matmul: unknown mode '" + std::string(mode_name) + "'");
@@ -55,10 +25,8 @@ ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ff
   }
   if (out->element_count() == 0) return ffi::Error::Success();
   const int64_t x_width = x_dims.back(), out_width = out_dims.back();
-  const Geometry geometry = MakeGeometry(static_cast<int>(known - kFormats), transposed ? out_width : x_width,
-                                         transposed ? x_width : out_width);
-  if (!HasShape(codes.dimensions(), exponent.dimensions(), {geometry.panels, geometry.code_rows, kPanel}) ||
-      !HasShape(scales.dimensions(), exponent.dimensions(), {geometry.panels, geometry.scale_rows, kPanel})) {
+  const Geometry geometry = MakeGeometry(known, transposed ? out_width : x_width, transposed ? x_width : out_width);
+  if (!HoldsLayers(geometry, exponent.dimensions(), codes.dimensions(), scales.dimensions())) {
     return Invalid("matmul: the codes and scales are not those of " + std::string(format) + "[" +
                    std::to_string(geometry.inputs) + ", " + std::to_string(geometry.outputs) + "]");
   }
@@ -122,8 +90,6 @@ ffi::Error RmsNormCall(ffi::ThreadPool pool, Floats x, ffi::BufferR1<ffi::F32> w
   return Outcome(RunRmsNorm(Borrow(pool), x.element_count() / size, size, x.typed_data(), weight.typed_data(), epsilon,
                             out->typed_data()));
 }
-
-auto Pooled() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 }  // namespace
 

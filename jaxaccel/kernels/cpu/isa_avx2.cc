@@ -17,6 +17,7 @@ JA_INLINE Floats LowHalves(Words bits) {
   const __m256i low = (__m256i)(bits & 0xFFFF);
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
+JA_INLINE void StoreHalves(uint16_t* to, Floats x) { Store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 // Keeps a chain of additions in its order. Regrouped, all its products are live at once and spill.
 JA_INLINE Ints Pinned(__m256i value) {

@@ -16,6 +16,7 @@ JA_INLINE Floats LoadHalves(const uint16_t* from) { return (Floats)vcvt_f32_f16(
 JA_INLINE Floats LowHalves(Words bits) {
   return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)bits)));
 }
+JA_INLINE void StoreHalves(uint16_t* to, Floats x) { Store(to, vcvt_f16_f32((float32x4_t)x)); }
 
 template <int kBits>
 struct Dot {

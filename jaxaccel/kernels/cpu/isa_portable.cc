@@ -11,6 +11,7 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 2;
 JA_INLINE Words LoadWidened(const uint16_t* from) { return __builtin_convertvector(Load<Halves>(from), Words); }
 JA_INLINE Floats LoadHalves(const uint16_t* from) { return HalfBitsToFloats(LoadWidened(from)); }
 JA_INLINE Floats LowHalves(Words bits) { return HalfBitsToFloats(bits); }
+JA_INLINE void StoreHalves(uint16_t* to, Floats x) { Store(to, FloatsToHalfBits(x)); }
 
 // Multiplies in 16-bit halves, which every vector unit can. Codes of up to 4 bits are summed there too.
 template <int kBits>

@@ -9,17 +9,30 @@ struct Range {
   int64_t begin, end;
 };
 
+enum class Gate { kNone, kSilu, kSquaredRelu };
+
+// Steps around a product with int8 activations, in this order. Each saves a pass over memory and a call.
+struct Fusion {
+  Gate gate = Gate::kNone;          // a row of x is twice as long, and its activated first half multiplies the second
+  const float* norm = nullptr;      // [inputs], the weight of an RMS norm
+  float epsilon = 0;
+  const float* bias = nullptr;      // [outputs]
+  const float* residual = nullptr;  // [rows, outputs]
+};
+
 struct Matmul {
   Layer layer;
   int64_t rows;
   const float* x;  // [rows, inputs], or [rows, outputs] when transposed
   float* out;      // [rows, outputs], or [rows, inputs] when transposed
   void* blocks;    // x in int8, `block_bytes` per row and group
+  Fusion fusion;
 };
 
 constexpr int kMaxTaskRows = 192;                     // a task's sums then stay in the L2 cache
 constexpr int kTransposedGroups = 8;                  // the groups of inputs that one transposed task produces
 constexpr size_t kMatmulScratchBytes = 384 * 1024;
+constexpr int64_t kMaxFusedInputs = 65536;            // a gated or normed row is kept in the scratch
 
 struct Attention {
   int64_t batch, queries, heads, slots, kv_heads, head_size;
@@ -27,15 +40,25 @@ struct Attention {
   float scale;
   Element element;         // of the keys and values
   const float* q;          // [batch, queries, heads, head_size]
-  const void *k, *v;       // [batch, slots, kv_heads, head_size]
+  const void *k, *v;       // [batch, slots, kv_heads, head_size], or `by_head` [batch, kv_heads, slots, head_size]
   const int32_t* lengths;  // [batch]
   float* out;              // as q
+  bool by_head = false;
+};
+
+// New positions that are rotated and written to a cache `by_head` of float16, before they attend to it.
+struct Append {
+  const float* qkv;        // [batch, queries, heads + 2 * kv_heads, head_size]
+  const float *cos, *sin;  // [batch, queries, pairs]
+  int64_t pairs;
+  float* q;                // where the rotated queries go
+  uint16_t *k, *v;
 };
 
 struct FormatKernels {
   size_t block_bytes;
   // Each takes rows that begin at a multiple of `tile_rows`, and at most kMaxTaskRows where there is a scratch.
-  void (*quantize)(const Matmul&, Range rows);
+  void (*quantize)(const Matmul&, Range rows, void* scratch);
   using Part = void (*)(const Matmul&, int64_t part, Range rows, void* scratch);
   Part int8_panel;  // null for weights that are floats
   Part float_panel, transposed_block;
@@ -48,6 +71,7 @@ struct Kernels {
   int attention_rows;
   size_t (*attention_scratch_bytes)(int64_t head_size);
   void (*attend)(const Attention&, int64_t sequence, int64_t kv_head, Range rows, void* scratch);
+  void (*append)(const Attention&, const Append&, int64_t sequence, int64_t query, void* scratch);
   void (*rms_norm)(const float* x, const float* weight, float* out, int64_t size, float epsilon);
 };
 

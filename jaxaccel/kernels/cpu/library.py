@@ -11,7 +11,13 @@ from typing import Any
 import jax
 
 ISA_VARIABLE = "JAXACCEL_CPU_ISA"
-_TARGETS = ("jaxaccel_matmul", "jaxaccel_attention", "jaxaccel_rms_norm")
+_TARGETS = (
+    "jaxaccel_matmul",
+    "jaxaccel_attention",
+    "jaxaccel_rms_norm",
+    "jaxaccel_fused_matmul",
+    "jaxaccel_cached_attention",
+)
 
 
 @functools.cache

@@ -10,14 +10,15 @@ Range Piece(int64_t index, int64_t size, int64_t total) { return {index * size, 
 
 }  // namespace
 
-bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t rows, const float* x, float* out) {
+bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t rows, const float* x, float* out,
+               const Fusion& fusion) {
   if (rows == 0) return true;
   const Kernels& kernels = ActiveKernels();
   const FormatKernels& format = kernels.formats[layer.format];
   const bool int8 = mode == MatmulMode::kInt8 && format.int8_panel, transposed = mode == MatmulMode::kTransposed;
   const Memory blocks = Allocate(int8 ? rows * layer.groups * format.block_bytes : 0);
   if (!blocks) return false;
-  const Matmul job{layer, rows, x, out, blocks.get()};
+  const Matmul job{layer, rows, x, out, blocks.get(), fusion};
 
   const FormatKernels::Part multiply =
       int8 ? format.int8_panel : transposed ? format.transposed_block : format.float_panel;
@@ -30,23 +31,33 @@ bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t ro
 
   return Run(pool, {quantizers + parts * CeilDiv(rows, task_rows), quantizers, bytes * (int8 ? rows : 2 * rows),
                     kMatmulScratchBytes, [&](int64_t task, void* scratch) {
-                      if (task < quantizers) return format.quantize(job, Piece(task, quantized_rows, rows));
+                      if (task < quantizers) return format.quantize(job, Piece(task, quantized_rows, rows), scratch);
                       task -= quantizers;
                       multiply(job, task % parts, Piece(task / parts, task_rows, rows), scratch);
                     }});
 }
 
-bool RunAttention(const Pool& pool, const Attention& job) {
+bool RunAttention(const Pool& pool, const Attention& job, const Append* append) {
   const Kernels& kernels = ActiveKernels();
-  const int64_t rows = job.queries * (job.heads / job.kv_heads), pieces = CeilDiv(rows, kernels.attention_rows);
+  const int64_t rows = job.queries * (job.heads / job.kv_heads), groups = job.batch * job.kv_heads;
+  // Heads that share keys are parted only where threads would else be idle, since each piece reads all the keys.
+  const int64_t piece_rows = Min(kernels.attention_rows, CeilDiv(rows, Max(pool.threads / groups, 1)));
+  const int64_t pieces = CeilDiv(rows, piece_rows), positions = append ? job.batch * job.queries : 0;
   int64_t live = 0;
   for (int64_t sequence = 0; sequence < job.batch; ++sequence) live += job.lengths[sequence];
-  const int64_t cost = live * job.kv_heads * job.head_size * (8 + rows);
+  const int64_t cost = live * job.kv_heads * job.head_size * (8 + rows), appenders = CeilDiv(positions, 16);
 
-  return Run(pool, {job.batch * job.kv_heads * pieces, 0, cost, kernels.attention_scratch_bytes(job.head_size),
+  return Run(pool, {appenders + groups * pieces, appenders, cost, kernels.attention_scratch_bytes(job.head_size),
                     [&](int64_t task, void* scratch) {
+                      if (task < appenders) {
+                        for (Range at = Piece(task, 16, positions); at.begin < at.end; ++at.begin) {
+                          kernels.append(job, *append, at.begin / job.queries, at.begin % job.queries, scratch);
+                        }
+                        return;
+                      }
+                      task -= appenders;
                       // Late queries see the most keys, so they go first and the short tasks fill the gaps.
-                      const Range some = Piece(pieces - 1 - task % pieces, kernels.attention_rows, rows);
+                      const Range some = Piece(pieces - 1 - task % pieces, piece_rows, rows);
                       kernels.attend(job, task / pieces / job.kv_heads, task / pieces % job.kv_heads, some, scratch);
                     }});
 }

@@ -9,8 +9,9 @@ namespace jaxaccel {
 enum class MatmulMode { kInt8, kFloat, kTransposed };
 
 [[nodiscard]] bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t rows, const float* x,
-                             float* out);
-[[nodiscard]] bool RunAttention(const Pool& pool, const Attention& job);
+                             float* out, const Fusion& fusion = {});
+// With `append`, the job's queries and the end of its cache are written first.
+[[nodiscard]] bool RunAttention(const Pool& pool, const Attention& job, const Append* append = nullptr);
 [[nodiscard]] bool RunRmsNorm(const Pool& pool, int64_t rows, int64_t size, const float* x, const float* weight,
                               float epsilon, float* out);
 

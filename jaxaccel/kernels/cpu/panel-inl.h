@@ -123,7 +123,7 @@ JA_INLINE void StoreSome(float* to, Floats value, int64_t count) {
 
 JA_INLINE void Zero(float* to, int64_t count) { __builtin_memset(to, 0, count * sizeof(float)); }
 
-// Writes a panel's sums to the output, times each column's gain.
+// Writes a panel's sums to the output, times each column's gain, and with any bias and residual.
 template <class Reader>
 void WriteOut(const Matmul& job, const Reader& reader, int64_t panel, Range rows, const float* sums, int64_t row_step,
               int64_t strip_step) {
@@ -133,5 +133,10 @@ void WriteOut(const Matmul& job, const Reader& reader, int64_t panel, Range rows
       const Floats sum = Load<Floats>(sums + column / kStrip * strip_step + column % kStrip);
       StoreSome(out + column, sum * reader.Gain(column), reader.columns - column);
     }
+    const auto add = [&](const float* terms) {
+      for (int column = 0; column < reader.columns; ++column) out[column] += terms[panel * kPanel + column];
+    };
+    if (job.fusion.bias) add(job.fusion.bias);
+    if (job.fusion.residual) add(job.fusion.residual + row * job.layer.outputs);
   }
 }

@@ -3,6 +3,7 @@
 //   kLanes, kTileRows, kTileVectors   the vector width, and the tile of sums that fits its registers
 //   LoadWidened, LoadHalves           uint16 and float16 in memory to 32-bit lanes
 //   LowHalves                         the float16 in the low half of each lane
+//   StoreHalves                       floats to float16 in memory, rounded to nearest
 //   Dot<bits>                         the sum of code * activation over a group, four inputs (a quad) at a time:
 //     Activation, StoreActivations      how a group's int8 activations are kept
 //     Start                             the value that sums begin at, which cancels the offset of the codes
@@ -11,17 +12,17 @@
 
 constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile
 
+#include "norm-inl.h"
 #include "panel-inl.h"
 #include "gemm-inl.h"
 #include "matmul_int8-inl.h"
 #include "matmul_float-inl.h"
 #include "attention-inl.h"
-#include "norm-inl.h"
 
 template <int kFormat = 0>
 constexpr Kernels MakeKernels() {
   if constexpr (kFormat == kFormatCount) {
-    return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, RmsNorm};
+    return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, AppendPosition, RmsNorm};
   } else {
     Kernels kernels = MakeKernels<kFormat + 1>();
     FormatKernels& own = kernels.formats[kFormat];

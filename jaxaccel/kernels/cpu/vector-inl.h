@@ -67,6 +67,16 @@ JA_INLINE Floats HalfBitsToFloats(Words bits) {
   return (Floats)((Words)value | (bits & 0x8000) << 16);
 }
 
+// To the nearest float16, with ties to even.
+JA_INLINE Halves FloatsToHalfBits(Floats x) {
+  const Words size = (Words)x & 0x7FFFFFFF;
+  const Words normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+  const Words small = (Words)((Floats)size + 0.5f) - (126 << 23);  // the sum's last bit is worth 2^-24
+  const Words huge = size > 0x7F800000 ? (Words)Splat(0x7E00) : (Words)Splat(0x7C00);
+  const Words bits = size < (113 << 23) ? small : size < (143 << 23) ? normal : huge;
+  return __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000), Halves);
+}
+
 // e^x for x <= 0, within 2 ulp; 0 under -87, and NaN for NaN.
 JA_INLINE Floats Exp(Floats x) {
   const Floats shifted = x * 1.44269504f + kRounder;
