@@ -131,6 +131,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     # transformers would say that it cannot run models without PyTorch, and we only need its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if jax.config.jax_compilation_cache_dir is None and argv is None:
+        jax.config.update("jax_compilation_cache_dir", os.path.expanduser("~/.cache/jaxaccel/programs"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"jaxaccel: warning: {message}", file=sys.stderr)

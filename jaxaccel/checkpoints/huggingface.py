@@ -51,7 +51,7 @@ class HuggingFace(Checkpoint):
     def _end_tokens(self, settings: dict[str, Any]) -> frozenset[int]:
         generation, found = self._folder / "generation_config.json", set[int]()
         for source in (settings, read_json(generation) if generation.exists() else {}):
-            ids = own if isinstance(own := source.get("eos_token_id"), list) else [own] * (own is not None)
+            ids: list[Any] = own if isinstance(own := source.get("eos_token_id"), list) else [own] * (own is not None)
             if not all(isinstance(id, int) for id in ids):
                 raise ValueError(f"eos_token_id must be a token's id or a list of them, not {own!r}")
             found.update(ids)

@@ -32,6 +32,7 @@ from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report, WeightReport
 from jaxaccel.pipeline.settings import CASTS, DECODER
 from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.runtime.arena import Arena
 from jaxaccel.runtime.shelf import Shelf
 
 
@@ -64,10 +65,14 @@ class Loader:
 
     def model(self, device: Any, implementation: str | None, shelf: Shelf | None = None) -> Any:
         """With a shelf, the layers are on that."""
-        values = {
-            path: shelf.store(value) if shelf and path.startswith("layers/") else jax.device_put(value, device)
-            for path, value in self.values(device)
-        }
+        arena, values = Arena(), {}
+        for path, value in self.values(device):
+            if shelf and path.startswith("layers/"):
+                values[path] = shelf.store(value)
+            else:
+                values[path] = jax.device_put(
+                    jax.tree.map(arena.copy, value) if device.platform == "cpu" else value, device
+                )
         activations, native = self.settings.activations or "int8", implementation in (None, "cpu")
         # What a 16-bit cache loses is small beside what rounding the activations does.
         rounds = activations == "int8" and any(

@@ -1,6 +1,8 @@
 """Running a decoder on token ids: prompts in chunks, then a token at a time, for a batch."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
@@ -8,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxaccel.runtime.config import Executor
-from jaxaccel.text.passes import Pass
-from jaxaccel.text.sampling import Sampling, choose
+from jaxaccel.text.passes import Passes, State
+from jaxaccel.text.sampling import Sampling
 
 # Prompts go through in chunks of these sizes, so that few programs serve every length.
 _CHUNKS = (256, 64, 16)
@@ -24,13 +26,12 @@ class Engine:
     """Calls may overlap, since each takes a cache of its own. Without `new_cache` there is none."""
 
     def __init__(
-        self, run: Pass, new_cache: Callable[[int, int], Any] | None, max_seq_len: int, executor: Executor
+        self, passes: Passes, new_cache: Callable[[int, int], Any] | None, max_seq_len: int, executor: Executor
     ) -> None:
-        self._run, self._executor = run, executor
+        self._passes, self._executor = passes, executor
         self._slots = -(-max_seq_len // _MOST_PADDING) * _MOST_PADDING + _MOST_PADDING
         self._new_cache = new_cache and executor.jit(new_cache, static_argnums=(0, 1))
         self._idle_caches: dict[bool, tuple[int, Any]] = {}
-        self._choose = executor.jit(choose, static_argnums=0)
         self._adopt = executor.jit(_with_row, donate_argnums=0)
         self.max_batch = executor.runtime.max_batch or DEFAULT_BATCH
 
@@ -41,29 +42,52 @@ class Engine:
         live, steps = [row for row, count in enumerate(counts) if count], max(counts)
         if not live:
             return
-        rows = min(1 << (len(prompts) - 1).bit_length(), self.max_batch)
+        rows, done = min(1 << (len(prompts) - 1).bit_length(), self.max_batch), 0
         prompts = [*prompts, *[prompts[0][:1]] * (rows - len(prompts))]
-        starts, draws = np.array(list(map(len, prompts)), np.int32), sampling.draws(steps, rows)
         with self._executor.profiled(), self._borrow_cache(rows) as cache:
-            logits, seen = self._prefill(prompts, cache, live), None
-            if "penalty" in sampling.steps:
-                seen = np.stack([np.bincount(prompt, minlength=logits.shape[2]) > 0 for prompt in prompts])
-            settings = sampling.steps, sampling.numbers
-            for step in range(steps):
-                tokens, logprobs, seen = self._choose(settings[0], logits, seen, settings[1], draws[step])
-                # The next step is started before these tokens are waited for, so that Python's time is hidden.
-                if step + 1 < steps and cache:
-                    logits, cache[:] = self._run(cache, tokens, np.minimum(starts + step, self._slots - 1), None)
-                tokens, logprobs = np.asarray(tokens)[:, 0].tolist(), np.asarray(logprobs)[:, 0].tolist()
-                if bad := [row for row in live if not np.isfinite(logprobs[row])]:
-                    raise FloatingPointError(f"the model's logits are not finite at position {starts[bad[0]] + step}")
-                live = [row for row in live if receivers[row](tokens[row], logprobs[row]) and step + 1 < counts[row]]
-                yield
-                if not live:
-                    return
-                if not cache:
-                    prompts = [np.append(*pair).astype(np.int32) for pair in zip(prompts, tokens, strict=True)]
-                    logits = self._prefill(prompts, cache, live)
+            bursts = self._bursts(prompts, live, cache, steps, sampling)
+            # After the first, each burst is started before the one before it is waited for, to hide Python's time.
+            later: Iterator[Any] = (burst for burst, _ in itertools.pairwise(itertools.chain(bursts, [None])))
+            for *arrays, count in itertools.chain([next(bursts)], later):
+                for tokens, logprobs in zip(
+                    *(np.reshape(np.asarray(x), (-1, rows))[:count].tolist() for x in arrays), strict=True
+                ):
+                    if bad := [row for row in live if not math.isfinite(logprobs[row])]:
+                        raise FloatingPointError(
+                            f"the model's logits are not finite at position {len(prompts[bad[0]]) + done}"
+                        )
+                    done += 1
+                    live = [row for row in live if receivers[row](tokens[row], logprobs[row]) and done < counts[row]]
+                    yield
+                    if not live:
+                        return
+
+    def _bursts(
+        self, prompts: Sequence[np.ndarray], live: Sequence[int], cache: list[Any], steps: int, sampling: Sampling
+    ) -> Iterator[tuple[jax.Array, jax.Array, int]]:
+        """Tokens and log-probabilities that may still be being computed, and how many steps of them count."""
+        passes, logits, seen = self._passes, self._prefill(prompts, cache, live), None
+        kind, numbers, draws = sampling.steps, sampling.numbers, sampling.draws(steps + passes.burst, len(prompts))
+        if "penalty" in kind:
+            seen = np.stack([np.bincount(prompt, minlength=logits.shape[2]) > 0 for prompt in prompts])
+        tokens, logprobs, seen = passes.choose(kind, logits, seen, numbers, draws[0])
+        yield tokens, logprobs, 1
+        for step in range(1, steps) if not cache else ():
+            prompts = [np.append(*pair) for pair in zip(prompts, np.asarray(tokens), strict=True)]
+            tokens, logprobs, seen = passes.choose(
+                kind, self._prefill(prompts, cache, live), seen, numbers, draws[step]
+            )
+            yield tokens, logprobs, 1
+        # A row that is finished goes on, so it must stay within the cache.
+        starts = np.minimum(np.add.outer(np.arange(-1, len(draws)), list(map(len, prompts))), self._slots - 1)
+        state = State(cache, tokens, seen)
+        for step in range(1, steps, passes.burst) if cache else ():
+            own, count = slice(step, step + passes.burst), min(passes.burst, steps - step)
+            state, tokens, logprobs = passes.advance(
+                kind, state, starts[own].astype(np.int32), numbers, draws[own], np.int32(count)
+            )
+            cache[:] = state.cache
+            yield tokens, logprobs, count
 
     def logits(self, prompt: np.ndarray) -> jax.Array:
         with self._executor.profiled(), self._borrow_cache(1) as cache:
@@ -92,7 +116,7 @@ class Engine:
                 size = max(1 << (left - 1).bit_length(), _CHUNKS[-1])
             count = min(size, left)
             ids = jax.device_put(np.pad(prompt[start : start + count], (0, size - count))[None], self._executor.device)
-            logits, new = self._run(
+            logits, new = self._passes.read(
                 cache or None, ids, np.array([start], np.int32), None if every else np.int32(count - 1)
             )
             cache[:], start = new or [], start + count

@@ -88,7 +88,7 @@ class TextGenerator(Tokenizing):
         }
         self.max_seq_len, self._advice = min((limit, advice) for advice, limit in limits.items() if limit)
         new_cache = None if loader.settings.kv_cache is False else model.empty_cache
-        run = passes.streamed(model, executor, shelf) if shelf else passes.resident(model, executor)
+        run = passes.Streamed(model, executor, shelf) if shelf else passes.Resident(model, executor)
         self._engine = Engine(run, new_cache, self.max_seq_len, executor)
 
     @overload

@@ -1,55 +1,114 @@
-"""One pass of a decoder over some tokens and its cache, whether its layers are on the device or on a shelf."""
+"""The compiled passes of a decoder, whether its layers are on the device or on a shelf."""
 
 import contextlib
 import copy
-from collections.abc import Callable
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxaccel.models.decoder import Decoder, Layer, run_layer
 from jaxaccel.runtime.config import Executor
 from jaxaccel.runtime.prefetch import prefetch
 from jaxaccel.runtime.shelf import Shelf
+from jaxaccel.text.sampling import choose
 
-Pass = Callable[[Any, Any, Any, Any], tuple[jax.Array, Any]]
-"""From `(cache, ids, start, last)` to logits and the new cache. With `last`, only that position has logits."""
+# Handing hundreds of arrays to a program takes a millisecond, which a small model must share among several tokens.
+_BURST_BYTES, _LONGEST_BURST = 1e9, 8
+
+
+class State(NamedTuple):
+    """What goes from one token to the next: the cache, `[batch, 1]` tokens, and the penalty's mask."""
+
+    cache: Any
+    tokens: jax.Array
+    seen: jax.Array | None
+
+
+class Passes:
+    """Attributes:
+    burst: the most tokens that one call of `advance` gives.
+    """
+
+    burst = 1
+
+    def __init__(self, executor: Executor) -> None:
+        self.choose = executor.jit(choose, static_argnums=0)
+
+    def read(self, cache: Any, ids: Any, start: Any, last: Any) -> tuple[jax.Array, Any]:
+        """Logits and the new cache. With `last`, only that position has logits."""
+        raise NotImplementedError
+
+    def advance(self, steps: frozenset[str], state: State, starts: Any, numbers: Any, draws: Any, count: Any) -> Any:
+        """The state after `count` more tokens, and those and their log-probabilities, shaped like `starts`."""
+        logits, cache = self.read(state.cache, state.tokens, starts[0], None)
+        tokens, logprobs, seen = self.choose(steps, logits, state.seen, numbers, draws[0])
+        return State(cache, tokens, seen), tokens.T, logprobs.T
 
 
 def _logits(model: Decoder, x: jax.Array, last: jax.Array | None) -> jax.Array:
     return model.logits(x if last is None else jax.lax.dynamic_slice_in_dim(x, last, 1, axis=1))
 
 
-def resident(model: Decoder, executor: Executor) -> Pass:
-    # A flat list is much quicker for `jit` to take apart at each token than a module.
-    leaves, tree = jax.tree.flatten(model)
+class Resident(Passes):
+    def __init__(self, model: Decoder, executor: Executor) -> None:
+        super().__init__(executor)
+        # A flat list is much quicker for `jit` to take apart than a module.
+        self._leaves, tree = jax.tree.flatten(model)
+        self.burst = min(round(_BURST_BYTES / sum(leaf.nbytes for leaf in self._leaves)) or 1, _LONGEST_BURST)
+        self._read = executor.jit(functools.partial(_read, tree), donate_argnums=1)
+        self._advance = executor.jit(functools.partial(_advance, tree), static_argnums=1, donate_argnums=2)
 
-    def run(leaves: Any, cache: Any, ids: jax.Array, start: jax.Array, last: jax.Array | None) -> Any:
-        model, written = jax.tree.unflatten(tree, leaves), []
-        x, turn = model.embed(ids, start)
-        for number, layer in enumerate(model.layers):
-            x, own = run_layer(layer, x, cache and cache[number], start, turn, model.kernels)
-            written.append(own)
-        return _logits(model, x, last), cache and written
+    def read(self, *args: Any) -> tuple[jax.Array, Any]:
+        return self._read(self._leaves, *args)
 
-    jitted = executor.jit(run, donate_argnums=1)
-    return lambda *args: jitted(leaves, *args)
+    def advance(self, steps: frozenset[str], state: State, *args: Any) -> Any:
+        return self._advance(self._leaves, steps, state.cache, state.tokens, state.seen, *args)
 
 
-def streamed(model: Decoder, executor: Executor, shelf: Shelf) -> Pass:
-    layers, rest = list(model.layers), copy.copy(model)
-    rest.layers = nnx.List()
-    embed, logits = executor.jit(Decoder.embed), executor.jit(_logits)
-    step = executor.jit(Layer.__call__, static_argnums=5, donate_argnums=2)
+def _read(tree: Any, leaves: Any, cache: Any, ids: jax.Array, start: jax.Array, last: jax.Array | None) -> Any:
+    model, written = jax.tree.unflatten(tree, leaves), []
+    x, turn = model.embed(ids, start)
+    for number, layer in enumerate(model.layers):
+        x, own = run_layer(layer, x, cache and cache[number], start, turn, model.kernels)
+        written.append(own)
+    return _logits(model, x, last), cache and written
 
-    def run(cache: Any, ids: jax.Array, start: jax.Array, last: jax.Array | None) -> Any:
-        (x, turn), written = embed(rest, ids, start), []
-        with contextlib.closing(prefetch(map(shelf.fetch, layers), executor.device, depth=1)) as arriving:
+
+def _advance(tree: Any, leaves: Any, steps: frozenset[str], cache: Any, tokens: Any, seen: Any, *rest: Any) -> Any:
+    starts, numbers, draws, count = rest
+
+    def step(number: jax.Array, carry: tuple[State, jax.Array, jax.Array]) -> Any:
+        state, *given = carry
+        logits, cache = _read(tree, leaves, state.cache, state.tokens, starts[number], None)
+        *new, seen = choose(steps, logits, state.seen, numbers, draws[number])
+        return State(cache, new[0], seen), *(old.at[number].set(x[:, 0]) for old, x in zip(given, new, strict=True))
+
+    return jax.lax.fori_loop(
+        0, count, step, (State(cache, tokens, seen), jnp.zeros_like(starts), jnp.zeros_like(draws))
+    )
+
+
+class Streamed(Passes):
+    def __init__(self, model: Decoder, executor: Executor, shelf: Shelf) -> None:
+        super().__init__(executor)
+        self._layers, self._rest, self._shelf, self._device = (
+            list(model.layers),
+            copy.copy(model),
+            shelf,
+            executor.device,
+        )
+        self._rest.layers = nnx.List()
+        self._embed, self._logits = executor.jit(Decoder.embed), executor.jit(_logits)
+        self._step = executor.jit(Layer.__call__, static_argnums=5, donate_argnums=2)
+
+    def read(self, cache: Any, ids: Any, start: Any, last: Any) -> tuple[jax.Array, Any]:
+        (x, turn), written = self._embed(self._rest, ids, start), []
+        with contextlib.closing(prefetch(map(self._shelf.fetch, self._layers), self._device, depth=1)) as arriving:
             for number, layer in enumerate(arriving):
-                # Waiting here is what bounds the layers in memory.
-                x, own = jax.block_until_ready(step(layer, x, cache and cache[number], start, turn, model.kernels))
+                x, own = self._step(layer, x, cache and cache[number], start, turn, self._rest.kernels)
+                x.block_until_ready()  # which is what bounds the layers in memory
                 written.append(own)
-        return logits(rest, x, last), cache and written
-
-    return run
+        return self._logits(self._rest, x, last), cache and written

@@ -27,11 +27,11 @@ class AttentionTask {
       limits_[i] = static_cast<int32_t>(job.causal ? Max(length - job.queries + query + 1, 0) : length);
     }
     for (float& peak : peaks_) peak = kLowest;
-    Zero(q_, 2 * width_ * kStrip);
   }
 
   // For decoding: a lane is a feature, so that even one query fills the vectors.
   void AlongFeatures() {
+    Zero(q_, count_ * width_), Zero(sums_, count_ * width_);
     for (int i = 0; i < count_; ++i) {
       for (int64_t d = 0; d < size_; ++d) q_[i * width_ + d] = job_.q[offsets_[i] + d] * job_.scale;
     }
@@ -50,6 +50,7 @@ class AttentionTask {
 
   // For prompts: a lane is a query, which makes both products plain and the softmax free of sums across lanes.
   void AlongQueries() {
+    Zero(q_, 2 * width_ * kStrip);
     for (int i = 0; i < count_; ++i) {
       for (int64_t d = 0; d < size_; ++d) q_[d * kStrip + i] = job_.q[offsets_[i] + d] * job_.scale;
     }

@@ -22,8 +22,8 @@ inline ffi::Error Outcome(bool had_memory) {
   return had_memory ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxaccel: out of memory");
 }
 
-inline Pool Borrow(ffi::ThreadPool& pool) {
-  return {pool.num_threads(), [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+inline Pool Borrow(ffi::ThreadPool& pool, bool linger = false) {
+  return {pool.num_threads(), [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }, linger};
 }
 
 // Whether `dims` is `lead` followed by `tail`.

@@ -8,6 +8,9 @@ namespace {
 
 using Halves = ffi::BufferR4<ffi::F16>;
 
+// With more rows a call is long, and XLA may want its threads for the steps in between.
+constexpr int64_t kLingeringRows = 16;
+
 // `terms` are those of the norm's weight, the bias and the residual that the flags ask for, in this order.
 ffi::Error FusedMatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ffi::U16> scales,
                            ffi::BufferR0<ffi::S32> exponent, ffi::RemainingArgs terms, ffi::Result<Floats> out,
@@ -38,7 +41,8 @@ ffi::Error FusedMatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buff
   if (!fits) return Invalid("fused matmul: the shapes of x, the weight and the other terms do not agree");
   const Layer layer{sizes, reinterpret_cast<uint32_t*>(codes.typed_data()), scales.typed_data(),
                     std::ldexp(1.0f, *exponent.typed_data())};
-  return Outcome(RunMatmul(Borrow(pool), MatmulMode::kInt8, layer, out->element_count() / outputs, x.typed_data(),
+  const int64_t rows = out->element_count() / outputs;
+  return Outcome(RunMatmul(Borrow(pool, rows <= kLingeringRows), MatmulMode::kInt8, layer, rows, x.typed_data(),
                            out->typed_data(), fusion));
 }
 
@@ -70,9 +74,9 @@ ffi::Error CachedAttentionCall(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> qkv
   const Append append{qkv.typed_data(), turn.typed_data(), turn.typed_data() + batch * queries * pairs, pairs, q,
                       static_cast<uint16_t*>(k.untyped_data()), static_cast<uint16_t*>(v.untyped_data())};
   const float scale = 1 / std::sqrt(static_cast<float>(size));
-  return Outcome(RunAttention(Borrow(pool), {batch, queries, heads, slots, kv_heads, size, true, scale,
-                                             Element::kFloat16, q, append.k, append.v, lengths.data(), q, true},
-                              &append));
+  const Attention job{batch, queries, heads, slots, kv_heads, size, true, scale, Element::kFloat16,
+                      q, append.k, append.v, lengths.data(), q, true};
+  return Outcome(RunAttention(Borrow(pool, batch * queries <= kLingeringRows), job, &append));
 }
 
 }  // namespace

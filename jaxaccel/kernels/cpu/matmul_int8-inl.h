@@ -128,7 +128,7 @@ struct Int8Matmul {
 
   // Few rows wait for memory, so the panel is read once, in order, and unpacked in registers for each tile.
   static constexpr int kStreamedRows = 32;
-  static constexpr int kGroupsAhead = CeilDiv(4096, Reader::kBits * kPanel * 4);
+  static constexpr int kGroupsAhead = CeilDiv(6144, Reader::kBits * kPanel * 4);
 
   template <int kRows, int kGroups>
   static JA_INLINE void StreamSpan(const Reader& reader, int64_t group, const Block* x, float* sums, bool prefetch) {

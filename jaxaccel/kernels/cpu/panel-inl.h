@@ -79,20 +79,21 @@ class PanelReader {
   }
 
   // Asks for the share of a later group's bytes that `kColumns` columns make, in the order of memory. The address
-  // is an integer because it may lie past the array, which a prefetch ignores.
+  // is an integer because it may lie past the array, which a prefetch ignores. They go to the L2 cache, which can
+  // wait for many more lines than the L1.
   template <int kColumns>
   JA_INLINE void Prefetch(int64_t group, int column) const {
     const uintptr_t codes = reinterpret_cast<uintptr_t>(codes_) + (group * kPanel + column) * kBits * 4;
     JA_UNROLL for (int byte = 0; byte < kColumns * kBits * 4; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(codes + byte));
+      __builtin_prefetch(reinterpret_cast<const void*>(codes + byte), 0, 2);
     }
-    if constexpr (kHasScale) {
+    if (kHasScale && (kScales != Scales::kBlock || group % kGroupsPerSuper < 2)) {
       // A K type reads a super-block's scales at its first group. Where rows outnumber groups, some are asked twice.
       constexpr int kRows = kScales == Scales::kPair || kScales == Scales::kHalves ? 2 : 1;
       const int64_t row = ScaleRows(kScales, group + kGroupsPerSuper);
       const uintptr_t scales = reinterpret_cast<uintptr_t>(scales_) + (row * kPanel + column * kRows) * 2;
       JA_UNROLL for (int byte = 0; byte < kColumns * kRows * 2; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(scales + byte));
+        __builtin_prefetch(reinterpret_cast<const void*>(scales + byte), 0, 2);
       }
     }
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -47,6 +49,11 @@ class Progress {
     }
   }
 
+  // For any thread but the caller.
+  void Help() {
+    if (void* scratch = ThreadScratch(scratch_bytes)) Work(helpers_.fetch_add(1, std::memory_order_relaxed) + 1, scratch);
+  }
+
   const size_t scratch_bytes;
 
  private:
@@ -64,9 +71,64 @@ class Progress {
   }
 
   const Tasks& tasks_;
+  std::atomic<size_t> helpers_{0};
   Share first_;
   std::vector<Share> shares_;
   alignas(64) std::atomic<int64_t> done_{0};
+};
+
+// Where helpers wait between the calls of a decoder's step, each of which is about as short as waking a thread.
+class Lobby {
+ public:
+  static Lobby& Get() {
+    static Lobby* lobby = new Lobby;  // never destroyed, since a helper may be here when the process ends
+    return *lobby;
+  }
+
+  // If a helper is just leaving, this call goes without it and the next one sends for another.
+  void Post(const Pool& pool, const std::shared_ptr<Progress>& progress, int64_t helpers) {
+    {
+      const std::lock_guard<SpinLock> guard(lock_);
+      latest_ = progress;
+    }
+    posts_.fetch_add(1, std::memory_order_release);
+    while (present_.load(std::memory_order_relaxed) < helpers) {
+      ++present_;
+      pool.schedule([this] { Stay(); });
+    }
+  }
+
+ private:
+  struct SpinLock {
+    std::atomic<bool> held{false};
+    void lock() {
+      while (held.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+    }
+    void unlock() { held.store(false, std::memory_order_release); }
+  };
+
+  void Stay() {
+    using Clock = std::chrono::steady_clock;
+    uint64_t served = 0;
+    for (auto since = Clock::now(); !served || Clock::now() - since < std::chrono::microseconds(100);) {
+      const uint64_t posts = posts_.load(std::memory_order_acquire);
+      if (posts == served) continue;
+      served = posts;
+      Latest()->Help();
+      since = Clock::now();
+    }
+    --present_;
+  }
+
+  std::shared_ptr<Progress> Latest() {
+    const std::lock_guard<SpinLock> guard(lock_);
+    return latest_;
+  }
+
+  SpinLock lock_;
+  std::shared_ptr<Progress> latest_;
+  std::atomic<int64_t> present_{0};
+  alignas(64) std::atomic<uint64_t> posts_{0};
 };
 
 }  // namespace
@@ -74,16 +136,17 @@ class Progress {
 bool Run(const Pool& pool, const Tasks& tasks) {
   void* scratch = ThreadScratch(tasks.scratch_bytes);
   if (!scratch) return false;
-  const int64_t threads = std::min({pool.threads, tasks.count - tasks.prepared_by, tasks.cost / kCostPerThread});
+  const int64_t least = pool.linger ? kCostPerThread / 4 : kCostPerThread;
+  const int64_t threads = std::min({pool.threads, tasks.count - tasks.prepared_by, tasks.cost / least});
   if (threads <= 1) {
     for (int64_t task = 0; task < tasks.count; ++task) tasks.run(task, scratch);
     return true;
   }
   const auto progress = std::make_shared<Progress>(tasks, threads);
-  for (int64_t helper = 1; helper < threads; ++helper) {
-    pool.schedule([progress, helper] {
-      if (void* own = ThreadScratch(progress->scratch_bytes)) progress->Work(helper, own);
-    });
+  if (pool.linger) {
+    Lobby::Get().Post(pool, progress, threads - 1);
+  } else {
+    for (int64_t helper = 1; helper < threads; ++helper) pool.schedule([progress] { progress->Help(); });
   }
   progress->Work(0, scratch);
   progress->WaitFor(tasks.count);

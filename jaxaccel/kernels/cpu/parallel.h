@@ -12,6 +12,7 @@ namespace jaxaccel {
 struct Pool {
   int64_t threads;  // the caller counts as one
   std::function<void(std::function<void()>)> schedule;
+  bool linger = false;  // another call follows at once, so helpers wait a moment for it
 };
 
 struct Tasks {
