@@ -14,11 +14,12 @@ from typing import Any
 
 import jax
 
-from jaxaccel.checkpoints.loading import write_packed
+from jaxaccel.checkpoints.loading import packed_once, write_packed
 from jaxaccel.display.table import Table, printable
 from jaxaccel.display.units import format_bytes
+from jaxaccel.formats.cache import cache_folder
 from jaxaccel.pipeline.settings import WEIGHTS
-from jaxaccel.runtime.config import PLACEMENTS, Runtime
+from jaxaccel.runtime.config import PLACEMENTS, Executor, Runtime
 from jaxaccel.runtime.devices import devices
 from jaxaccel.text.classification import text_classification
 from jaxaccel.text.generation import text_generation
@@ -69,9 +70,10 @@ def _command(commands: Any, run: Callable[[argparse.Namespace], None]) -> argpar
 def _generate(args: argparse.Namespace) -> None:
     """Answer a prompt."""
     sampling = {name: getattr(args, name) for name in _SAMPLING}
-    Sampling(**sampling)  # A mistake is named before the model is loaded.
     runtime = Runtime(args.device, placement=args.placement)
-    generate = text_generation(args.model, args.weights, args.max_seq_len, runtime=runtime, progress=True)
+    Sampling(**sampling), Executor(runtime)  # A mistake is named before the model is loaded.
+    model, weights = packed_once(args.model, args.weights)
+    generate = text_generation(model, weights, args.max_seq_len, runtime=runtime, progress=True)
     chat = generate.tokenizer.chat_template and not args.raw
     prompt = [{"role": "user", "content": args.prompt}] if chat else args.prompt
     stream = generate.stream(prompt, args.max_new_tokens, stop=args.stop or (), **sampling)
@@ -132,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # transformers would say that it cannot run models without PyTorch, and we only need its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if jax.config.jax_compilation_cache_dir is None and argv is None:
-        jax.config.update("jax_compilation_cache_dir", os.path.expanduser("~/.cache/jaxaccel/programs"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         with warnings.catch_warnings():

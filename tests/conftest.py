@@ -28,6 +28,11 @@ def implementation(request):
     library.select_isa(before)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["JAXACCEL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def from_hub(name):
     try:
         locate(name)

@@ -20,6 +20,7 @@ from jaxaccel.checkpoints.source import Checkpoint, abstract_model
 from jaxaccel.display.progress import progress_bar
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
+from jaxaccel.formats.cache import cache_folder
 from jaxaccel.formats.convert import dequantize
 from jaxaccel.formats.spec import FITTED, FORMATS
 from jaxaccel.kernels.cpu import library
@@ -121,3 +122,19 @@ def write_packed(model: str | os.PathLike[str], folder: Path, weights: str) -> R
     loader = Loader(checkpoint, inference_pipeline(weights), progress=True)
     packed.write(folder, checkpoint, loader.values(jax.devices("cpu")[0]))
     return loader.report
+
+
+def packed_once(model: str, weights: str) -> tuple[str | Path, str]:
+    """What to load for these arguments: for a Hub name, a copy that is packed the first time and then kept."""
+    # Casting is quick, and rounding to ternary has a warning to give.
+    if os.path.exists(os.path.expanduser(model)) or weights in (*CASTS, "ternary"):
+        return model, weights
+    snapshot = locate(model)  # named by its commit
+    folder = cache_folder("models") / f"{model.replace('/', '--')}-{snapshot.name[:12]}-{weights}"
+    if not folder.exists():
+        try:
+            write_packed(snapshot, folder, weights)
+        except OSError as error:
+            warnings.warn(f"the packed model could not be kept: {error}", stacklevel=2)
+            return snapshot, weights
+    return folder, "auto"

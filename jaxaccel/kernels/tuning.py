@@ -25,7 +25,7 @@ def autotune(x: ArrayLike, qw: QuantizedArray, *, activations: str = "int8") -> 
     """Times `matmul(x, qw)` under about ten schedules on this GPU or TPU, and gives the fastest that is right.
 
     Programs that are compiled later use it for this chip, format and size of weight, and for up to the next power of
-    two of rows. It is kept in `$JAXACCEL_TUNING_DIR`, by default `~/.cache/jaxaccel/tuning`.
+    two of rows. It is kept under `$JAXACCEL_CACHE_DIR`, by default `~/.cache/jaxaccel`.
     """
     try:
         chip = chips.present()

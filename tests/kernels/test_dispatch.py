@@ -12,8 +12,9 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 
 import jaxaccel as ja
+from jaxaccel.formats import cache
 from jaxaccel.kernels import attention, primitive, tuning
-from jaxaccel.kernels.pallas import cache, chips
+from jaxaccel.kernels.pallas import chips
 from tests import oracles
 from tests.oracles import error, normal, weight
 
@@ -181,7 +182,7 @@ def test_tiles_come_from_hints_then_from_the_fastest_timing_then_from_the_heuris
     assert tiles() == (16, 1024)
     assert ja.autotune(X, qw).tile_rows == 32
     assert (tiles(), tiles(tile_inputs=512), tiles(tile_rows=64)) == ((32, 1024), (32, 512), (64, 1024))
-    (file,) = tmp_path.iterdir()
+    (file,) = tmp_path.glob("tuning/*")
     file.write_text(json.dumps({"tile_rows": 7}))
     assert tiles() == (16, 1024)
     file.write_text("{")

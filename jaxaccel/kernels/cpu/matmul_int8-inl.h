@@ -128,11 +128,11 @@ struct Int8Matmul {
 
   // Few rows wait for memory, so the panel is read once, in order, and unpacked in registers for each tile.
   static constexpr int kStreamedRows = 32;
-  static constexpr int kGroupsAhead = CeilDiv(6144, Reader::kBits * kPanel * 4);
+  static constexpr int kGroupsAhead = CeilDiv(12288, Reader::kBits * kPanel * 4);
 
   template <int kRows, int kGroups>
   static JA_INLINE void StreamSpan(const Reader& reader, int64_t group, const Block* x, float* sums, bool prefetch) {
-    constexpr int kVectors = kRows == 1 ? 4 : kTileVectors;
+    constexpr int kVectors = kRows > 1 ? kTileVectors : Reader::kBits == 8 && kLanes == 16 ? 8 : 4;
     for (int column = 0; column < reader.columns; column += kVectors * kLanes) {
       if (prefetch) reader.template Prefetch<kGroups * kVectors * kLanes>(group + kGroupsAhead, kGroups * column);
       AddSpan<kRows, kVectors, kGroups, kPanel>(PackedSpan{reader, group, column}, x + group * kRows, sums + column);

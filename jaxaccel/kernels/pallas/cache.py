@@ -6,14 +6,13 @@ import uuid
 import warnings
 from pathlib import Path
 
+from jaxaccel.formats.cache import cache_folder
 from jaxaccel.kernels.pallas.hints import KernelHints
-
-VARIABLE = "JAXACCEL_TUNING_DIR"
 
 
 def _path(key: str) -> Path:
     # One file for each key, so that processes that tune at once lose nothing of each other's.
-    return Path(os.environ.get(VARIABLE) or "~/.cache/jaxaccel/tuning").expanduser() / f"{key}.json"
+    return cache_folder("tuning") / f"{key}.json"
 
 
 def read(key: str) -> KernelHints:
