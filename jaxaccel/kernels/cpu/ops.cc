@@ -34,7 +34,8 @@ bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t ro
                       if (task < quantizers) return format.quantize(job, Piece(task, quantized_rows, rows), scratch);
                       task -= quantizers;
                       multiply(job, task % parts, Piece(task / parts, task_rows, rows), scratch);
-                    }});
+                    },
+                    reinterpret_cast<uintptr_t>(layer.codes), int8 && rows <= task_rows ? layer.code_rows * kPanel * 4 : 0});
 }
 
 bool RunAttention(const Pool& pool, const Attention& job, const Append* append) {

@@ -22,6 +22,17 @@ void* ThreadScratch(size_t bytes) {
   return memory.get();
 }
 
+struct Bytes {
+  uintptr_t begin = 0, end = 0;
+
+  // Prefetches the first few, and drops them.
+  void Warm(uintptr_t count) {
+    for (count = std::min(begin + count, end); begin < count; begin += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(begin), 0, 2);
+    }
+  }
+};
+
 // Shared with the helpers, since one may start only after the caller has returned. It then finds no task left,
 // and never touches `tasks_`.
 class Progress {
@@ -32,11 +43,14 @@ class Progress {
     for (int64_t thread = 0; thread < threads; ++thread) {
       shares_[thread].next = tasks.prepared_by + CeilDiv(rest * thread, threads);
       shares_[thread].end = tasks.prepared_by + CeilDiv(rest * (thread + 1), threads);
+      const auto at = [&](int64_t task) { return tasks.stream + (task - tasks.prepared_by) * tasks.stream_step; };
+      shares_[thread].bytes = {at(shares_[thread].next), at(shares_[thread].end)};
     }
   }
 
   // A thread begins with a run of tasks of its own, so that it reads memory in one stream. Then it helps the others.
   void Work(size_t thread, void* scratch) {
+    Bytes(shares_[thread % shares_.size()].bytes).Warm(4096);
     Drain(first_, scratch);
     WaitFor(first_.end);
     for (size_t i = 0; i < shares_.size(); ++i) Drain(shares_[(thread + i) % shares_.size()], scratch);
@@ -49,9 +63,11 @@ class Progress {
     }
   }
 
-  // For any thread but the caller.
-  void Help() {
-    if (void* scratch = ThreadScratch(scratch_bytes)) Work(helpers_.fetch_add(1, std::memory_order_relaxed) + 1, scratch);
+  // For any thread but the caller. Returns the memory of its share.
+  Bytes Help() {
+    const size_t thread = helpers_.fetch_add(1, std::memory_order_relaxed) + 1;
+    if (void* scratch = ThreadScratch(scratch_bytes)) Work(thread, scratch);
+    return shares_[thread % shares_.size()].bytes;
   }
 
   const size_t scratch_bytes;
@@ -60,6 +76,7 @@ class Progress {
   struct alignas(64) Share {
     std::atomic<int64_t> next{0};
     int64_t end = 0;
+    Bytes bytes;
   };
 
   void Drain(Share& share, void* scratch) {
@@ -107,14 +124,26 @@ class Lobby {
     void unlock() { held.store(false, std::memory_order_release); }
   };
 
+  // Every token makes the same calls, so a waiting helper fetches what it read after this call the last time.
   void Stay() {
     using Clock = std::chrono::steady_clock;
+    constexpr uintptr_t kMostAhead = 384 * 1024, kPlaces = 4093;
+    thread_local std::vector<Bytes> followers(kPlaces);
+    Bytes* follower = nullptr;
+    Bytes ahead;
     uint64_t served = 0;
     for (auto since = Clock::now(); !served || Clock::now() - since < std::chrono::microseconds(100);) {
       const uint64_t posts = posts_.load(std::memory_order_acquire);
-      if (posts == served) continue;
+      if (posts == served) {
+        ahead.Warm(1024);
+        continue;
+      }
       served = posts;
-      Latest()->Help();
+      if (const Bytes own = Latest()->Help(); own.begin < own.end) {
+        if (follower) *follower = {own.begin, std::min(own.end, own.begin + kMostAhead)};
+        follower = &followers[own.begin / 64 % kPlaces];
+        ahead = *follower;
+      }
       since = Clock::now();
     }
     --present_;

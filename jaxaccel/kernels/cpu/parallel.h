@@ -21,6 +21,9 @@ struct Tasks {
   int64_t cost;         // of them all, in bytes of weights streamed or the like in time
   size_t scratch_bytes;
   std::function<void(int64_t task, void* scratch)> run;
+  // Where the later tasks read, one after the other, if they do. It is only ever prefetched.
+  uintptr_t stream = 0;
+  int64_t stream_step = 0;
 };
 
 // Returns when every task is done, or false if there is no memory for a scratch.
