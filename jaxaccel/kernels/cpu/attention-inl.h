@@ -31,6 +31,7 @@ class AttentionTask {
 
   // For decoding: a lane is a feature, so that even one query fills the vectors.
   void AlongFeatures() {
+    for (int key = 0; key < 2 * kKeys; ++key) Prefetch(key < kKeys ? job_.k : job_.v, key % kKeys);
     Zero(q_, count_ * width_), Zero(sums_, count_ * width_);
     for (int i = 0; i < count_; ++i) {
       for (int64_t d = 0; d < size_; ++d) q_[i * width_ + d] = job_.q[offsets_[i] + d] * job_.scale;
@@ -66,9 +67,18 @@ class AttentionTask {
   }
 
  private:
+  // A live 16-bit row, ahead of time, since the hardware fetches nothing during the arithmetic on a block.
+  JA_INLINE void Prefetch(const void* array, int64_t key) const {
+    if (key >= limits_[count_ - 1] || job_.element == Element::kFloat32) return;
+    const uint16_t* row = static_cast<const uint16_t*>(array) + first_key_ + key * KeyStep();
+    for (int64_t d = 0; d < size_; d += 32) __builtin_prefetch(row + d, 0, 2);
+  }
+
+  int64_t KeyStep() const { return job_.by_head ? size_ : job_.kv_heads * size_; }
+
   // Keys or values as rows of floats that can be read in whole vectors: in place where they are so already.
   Strided Fetch(const void* array, int64_t first, int64_t keys) const {
-    const int64_t step = job_.by_head ? size_ : job_.kv_heads * size_, start = first_key_ + first * step;
+    const int64_t step = KeyStep(), start = first_key_ + first * step;
     if (job_.element == Element::kFloat32 && size_ == width_) {
       return {static_cast<const float*>(array) + start, step, 1};
     }
@@ -84,11 +94,8 @@ class AttentionTask {
       };
       const uint16_t* from = static_cast<const uint16_t*>(array) + start + key * step;
       int64_t d = 0;
-      for (; d + kLanes <= size_; d += kLanes) {
-        // The next block, which the hardware would not fetch during the arithmetic on this one.
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from + d) + kKeys * step * 2), 0, 2);
-        Store(to + d, widen(from + d));
-      }
+      Prefetch(array, first + kKeys + key);
+      for (; d + kLanes <= size_; d += kLanes) Store(to + d, widen(from + d));
       if (d < size_) {
         uint16_t tail[kLanes] = {};
         __builtin_memcpy(tail, from + d, (size_ - d) * sizeof(uint16_t));

@@ -46,7 +46,7 @@ bool RunAttention(const Pool& pool, const Attention& job, const Append* append) 
   const int64_t pieces = CeilDiv(rows, piece_rows), positions = append ? job.batch * job.queries : 0;
   int64_t live = 0;
   for (int64_t sequence = 0; sequence < job.batch; ++sequence) live += job.lengths[sequence];
-  const int64_t cost = live * job.kv_heads * job.head_size * (8 + rows), appenders = CeilDiv(positions, 16);
+  const int64_t cost = (live + 64) * job.kv_heads * job.head_size * (8 + rows), appenders = CeilDiv(positions, 16);
 
   return Run(pool, {appenders + groups * pieces, appenders, cost, kernels.attention_scratch_bytes(job.head_size),
                     [&](int64_t task, void* scratch) {
