@@ -31,6 +31,25 @@ bool Compute(const Pool& pool, const std::string& op, const std::vector<int64_t>
     const Layer layer{sizes, codes.data(), scales.data(), std::ldexp(1.0f, n[5])};
     return RunMatmul(pool, mode, layer, n[2], x.data(), out.data());
   }
+  if (op == "fused") {  // format, gate, rows, inputs, outputs
+    const Geometry sizes = MakeGeometry(n[0], n[3], n[4]);
+    const auto x = Read<float>(n[2] * n[3] * 2), norm = Read<float>(n[3]);
+    const auto bias = Read<float>(n[4]), residual = Read<float>(n[2] * n[4]);
+    const auto codes = Read<uint32_t>(sizes.panels * sizes.code_rows * kPanel);
+    const auto scales = Read<uint16_t>(sizes.panels * sizes.scale_rows * kPanel);
+    out.resize(residual.size());
+    return RunMatmul({pool.threads, pool.schedule, true}, MatmulMode::kInt8, {sizes, codes.data(), scales.data(), 1},
+                     n[2], x.data(), out.data(), {static_cast<Gate>(n[1]), norm.data(), 0, bias.data(), residual.data()});
+  }
+  if (op == "append") {  // queries, heads, head_size, pairs: one key head, into an empty cache that they fill
+    const auto qkv = Read<float>(n[0] * (n[1] + 2) * n[2]), cos = Read<float>(n[0] * n[3]), sin = Read<float>(cos.size());
+    std::vector<uint16_t> k(n[0] * n[2]), v(k.size());
+    const int32_t length = n[0];
+    out.resize(n[0] * n[1] * n[2]);
+    const Append append{qkv.data(), cos.data(), sin.data(), n[3], out.data(), k.data(), v.data()};
+    return RunAttention(pool, {1, n[0], n[1], n[0], 1, n[2], true, 1 / std::sqrt(float(n[2])), Element::kFloat16,
+                               out.data(), k.data(), v.data(), &length, out.data(), true}, &append);
+  }
   if (op == "attention") {  // batch, queries, heads, slots, kv_heads, head_size, causal, element
     const auto element = static_cast<Element>(n[7]);
     const int64_t bytes = n[0] * n[3] * n[4] * n[5] * (element == Element::kFloat32 ? 4 : 2);

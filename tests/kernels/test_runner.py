@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxaccel.formats import ggml
+from jaxaccel.formats.spec import FORMATS as SPECS
 from tests import oracles
-from tests.kernels.cases import largest_codes
+from tests.kernels.cases import ggml_weight, largest_codes
 from tests.oracles import FORMATS, error, normal, weight
 
 pytestmark = pytest.mark.slow
@@ -61,7 +63,13 @@ def run(request, build):
 
 
 def matmul(run, x, qw, mode):
-    numbers = FORMATS.index(qw.format), ["int8", "float", "transposed"].index(mode), len(x), *qw.shape, qw.exponent
+    numbers = (
+        list(SPECS).index(qw.format),
+        ["int8", "float", "transposed"].index(mode),
+        len(x),
+        *qw.split.matrices[1:],
+        qw.exponent,
+    )
     return run("matmul", numbers, (x, qw.codes, qw.scales), (len(x), -1))
 
 
@@ -109,3 +117,36 @@ def test_attention_matches_float64(run, causal, queries, size, element):
 def test_rms_norm_matches_float64(run, shape):
     x, w = normal(*shape), normal(shape[1], seed=1)
     assert error(run("rms_norm", shape, (x, w), shape), oracles.rms_norm(x, w, 1e-6)) < 1e-6
+
+
+@pytest.mark.parametrize("number", ggml.TYPES)
+def test_ggml_types_match_float64(run, number):
+    qw, values = ggml_weight(number, 130)
+    for rows in (1, 34):
+        x = normal(rows, qw.shape[1])
+        assert error(matmul(run, x, qw, "int8"), x @ values.T) < 0.012
+    assert error(matmul(run, x, qw, "float"), x @ values.T) < 2e-6
+    assert error(matmul(run, y := normal(2, 130), qw, "transposed"), y @ values) < 2e-6
+
+
+def test_fused_steps_match_float64(run):
+    (qw, values), x, norm, bias, residual = (
+        ggml_weight(2, 130),
+        normal(19, 2, 151),
+        normal(151),
+        normal(130),
+        normal(19, 130),
+    )
+    y = run("fused", (1, 1, 19, 151, 130), (x, norm, bias, residual, qw.codes, qw.scales), (19, 130))
+    inputs = oracles.rms_norm(x[:, 0] / (1 + np.exp(-x[:, 0])) * x[:, 1], norm, 0)
+    assert error(y, inputs @ values[:, :151].T + bias + residual) < 0.01
+
+    qkv = normal(1, 70, 5, 21)
+    out = run(
+        "append", (70, 3, 21, 4), (qkv, np.zeros((70, 4), np.float32), np.ones((70, 4), np.float32)), (1, 70, 3, 21)
+    )
+    qkv[:, :, :4, :8] = np.concatenate([-qkv[:, :, :4, 4:8], qkv[:, :, :4, :4]], axis=-1)  # a quarter turn
+    assert (
+        error(out, oracles.attention(qkv[:, :, :3], np.float16(qkv[:, :, 3:4]), np.float16(qkv[:, :, 4:]), [70], True))
+        < 2e-6
+    )
