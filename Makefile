@@ -5,22 +5,26 @@ PROMPT ?= Why is the sky blue?
 NATIVE := CMakeLists.txt $(wildcard jaxaccel/kernels/cpu/*.cc jaxaccel/kernels/cpu/*.h)
 COMPILER_TESTS := -m pytest -q --noconftest -m compilers tests/compilers
 
-.PHONY: demo test test-slow test-compilers lint install
+.PHONY: demo test test-slow test-compilers test-gpu-compiler test-tpu-compiler lint install
 
 demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
 
 test: install
-	$(VENV)/bin/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(VENV)/bin/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST)
 
 test-slow: install
-	$(VENV)/bin/python -m pytest -q -m slow
+	$(VENV)/bin/python -m pytest -q -m slow --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# libtpu asks a cloud metadata address when it loads, so it has an environment of its own, and no network.
-test-compilers: .venv-cuda/.installed .venv-tpu/.installed
+test-compilers: test-gpu-compiler test-tpu-compiler
+
+test-gpu-compiler: .venv-cuda/.installed
 	for chip in sm_80 sm_90 sm_100; do \
 		JAX_PLATFORMS=cpu .venv-cuda/bin/python $(COMPILER_TESTS)/test_gpu.py -k $$chip || exit; \
 	done
+
+# libtpu asks a cloud metadata address when it loads, so it has an environment of its own, and no network.
+test-tpu-compiler: .venv-tpu/.installed
 	unshare -n env TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 		JAX_PLATFORMS=cpu .venv-tpu/bin/python $(COMPILER_TESTS)/test_tpu.py
 
@@ -28,7 +32,7 @@ test-compilers: .venv-cuda/.installed .venv-tpu/.installed
 .venv-tpu/.installed: COMPILER = 'jax[tpu]'
 .venv-cuda/.installed .venv-tpu/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install $(COMPILER) flax optax safetensors rich pytest
+	$(@D)/bin/pip install --no-compile $(COMPILER) flax optax safetensors rich pytest
 	touch $@
 
 lint: install

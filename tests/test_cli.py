@@ -15,6 +15,7 @@ def test_generate_answers_on_stdout_and_reports_on_stderr(hub_model):
     assert "100%" in result.stderr and re.search(r"7 tokens.* tokens/s; weights: 1\d\d\.\d MB", result.stderr)
 
 
+@pytest.mark.slow
 def test_raw_continues_the_text(hub_model, capsys):
     assert main(["generate", "1, 2, 3,", "--raw", "--weights", "float32", "--max-new-tokens", "3"]) == 0
     assert capsys.readouterr().out == " 4,\n"
@@ -25,6 +26,7 @@ def test_an_error_is_one_line_and_a_failure(tmp_path, capsys):
     assert capsys.readouterr() == ("", f"jaxaccel: error: {tmp_path} has no config.json\n")
 
 
+@pytest.mark.slow
 def test_a_quantized_classifier_reads_a_file_as_windows_saves_it(hub, tmp_path, capsys):
     out, file = str(tmp_path / "packed"), tmp_path / "texts.txt"
     assert main(["quantize", hub(DEFAULT_CLASSIFIER), out]) == 0 and "267.8 MB -> 7" in capsys.readouterr().out

@@ -20,7 +20,7 @@ def locate(model: str | os.PathLike[str]) -> Path:
     """The file or folder of a checkpoint, downloaded first if `model` is a name on the Hub."""
     path = Path(model).expanduser()
     if path.exists():
-        return path
+        return path.absolute()
     if path.suffix.lower() == ".gguf":
         raise FileNotFoundError(f"there is no file {model}")
     hub = require("huggingface_hub")
@@ -56,6 +56,8 @@ class Tensors(Collection[str]):
 
     def __init__(self, folder: Path, prefix: str) -> None:
         index = folder / "model.safetensors.index.json"
+        if not index.exists() and not (folder / "model.safetensors").exists():
+            raise ValueError(f"{folder} has no model.safetensors; weights in .bin, .h5 or .msgpack files are not read")
         shards = read_json(index).get("weight_map") if index.exists() else {"": "model.safetensors"}
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise ValueError(f"{index} must have a weight_map from tensors to files")

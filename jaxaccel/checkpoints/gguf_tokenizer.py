@@ -29,6 +29,8 @@ def build(path: Path, metadata: dict[str, Any]) -> Any:
     own = _own(metadata)
     if not own.get("tokens") or own.get("model") in ("none", "no_vocab"):
         return None
+    if metadata.get("general.architecture") in ("qwen2", "qwen3"):
+        own.setdefault("pre", "qwen2")
     library, wrapper = require("tokenizers"), require("transformers").PreTrainedTokenizerFast
     try:
         tokenizer, roles = _build(library, own)
@@ -61,7 +63,9 @@ def _build(library: Any, own: dict[str, Any]) -> tuple[Any, dict[str, str]]:
 
 
 def _byte_pairs(library: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> Any:
-    name, cut = own.get("pre", "gpt-2"), library.pre_tokenizers
+    if "pre" not in own:
+        raise ValueError("the file is too old to say how words are cut (tokenizer.ggml.pre); convert the model again")
+    name, cut = own["pre"], library.pre_tokenizers
     if name in (*_LLAMA3, *_QWEN):
         words = library.Regex(_WORDS.replace("DIGITS", r"\p{N}" if name in _QWEN else r"\p{N}{1,3}"))
         steps = [cut.Split(words, "isolated"), cut.ByteLevel(add_prefix_space=False, use_regex=False)]

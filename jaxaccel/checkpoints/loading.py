@@ -130,7 +130,7 @@ def packed_once(model: str, weights: str) -> tuple[str | Path, str]:
     if os.path.exists(os.path.expanduser(model)) or weights in (*CASTS, "ternary"):
         return model, weights
     snapshot = locate(model)  # named by its commit
-    folder = cache_folder("models") / f"{model.replace('/', '--')}-{snapshot.name[:12]}-{weights}"
+    folder = cache_folder("models") / f"{model.replace('/', '--')}-{snapshot.name[:12]}-{weights}-{packed.VERSION}"
     if not folder.exists():
         try:
             write_packed(snapshot, folder, weights)

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -109,8 +111,9 @@ class Executor:
             yield
             return
         try:
-            folder = os.path.expanduser(self.runtime.profile_dir)
-            os.makedirs(folder, exist_ok=True)
+            os.makedirs(parent := os.path.expanduser(self.runtime.profile_dir), exist_ok=True)
+            # The profiler names its own folders by the second.
+            folder = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent)
             with jax.profiler.trace(folder):
                 yield
         finally:

@@ -1,6 +1,7 @@
 """`prefetch`: moving the next batches to a device while this one computes."""
 
 import collections
+import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
@@ -38,6 +39,7 @@ class _Fetch(threading.Thread):
         self._source, self._device, self._before, self._stopped = source, device, before, stopped
         self.batches: list[Any] = []
         self.error: BaseException | None = None
+        self._x64 = jax.config.jax_enable_x64  # which may be set for the caller's thread alone
         self.start()
 
     def run(self) -> None:
@@ -46,7 +48,8 @@ class _Fetch(threading.Thread):
             self._before = None
         try:
             if not self._stopped.is_set():
-                self.batches.append(jax.block_until_ready(jax.tree.map(self._move, next(self._source))))
+                with jax.enable_x64(self._x64):
+                    self.batches.append(jax.block_until_ready(jax.tree.map(self._move, next(self._source))))
         except BaseException as error:
             self.error = None if isinstance(error, StopIteration) else error
             self._stopped.set()
@@ -60,7 +63,7 @@ class _Fetch(threading.Thread):
 
 def _prefetched(source: Iterator[Any], device: Any, depth: int) -> Generator[Any, None, None]:
     pending: collections.deque[_Fetch] = collections.deque()
-    stopped = threading.Event()
+    stopped, is_finalizing = threading.Event(), sys.is_finalizing
     try:
         while True:
             while len(pending) <= depth and not (pending and stopped.is_set()):
@@ -74,5 +77,5 @@ def _prefetched(source: Iterator[Any], device: Any, depth: int) -> Generator[Any
             yield fetch.batches.pop()
     finally:
         stopped.set()
-        for fetch in pending:
+        for fetch in () if is_finalizing() else pending:  # when threads no longer run
             fetch.join()

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxaccel.formats.cache import cache_folder
 from jaxaccel.formats.ggml import aligned_zeros
 
 
@@ -22,8 +23,10 @@ class _OnDisk:
 class Shelf:
     def __init__(self, on_disk: bool, device: Any) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._file = tempfile.TemporaryFile() if on_disk else None  # noqa: SIM115 (it lives as long as the shelf)
-        if self._file:
+        self._file = None
+        if on_disk:  # The usual temporary folder is often in memory.
+            (folder := cache_folder("layers")).mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as the shelf)
             weakref.finalize(self, self._file.close)
 
     def store(self, tree: Any) -> Any:

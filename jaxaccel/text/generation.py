@@ -23,6 +23,8 @@ from jaxaccel.text.inputs import Tokenizing, valid_text
 from jaxaccel.text.sampling import Sampling
 from jaxaccel.text.streaming import Generation, TextStream, Writer
 
+_LONGEST = 1 << 24
+"""Past it, float32 cannot tell positions apart."""
 Prompt = str | Sequence[Mapping[str, str]]
 
 
@@ -52,6 +54,8 @@ def text_generation(
     """
     check_implementation("text_generation", implementation)
     check_count("max_seq_len", max_seq_len, least=1)
+    if max_seq_len > _LONGEST:
+        raise ValueError(f"max_seq_len may be at most {_LONGEST}, not {max_seq_len}")
     if pipeline is None:
         pipeline = inference_pipeline(weights, max_seq_len=max_seq_len, **settings)
     elif settings or weights != "auto":
@@ -68,7 +72,7 @@ class TextGenerator(Tokenizing):
     """A prompt is plain text, or a list of chat messages with `role` and `content`.
 
     Attributes:
-      max_seq_len: the most tokens that a prompt and its answer may have together, within the model's own limit.
+      max_seq_len: the most tokens that a prompt and its answer may have together.
       graph: the decoder's graph, after the stages.
       report: each weight's format, size and error.
     """
@@ -112,7 +116,7 @@ class TextGenerator(Tokenizing):
         several = isinstance(prompt, list | tuple) and not _is_chat(prompt)
         started = [self._start(one, stop) for one in (prompt if several else [prompt])]
         writers = [writer for _, writer in started]
-        for _ in self._steps([ids for ids, _ in started], writers, max_new_tokens, Sampling(**sampling)):
+        for _ in self._steps([ids for ids, _ in started], writers, max_new_tokens, Sampling.of(sampling)):
             pass
         return [writer.finish() for writer in writers] if several else writers[0].finish()
 
@@ -121,16 +125,19 @@ class TextGenerator(Tokenizing):
     ) -> TextStream:
         """The new text, piece by piece."""
         ids, writer = self._start(prompt, stop)
-        return TextStream(writer, self._steps([ids], [writer], max_new_tokens, Sampling(**sampling)))
+        return TextStream(writer, self._steps([ids], [writer], max_new_tokens, Sampling.of(sampling)))
 
     def tokens(
         self, ids: Any, max_new_tokens: int | None = None, ignore_eos: bool = False, **sampling: Any
     ) -> list[Any]:
         """The ids that follow `ids`, up to an end token, which is left out. A list of lists gives a list of lists."""
         several = isinstance(ids, list | tuple | np.ndarray | jax.Array) and len(ids) > 0 and np.ndim(ids[0]) > 0
-        prompts, ends = list(ids) if several else [ids], () if ignore_eos else self._checkpoint.end_tokens
+        prompts, ends = (
+            list(ids) if several else [ids],
+            dict.fromkeys(() if ignore_eos else self._checkpoint.end_tokens, "end"),
+        )
         writers = [Writer([], lambda _: "", ends, ()) for _ in prompts]
-        for _ in self._steps(prompts, writers, max_new_tokens, Sampling(**sampling)):
+        for _ in self._steps(prompts, writers, max_new_tokens, Sampling.of(sampling)):
             pass
         return [writer.tokens for writer in writers] if several else writers[0].tokens
 
@@ -145,8 +152,15 @@ class TextGenerator(Tokenizing):
         with self._encoding:
             ids = self._encode(prompt)
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        # An answer in a chat is a text of its own, where plain text goes on from the prompt's last words.
-        return ids, Writer(ids[-8:] if isinstance(prompt, str) else [], decode, self._checkpoint.end_tokens, stops)
+        # A special token has no text in which to find a stop string.
+        ends = (
+            {id: "stop" for id, token in self.tokenizer.added_tokens_decoder.items() if token.content in stops}
+            if stops
+            else {}
+        )
+        ends |= dict.fromkeys(self._checkpoint.end_tokens or [self.tokenizer.eos_token_id], "end")
+        # An answer in a chat is a text of its own, where plain text goes on from the prompt's last word.
+        return ids, Writer(ids if isinstance(prompt, str) else [], decode, ends, stops)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -158,7 +172,7 @@ class TextGenerator(Tokenizing):
         messages = [{**one, "content": valid_text(one["content"], "a message's content")} for one in prompt]
         try:
             return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
-        except require("jinja2").TemplateError as error:
+        except (require("jinja2").TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refuses these messages: {error}") from error
 
     def _steps(

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,13 @@ class Sampling:
         for name, least in (("top_k", 1), ("seed", 0)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Sampling":
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := options.keys() - known:
+            raise TypeError(f"there is no option {min(unknown)!r}; beside max_new_tokens and stop: {', '.join(known)}")
+        return cls(**options)
 
     @property
     def steps(self) -> frozenset[str]:

@@ -1,7 +1,10 @@
 """Turning tokens into text as they arrive."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,37 +23,43 @@ class Generation:
 
 
 class Writer:
-    """One prompt's answer. `pieces` gains only whole characters that cannot be the start of a stop string."""
+    """One prompt's answer. `pieces` gains only whole characters that cannot be the start of a stop string.
+
+    `ends` gives the reason for each token that ends it.
+    """
 
     def __init__(
-        self, prompt: list[int], decode: Callable[[list[int]], str], ends: Collection[int], stops: Sequence[str]
+        self, prompt: list[int], decode: Callable[[list[int]], str], ends: Mapping[int, str], stops: Sequence[str]
     ) -> None:
         self._decode, self._ends, self._stops = decode, ends, stops
-        self._context, self._shown, self._held = prompt, decode(prompt), ""
+        # The prompt's last few tokens are context enough, if they begin with a whole character.
+        tails = (prompt[-count:] for count in range(8, 12))
+        self._context = next((ids for ids in tails if not decode(ids).startswith(_BROKEN)), prompt)
+        self._shown, self._held = decode(self._context), ""
         self._pending: list[int] = []
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.pieces: list[str] = []
-        self._reason = "length"
+        self._reason, self._cut = "length", False
 
     def add(self, token: int, logprob: float) -> bool:
         """Returns whether the answer goes on."""
         if token in self._ends:
-            self._reason = "end"
+            self._reason = self._ends[token]
             return False
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self._pending.append(token)
-        if (piece := self._new_text()) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+        if (piece := self._new_text()) and not piece.endswith(_BROKEN):
             self._context, self._pending = self._pending, []
             self._shown = self._decode(self._context)
             self._write(piece)
-        elif any(stop in self._held + piece.rstrip("\N{REPLACEMENT CHARACTER}") for stop in self._stops):
+        elif any(stop in self._held + piece.rstrip(_BROKEN) for stop in self._stops):
             self._write(piece)
         return self._reason == "length"
 
     def finish(self) -> Generation:
-        if self._reason != "stop":
+        if not self._cut:
             self._write(self._new_text(), last=True)
         return Generation("".join(self.pieces), self.tokens, self.logprobs, self._reason)
 
@@ -64,7 +73,7 @@ class Writer:
     def _write(self, piece: str, last: bool = False) -> None:
         text = self._held + piece
         if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self._reason, end = "stop", min(found)
+            self._reason, self._cut, end = "stop", True, min(found)
         else:
             opens = (at for at in range(len(text)) if not last and any(s.startswith(text[at:]) for s in self._stops))
             end = next(opens, len(text))
@@ -77,7 +86,7 @@ class TextStream(Iterator[str]):
 
     Attributes:
       tokens: the ids that have been generated so far.
-      result: the `Generation`, once the stream has ended.
+      result: the `Generation`, once the stream has run to its end.
     """
 
     def __init__(self, writer: Writer, steps: Generator[None, None, None]) -> None:
@@ -87,7 +96,7 @@ class TextStream(Iterator[str]):
 
     def __next__(self) -> str:
         while self._given == len(self._writer.pieces):
-            if self.result:
+            if inspect.getgeneratorstate(self._steps) == inspect.GEN_CLOSED:
                 raise StopIteration
             if next(self._steps, self) is self:
                 self.result = self._writer.finish()

@@ -27,6 +27,11 @@ def suits(eqn: Equation) -> bool:
     return True
 
 
+def lacks_products(dtype: str) -> bool:
+    """On a CPU, jax 0.10 cannot sum every bfloat16 product in float32. Rounded float32 operands give the same."""
+    return dtype == "bfloat16" and jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+
+
 def product(eqn: Equation, operands: Sequence[jax.Array], dtype: str) -> jax.Array:
     """Sums and results stay in float32."""
 
@@ -34,7 +39,10 @@ def product(eqn: Equation, operands: Sequence[jax.Array], dtype: str) -> jax.Arr
         if eqn.primitive.name not in _PRODUCTS:
             return jaxprs.bind(eqn, inputs)
         params = {**eqn.params, "precision": None, "preferred_element_type": jnp.dtype(jnp.float32)}
-        return jaxprs.bind(eqn.replace(params=params), [x.astype(dtype) for x in inputs])
+        narrow = [x.astype(dtype) for x in inputs]
+        if lacks_products(dtype):
+            narrow = [x.astype(jnp.float32) for x in lax.optimization_barrier(narrow)]
+        return jaxprs.bind(eqn.replace(params=params), narrow)
 
     def pull(a: jax.Array, b: jax.Array, cotangent: jax.Array) -> Any:
         return jax.vjp(lambda a, b: jaxprs.bind(eqn, [a, b])[0], a, b)[1](cotangent)

@@ -100,6 +100,7 @@ def test_what_would_change_the_result_is_refused(tmp_path, name, settings, messa
 
 
 @pytest.mark.parametrize("name", ["qwen3", "phi", "gpt2", "online"])
+@pytest.mark.slow
 def test_fused_kernels_stay_as_near_to_transformers_as_xla_does(tmp_path, name):
     folder, expected = families.write(tmp_path, name), REFERENCE[f"family_{name}"][0]
     fused, plain = (

@@ -21,6 +21,7 @@ def test_a_folder_of_version_1_opens():
 
 
 @pytest.mark.parametrize(("name", "weights"), [("phi", "int4"), ("gpt2", "bfloat16"), ("roberta", "auto")])
+@pytest.mark.slow
 def test_a_packed_folder_gives_the_same_bits(tmp_path, name, weights):
     source, out = families.write(tmp_path, name), tmp_path / "new" / "out"
     assert main(["quantize", str(source), str(out), "--weights", weights]) == 0

@@ -34,6 +34,7 @@ def test_scalars_vectors_stacks_and_empty_weights_keep_their_shape(shape):
 
 
 @given(st.data())
+@pytest.mark.slow
 def test_any_choice_of_axes_packs_like_the_matrix_it_stands_for(data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 5, 13]), min_size=1, max_size=4))
     axes = sorted(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))

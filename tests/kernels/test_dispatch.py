@@ -168,6 +168,7 @@ def test_the_summary_flags_high_pressure():
     assert not ja.KernelHints().summary(chip="sm_90").high_pressure
 
 
+@pytest.mark.slow
 def test_tiles_come_from_hints_then_from_the_fastest_timing_then_from_the_heuristic(monkeypatch, tmp_path):
     def tiles(**hints):
         summary = ja.KernelHints(**hints).summary("int4", rows=7, inputs=600, outputs=65, chip="v5e")

@@ -63,6 +63,7 @@ def path(request, monkeypatch, capfd):
         ("int8", 33, 1024, 3),
     ],
 )
+@pytest.mark.slow
 def test_matmul_on_ragged_shapes(path, format, rows, inputs, outputs):
     x, (qw, values) = normal(rows, inputs), weight(format, inputs, outputs)
     assert error(ja.matmul(x, qw, implementation=path), x @ values) < 0.008
@@ -70,6 +71,7 @@ def test_matmul_on_ragged_shapes(path, format, rows, inputs, outputs):
 
 
 @pytest.mark.parametrize(("inputs", "layer"), [(768, 2), (70, 1), (70, [2, 0]), (70, [1, 1, 0, 2]), (512, [2, 0])])
+@pytest.mark.slow
 def test_matmul_picks_layers_from_a_stack(path, inputs, layer):
     x, (stack, values) = normal(*np.shape(layer), 2, inputs), weight("int4", 3, inputs, 5)
     assert error(ja.matmul(x, stack, layer=layer, implementation=path), x @ values[layer]) < 0.008

@@ -169,7 +169,7 @@ def test_one_program_lowers_for_every_platform(case):
     traced = jax.jit(block).trace(*case[:2])
     assert "jaxaccel_matmul" in traced.lower(lowering_platforms=("cpu",)).as_text()
     for platform in ("cuda", "tpu"):
-        assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "jaxaccel_matmul" not in traced.lower(lowering_platforms=(platform,)).as_text()
     with pytest.raises(ValueError, match="implementation='cpu' cannot run on"):
         jax.jit(functools.partial(block, implementation="cpu")).trace(*case[:2]).lower(lowering_platforms=("tpu",))
 

@@ -70,6 +70,7 @@ def test_it_learns_skips_bad_steps_and_resumes_to_the_bit(stage, tmp_path):
     assert sum(changed) == 1 and optax.tree.get(after[1], "skipped") == 1
 
 
+@pytest.mark.slow
 def test_every_setting_changes_the_result_and_the_same_ones_repeat_it():
     def result(ratio=0.5, **settings):
         stage = ja.stages.training(ratio, **{"method": "vsa", "deterministic": "seed" not in settings} | settings)

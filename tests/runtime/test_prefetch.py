@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 import threading
 
 import jax
@@ -48,3 +50,14 @@ def test_mistakes_are_named_at_once():
         ja.prefetch([], depth=0)
     with pytest.raises(ValueError, match="no device 'tpu:9'"):
         ja.prefetch([], "tpu:9")
+
+
+def test_the_callers_64_bit_mode_holds():
+    with jax.enable_x64(True):
+        assert next(ja.prefetch([np.array(2**40 + 1)])).item() == 2**40 + 1
+
+
+def test_a_process_that_fails_in_the_middle_exits():
+    code = "import time, jaxaccel as ja\ndef f():\n it = ja.prefetch(map(time.sleep, [0, 999])); next(it); 1 / 0\nf()"
+    stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120).stderr
+    assert stderr.splitlines()[-1].startswith("ZeroDivisionError")

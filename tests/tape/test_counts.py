@@ -126,6 +126,7 @@ def residual_cases():
     yield lambda x, w: jnp.sin(ja.matmul(x, w)), jnp.ones((2, 64), jnp.bfloat16), ja.quantize(normal(64, 128), "int4")
 
 
+@pytest.mark.slow
 def test_residual_bytes_are_those_of_the_real_pullback():
     for fn, params, x in residual_cases():
         pullback = jax.vjp(lambda p, fn=fn, x=x: fn(p, x), params)[1]

@@ -26,8 +26,8 @@ def real(hub_model):
     return ja.text_generation(hub_model, "float32", 256)
 
 
-def streamed(ids, decode, stop=()):
-    writer = Writer([], decode, (), stop)
+def streamed(ids, decode, stop=(), prompt=()):
+    writer = Writer(list(prompt), decode, {}, stop)
     return TextStream(writer, (None for _ in itertools.takewhile(lambda id: writer.add(id, 0.0), ids)))
 
 
@@ -51,11 +51,13 @@ def test_float32_matches_transformers_on_a_real_model(real):
 @pytest.mark.parametrize(
     ("weights", "bound"), [("auto", 0.05), ("bfloat16", 0.05), ("float16", 0.01), ("int4", 0.5), ("q4_k", 0.5)]
 )
+@pytest.mark.slow
 def test_other_formats_stay_near_float32(tiny_model, weights, bound):
     logits = ja.text_generation(tiny_model, weights).logits(IDS)[::POSITION_STEP]
     assert bound / 20 < error(logits, REFERENCE["tied_logits"]) < bound
 
 
+@pytest.mark.slow
 def test_a_real_model_in_int4_is_small_and_still_answers(hub_model):
     generate = ja.text_generation(hub_model, "int4")
     assert generate.report.bytes_after <= 95e6
@@ -104,6 +106,8 @@ def test_a_list_gives_a_list_and_a_stream_joins_to_the_same_text(real):
     first, second = real(["Once", "1, 2, 3,"], max_new_tokens=6)
     abandoned = real.stream("Twice", 6)
     next(abandoned)
+    abandoned.close()
+    assert list(abandoned) == [] and abandoned.result is None
     assert second.text == " 4, 5," and "".join(real.stream("Once", 6)) == first.text
     assert real("Once", max_new_tokens=0).text == "" and real([]) == []
 
@@ -134,6 +138,7 @@ def test_a_prompt_that_outgrows_the_cache_gives_the_three_numbers(tiny_model):
         (lambda g: g.tokens([1], top_p=0), ValueError, "top_p must be"),
         (lambda g: g.tokens([1], top_k=1.5), ValueError, "top_k must be"),
         (lambda g: g("Once", stop=""), ValueError, "must not be empty"),
+        (lambda g: g.tokens([1], max_tokens=3), TypeError, "no option 'max_tokens'"),
         (lambda g: g(7), TypeError, "a prompt is text"),
         (lambda g: g("Once"), ValueError, "no tokenizer"),
     ],
@@ -156,6 +161,7 @@ def test_a_stream_that_ends_inside_a_character_spoils_only_that_one():
 
     pieces = streamed("\N{LLAMA}\N{LLAMA}".encode()[:6], decode)
     assert list(pieces) == ["\N{LLAMA}", "\N{REPLACEMENT CHARACTER}" * 2]
+    assert list(streamed(b"\na", decode, prompt="\u9f98\u9f98\u9f98".encode())) == ["\n", "a"]
 
 
 def test_text_that_is_no_text_is_named(real):
@@ -225,6 +231,7 @@ def test_the_result_has_log_probabilities_and_its_reason(real):
     stopped, other = real(["1, 2, 3,", "a, b, c,"], 9, stop=["x", ", 6"])
     assert (stopped.text, stopped.finish_reason, len(stopped.tokens)) == (" 4, 5", "stop", 8)
     assert other.finish_reason == "length"
+    assert real("<|im_start|>user\nHi<|im_end|>\n", 3, stop="<|im_start|>").finish_reason == "stop"
     assert real([{"role": "user", "content": "What is the capital of France?"}], 30).finish_reason == "end"
 
 

@@ -36,6 +36,7 @@ def check(fn, w, *args, weights="int4", multiplies=True):
 
 @settings(max_examples=40)
 @given(st.data())
+@pytest.mark.slow
 def test_any_einsum_over_one_weight(data):
     # Each letter is contracted, a batch, the weight's alone, x's alone, or summed out of the weight.
     roles = [
@@ -69,6 +70,7 @@ def test_any_einsum_over_one_weight(data):
 
 @settings(max_examples=40)
 @given(st.data())
+@pytest.mark.slow
 def test_any_rearrangement_gives_the_right_values_however_the_weight_was_packed(data):
     shape, steps = (4, 6, 10), []
     for _ in range(data.draw(st.integers(1, 4))):

@@ -29,7 +29,7 @@ SIZE = sum(map(math.prod, SHAPES.values()))
 
 
 @every_method
-@pytest.mark.parametrize(("workers", "ratio"), [(4, 0.1), (2, 0.04)])
+@pytest.mark.parametrize(("workers", "ratio"), [(4, 0.1), pytest.param(2, 0.04, marks=pytest.mark.slow)])
 def test_it_keeps_the_budget_loses_nothing_and_skips_a_bad_step(method, workers, ratio):
     mesh, params = mesh_of(workers), zeros()
     tx = ja.compress_gradients(ratio, method, mesh=mesh, error_feedback=1)
@@ -169,6 +169,7 @@ def test_warmup_and_dense_rules_send_exact_means():
 
 
 @every_method
+@pytest.mark.slow
 def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh(method):
     mesh, params = mesh_of(4), zeros()
     grads, outside = gradients(mesh), ja.compress_gradients(0.1, method, mesh=mesh, warmup_steps=1)
@@ -191,6 +192,7 @@ def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh(method):
 
 @every_method
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_model_axis_changes_nothing(method, kind):
     mesh, plain = mesh_of(2, 2, kind=kind), mesh_of(2)
     specs = {"up": (None, "model"), "down": (None, "model"), "bias": ("model",), "gain": ()}

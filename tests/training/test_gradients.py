@@ -145,6 +145,7 @@ def test_linen_batch_statistics_are_a_replicated_argument():
         ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True)(*args)
 
 
+@pytest.mark.slow
 def test_weights_that_pass_through_nnx_transformations_are_not_sent():
     model, ids = NnxTransformer(nnx.Rngs(0)), np.arange(32).reshape(4, 8)
     wrt = nnx.All(nnx.Param, nnx.PathContains("up"))

@@ -63,6 +63,7 @@ def test_it_is_diloco_after_a_plain_warmup():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_period_keeps_the_budget_loses_nothing_and_waits_for_a_bad_step(method):
     mesh, params = mesh_of(4), zeros(dtype=jnp.bfloat16)
     tx = ja.local_steps(optax.sgd(1.0), 4, 0.01, method, mesh=mesh, outer=optax.sgd(1.0))

@@ -7,7 +7,7 @@ from jax import lax
 
 import jaxaccel as ja
 from jaxaccel.tracing.jaxprs import equations
-from jaxaccel.tracing.narrow import loss_scale
+from jaxaccel.tracing.narrow import lacks_products, loss_scale
 from tests.models import LinenTransformer, Stateful
 from tests.oracles import error, normal
 from tests.training.setups import flat
@@ -42,6 +42,7 @@ def test_a_product_rounds_its_operands_and_nothing_else(dtype, epsilon):
         (linen.Conv(8, (3, 3), 2), normal(2, 9, 9, 4)),
     ],
 )
+@pytest.mark.slow
 def test_every_product_of_both_passes_is_narrow(dtype, epsilon, model, x):
     with jax.numpy_rank_promotion("allow"):
         params = jax.jit(model.init)(jax.random.key(0), x)
@@ -50,7 +51,7 @@ def test_every_product_of_both_passes_is_narrow(dtype, epsilon, model, x):
             return jnp.mean(model.apply(params, x) ** 2)
 
         grad = jax.jit(jax.grad(ja.mixed_precision(loss, dtype)))
-        assert product_dtypes(grad, params) == {dtype}
+        assert product_dtypes(grad, params) == {"float32" if lacks_products(dtype) else dtype}
         assert epsilon / 100 < error(flat(grad(params)), flat(jax.jit(jax.grad(loss))(params))) < 8 * epsilon
 
 

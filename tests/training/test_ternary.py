@@ -55,6 +55,7 @@ def test_trained_layers_pack_without_loss_and_load_again(tmp_path):
 
 
 @pytest.mark.parametrize("scan_axis", [None, 1])
+@pytest.mark.slow
 def test_any_function_is_trained_as_it_will_run(scan_axis):
     model, ids = LinenTransformer(scan_axis=scan_axis, layers=1 + bool(scan_axis)), np.arange(16).reshape(2, 8)
     with jax.numpy_rank_promotion("allow"):
