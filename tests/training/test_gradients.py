@@ -192,6 +192,8 @@ def test_an_equinox_step_with_an_optimizer_that_takes_the_loss(local):
 
 @both_kinds
 def test_tensor_parallel_weights_stay_sharded(kind):
+    if kind == jax.sharding.AxisType.Explicit and jax.__version_info__ < (0, 11):
+        pytest.skip("this JAX gathers explicit axes around a partly manual shard_map")
     mesh, w, x = mesh_of(2, 2, kind=kind), normal(64, 128), normal(8, 64)
     args = [
         jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in ((w, jax.P(None, "model")), (x, jax.P("data")))
