@@ -103,6 +103,8 @@ def main() -> None:
     parser.add_argument("--prompt-rounds", type=int, default=3)
     parser.add_argument("--far", action="store_true", help=f"also decode after {FAR} tokens")
     args = parser.parse_args()
+    if args.far and FAR + args.tokens >= SLOTS:
+        parser.error(f"with --far, --tokens must be under {SLOTS - FAR}")
     files = [gguf_files.cached(args.folder, *name.split("-")) for name in args.files]
     bandwidth, peak = harness.read_bandwidth(), int8_peak()
     rows = [compare(file, args, bandwidth, peak) for file in files]
