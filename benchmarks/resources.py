@@ -21,14 +21,18 @@ def megabytes(field: str) -> float:
 
 
 def load(file: Path, placement: str) -> dict:
-    start = time.perf_counter()
+    start, before = time.perf_counter(), megabytes("VmRSS")
     generate = ja.text_generation(file, max_seq_len=256, runtime=ja.Runtime(placement=placement))
     row = {
         "case": f"layers on {placement}",
         "seconds": time.perf_counter() - start,
         "file MB": file.stat().st_size / 1e6,
     }
-    row |= {"peak MB, loaded": megabytes("VmHWM"), "tokens": generate.tokens(PROMPT, 4, ignore_eos=True)}
+    row |= {
+        "MB before": before,
+        "peak MB, loaded": megabytes("VmHWM"),
+        "tokens": generate.tokens(PROMPT, 4, ignore_eos=True),
+    }
     seconds = harness.time_in_turn({"run": lambda: generate.tokens(PROMPT, 8, ignore_eos=True)}, 1)["run"]
     return row | {"peak MB, run": megabytes("VmHWM"), "tokens/s": 8 / seconds}
 

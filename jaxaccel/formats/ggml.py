@@ -104,7 +104,7 @@ def repack(rows: np.ndarray, kind: TensorType) -> QuantizedArray:
     """The `[outputs, inputs]` weight whose rows are these `uint8[outputs, bytes]`, with NumPy leaves."""
     inputs, spec = rows.shape[1] // kind.block_bytes * kind.block, FORMATS[kind.format]
     like = Split((len(rows), inputs), (1,)).abstract(kind.format, np.float32)
-    codes, scales, exponent = (aligned_zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like))
+    codes, scales, exponent = (np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like))
     for panel, first in enumerate(range(0, len(rows), PANEL)):
         some = rows[first : first + PANEL]
         if kind.read is None:
@@ -127,11 +127,3 @@ def _words(quads: np.ndarray, bits: int) -> np.ndarray:
     for field in range(1, 8 // bits):
         words |= fields[:, field] << field * bits
     return words.reshape(-1, bits)
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """At a multiple of 64 bytes, from where a CPU device takes an array without copying it."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxaccel.formats.cache import cache_folder
-from jaxaccel.formats.ggml import aligned_zeros
+from jaxaccel.runtime.arena import Arena
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Shelf:
         return jax.tree.map(self._store, tree)
 
     def fetch(self, tree: Any) -> Any:
-        return jax.device_put(jax.tree.map(self._fetch, tree), self._device)
+        arena = Arena()  # whose memory goes back to the system with the tree, as the allocator's would not
+        return jax.device_put(jax.tree.map(lambda leaf: self._fetch(leaf, arena), tree), self._device)
 
     def _store(self, leaf: Any) -> Any:
         array = np.asarray(leaf, order="C")
@@ -45,10 +46,10 @@ class Shelf:
             self._file.write(array.reshape(-1).view(np.uint8).data)
         return _OnDisk(offset, array.shape, array.dtype)
 
-    def _fetch(self, leaf: Any) -> np.ndarray:
+    def _fetch(self, leaf: Any, arena: Arena) -> np.ndarray:
         if self._file is None:
             return leaf
-        array = aligned_zeros(leaf.shape, leaf.dtype)
+        array = arena.empty(leaf.shape, leaf.dtype)
         with self._lock:
             self._file.seek(leaf.offset)
             self._file.readinto(array.reshape(-1).view(np.uint8).data)

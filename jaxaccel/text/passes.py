@@ -107,8 +107,8 @@ class Streamed(Passes):
     def read(self, cache: Any, ids: Any, start: Any, last: Any) -> tuple[jax.Array, Any]:
         (x, turn), written = self._embed(self._rest, ids, start), []
         with contextlib.closing(prefetch(map(self._shelf.fetch, self._layers), self._device, depth=1)) as arriving:
-            for number, layer in enumerate(arriving):
-                x, own = self._step(layer, x, cache and cache[number], start, turn, self._rest.kernels)
+            for number in range(len(self._layers)):
+                x, own = self._step(next(arriving), x, cache and cache[number], start, turn, self._rest.kernels)
                 x.block_until_ready()  # which is what bounds the layers in memory
                 written.append(own)
         return self._logits(self._rest, x, last), cache and written
