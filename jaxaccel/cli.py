@@ -107,14 +107,14 @@ def _classify(args: argparse.Namespace) -> None:
 
 
 def _lines(name: str) -> list[str]:
-    """An empty line is a text too, so that results and lines have the same numbers."""
+    """An empty line before the last text is a text too, so that results and lines have the same numbers."""
     try:
         text = (sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8: {error.reason} at byte {error.start}") from None
     if "\0" in text:
         raise ValueError(f"{name} is not UTF-8 text: it holds zero bytes, as UTF-16 does")
-    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
+    return [line.removesuffix("\n") for line in io.StringIO(text.rstrip(), newline=None)]
 
 
 def _quantize(args: argparse.Namespace) -> None:
