@@ -55,7 +55,7 @@ def product(call: Call) -> jax.Array:
         kernel,
         out_shape=varying_as(call.x, (batch, splits, rows, panels * PANEL), jnp.float32),
         grid=(schedule.row_tiles, schedule.column_tiles, batch * splits),
-        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=schedule.stages),
+        compiler_params=None if call.interpret else pltriton.CompilerParams(num_warps=4, num_stages=schedule.stages),
         interpret=call.interpret,
         name="packed_matmul",
     )(call.layers, call.x, *weight).sum(axis=1)
