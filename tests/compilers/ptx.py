@@ -163,10 +163,11 @@ class Block:
             self.put(target, rows[WARP * 32 + i * 8 + LANE // 4, LANE % 4])
 
     def mma(self, targets, a, b, c):
-        assert self.parts[2:] == ["m16n8k16", "row", "col", "f32", "bf16", "bf16", "f32"]
+        kind = self.parts[-2]
+        assert self.parts[2:] == ["m16n8k16", "row", "col", "f32", kind, kind, "f32"]
         left, right, row, pair = np.zeros((4, 16, 16)), np.zeros((4, 16, 8)), LANE // 4, LANE % 4 * 2
         for half in (0, 1):
-            values = [np.uint16(self.get(register) >> 16 * half & 0xFFFF).view(jnp.bfloat16) for register in (*a, *b)]
+            values = [np.uint16(self.get(register) >> 16 * half & 0xFFFF).view(FLOATS[kind]) for register in (*a, *b)]
             for i in range(4):
                 left[WARP, row + i % 2 * 8, pair + half + i // 2 * 8] = values[i]
             for i in range(2):
