@@ -105,8 +105,8 @@ class Block:
     def cvt(self, target, *sources):
         *_, new, old = self.parts
         values = [self.get(source, old) for source in sources]
-        if new == "bf16x2":
-            self.put(target, np.uint64(bits_of(values[0], "bf16")) << 16 | bits_of(values[1], "bf16"))
+        if new.endswith("x2"):
+            self.put(target, np.uint64(bits_of(values[0], new[:-2])) << 16 | bits_of(values[1], new[:-2]))
         else:
             self.put(target, bits_of(np.nan_to_num(values[0].clip(0, 1)) if "sat" in self.parts else values[0], new))
 
