@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-_HUGE_PAGE, _LINE = 2 << 20, 64
+_CHUNK, _HUGE_PAGE, _LINE = 64 << 20, 2 << 20, 64
 
 
 class Arena:
     """Its memory is freed chunk by chunk, with the last array in each."""
 
-    def __init__(self, chunk: int = 64 << 20) -> None:
-        self._chunk, self._free = chunk, np.empty(0, np.uint8)
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Aligned so that a CPU device takes it where it lies."""
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            memory = mmap.mmap(-1, max(size, self._chunk) + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+            memory = mmap.mmap(-1, max(size, _CHUNK) + _HUGE_PAGE, access=mmap.ACCESS_COPY)
             with contextlib.suppress(AttributeError, OSError):  # Only Linux takes the advice.
                 memory.madvise(mmap.MADV_HUGEPAGE)
             whole = np.frombuffer(memory, np.uint8)

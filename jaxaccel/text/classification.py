@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxaccel.checkpoints.loading import Loader, open_checkpoint
 from jaxaccel.checkpoints.source import Checkpoint
+from jaxaccel.formats.sizes import ceil_div, power_of_two_above
 from jaxaccel.kernels.checks import known_indices
 from jaxaccel.models.config import EncoderConfig
 from jaxaccel.models.encoder import Encoder
@@ -116,8 +117,8 @@ class TextClassifier(Tokenizing):
 
     def _shape(self, length: int, waiting: int) -> tuple[int, int]:
         """One of few shapes, so that new texts seldom compile."""
-        step = max(8, 1 << (length - 1).bit_length() >> 3)
-        count, rows = -(-length // step) * step, self._executor.runtime.max_batch or DEFAULT_BATCH
+        step = max(8, power_of_two_above(length) // 8)
+        count, rows = ceil_div(length, step) * step, self._executor.runtime.max_batch or DEFAULT_BATCH
         if self._executor.device.platform == "cpu":
             rows = min(rows, max(_CPU_TOKENS // count, 1))
         return 1 if waiting <= rows // 4 + 1 else rows, count

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxaccel.formats.sizes import ceil_div, power_of_two_above
 from jaxaccel.runtime.config import Executor
 from jaxaccel.text.passes import Passes, State
 from jaxaccel.text.sampling import Sampling
@@ -29,7 +30,7 @@ class Engine:
         self, passes: Passes, new_cache: Callable[[int, int], Any] | None, max_seq_len: int, executor: Executor
     ) -> None:
         self._passes, self._executor = passes, executor
-        self._slots = -(-max_seq_len // _MOST_PADDING) * _MOST_PADDING + _MOST_PADDING
+        self._slots = ceil_div(max_seq_len, _MOST_PADDING) * _MOST_PADDING + _MOST_PADDING
         self._new_cache = new_cache and executor.jit(new_cache, static_argnums=(0, 1))
         self._idle_caches: dict[bool, tuple[int, Any]] = {}
         self._adopt = executor.jit(_with_row, donate_argnums=0)
@@ -42,7 +43,7 @@ class Engine:
         live, steps = [row for row, count in enumerate(counts) if count], max(counts)
         if not live:
             return
-        rows, done = min(1 << (len(prompts) - 1).bit_length(), self.max_batch), 0
+        rows, done = min(power_of_two_above(len(prompts)), self.max_batch), 0
         prompts = [*prompts, *[prompts[0][:1]] * (rows - len(prompts))]
         with self._executor.profiled(), self._borrow_cache(rows) as cache:
             bursts = self._bursts(prompts, live, cache, steps, sampling)
@@ -72,16 +73,17 @@ class Engine:
             seen = np.stack([np.bincount(prompt, minlength=logits.shape[2]) > 0 for prompt in prompts])
         tokens, logprobs, seen = passes.choose(kind, logits, seen, numbers, draws[0])
         yield tokens, logprobs, 1
-        for step in range(1, steps) if not cache else ():
-            prompts = [np.append(*pair) for pair in zip(prompts, np.asarray(tokens), strict=True)]
-            tokens, logprobs, seen = passes.choose(
-                kind, self._prefill(prompts, cache, live), seen, numbers, draws[step]
-            )
-            yield tokens, logprobs, 1
+        if not cache:
+            for step in range(1, steps):
+                prompts = [np.append(*pair) for pair in zip(prompts, np.asarray(tokens), strict=True)]
+                logits = self._prefill(prompts, cache, live)
+                tokens, logprobs, seen = passes.choose(kind, logits, seen, numbers, draws[step])
+                yield tokens, logprobs, 1
+            return
         # A row that is finished goes on, so it must stay within the cache.
         starts = np.minimum(np.add.outer(np.arange(-1, len(draws)), list(map(len, prompts))), self._slots - 1)
         state = State(cache, tokens, seen)
-        for step in range(1, steps, passes.burst) if cache else ():
+        for step in range(1, steps, passes.burst):
             own, count = slice(step, step + passes.burst), min(passes.burst, steps - step)
             state, tokens, logprobs = passes.advance(
                 kind, state, starts[own].astype(np.int32), numbers, draws[own], np.int32(count)
@@ -113,7 +115,7 @@ class Engine:
             if cache:
                 size = next((size for size in _CHUNKS if left > 0.75 * size), _CHUNKS[-1])
             else:
-                size = max(1 << (left - 1).bit_length(), _CHUNKS[-1])
+                size = max(power_of_two_above(left), _CHUNKS[-1])
             count = min(size, left)
             ids = jax.device_put(np.pad(prompt[start : start + count], (0, size - count))[None], self._executor.device)
             logits, new = self._passes.read(

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, parts_of, total
+from jaxaccel.formats.sizes import ceil_div
+from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, total
 
 
 def _shards(workers: int) -> int:
@@ -20,7 +21,7 @@ def _shards(workers: int) -> int:
 def _per_shard(shapes: Sequence[Shape], words: int, workers: int) -> tuple[int, int]:
     """The values and the words of one shard. A worker encodes each shard, and then the mean of its own."""
     shards = _shards(workers)
-    return parts_of(total(shapes), shards), words // (shards + 1) if shards > 1 else words
+    return ceil_div(total(shapes), shards), words // (shards + 1) if shards > 1 else words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +77,8 @@ class TopK(_Code):
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "TopK | None":
         size, words = _per_shard(shapes, words, workers)
         # Short blocks are quicker to search, but each should keep enough values for rounding to waste few words.
-        blocks = max(min(parts_of(size, 4096), words // 32), parts_of(size, 65536))
-        length = parts_of(size, blocks)
+        blocks = max(min(ceil_div(size, 4096), words // 32), ceil_div(size, 65536))
+        length = ceil_div(size, blocks)
         return cls(blocks, length, min(words // blocks, length)) if words >= blocks else None
 
     @property
@@ -117,7 +118,7 @@ class Ternary(_Code):
         for group in np.unique(np.geomspace(1, 32767, 256).round().astype(int)).tolist():
             per_word = _digits(group) * group
             for width in range(1, 65):
-                if (blocks := parts_of(size, width * per_word)) * (width + 1) <= words:
+                if (blocks := ceil_div(size, width * per_word)) * (width + 1) <= words:
                     return cls(blocks, width * per_word, group)
         return None
 

@@ -60,10 +60,6 @@ def total(shapes: Sequence[Shape]) -> int:
     return sum(map(math.prod, shapes))
 
 
-def parts_of(size: int, part: int) -> int:
-    return -(-size // part)
-
-
 def join(values: Sequence[jax.Array], shape: Shape) -> jax.Array:
     """All the values in one array, with zeros after them."""
     padding = jnp.zeros(math.prod(shape) - sum(x.size for x in values), jnp.float32)

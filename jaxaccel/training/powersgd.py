@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, parts_of
+from jaxaccel.formats.sizes import ceil_div
+from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part
 
 _MOST_RANK = 32
 """The work per value grows with the rank. A matrix that can afford more is cut into bands of rows instead."""
@@ -111,7 +112,7 @@ class PowerSGD(Compressor):
     def _take_turns(self, vectors: Arrays, round: Round) -> tuple[Arrays, Arrays]:
         if not vectors:
             return [], []
-        turns = parts_of(sum(x.size for x in vectors), self.window)
+        turns = ceil_div(sum(x.size for x in vectors), self.window)
         joined, turn = join(vectors, (turns, self.window)), round.number % turns
         mean = round.workers.mean(lax.dynamic_index_in_dim(joined, turn)) * round.gain(turns)
         is_due = (jnp.arange(turns) == turn)[:, None]

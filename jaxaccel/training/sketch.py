@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, parts_of, total
+from jaxaccel.formats.sizes import ceil_div
+from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, total
 
 _CHUNK = 32
 """One random word holds the signs of a chunk."""
@@ -27,10 +28,10 @@ class Sketch(Compressor):
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "Sketch | None":
         if words < 1:
             return None
-        bundles = parts_of(words, _CHUNK)
+        bundles = ceil_div(words, _CHUNK)
         width = words // bundles if bundles < _CHUNK else _CHUNK
-        chunks = parts_of(total(shapes), words // width * width)
-        return cls(parts_of(total(shapes), chunks * width), chunks, width)
+        chunks = ceil_div(total(shapes), words // width * width)
+        return cls(ceil_div(total(shapes), chunks * width), chunks, width)
 
     def mean(self, values: Arrays, state: Any, round: Round) -> tuple[Arrays, Arrays, Any]:
         x = join(values, (self.bundles, self.chunks, self.width))

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.kernels.pallas import mosaic, unpack
 from jaxaccel.kernels.pallas.chips import KIB, Chip, Unserved
 from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
 from jaxaccel.kernels.pallas.mosaic import RIGHT, SUMS, divide
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import ceil_div
 
 HEIGHT, LARGEST_HEAD, LOWEST = 64, 128, float(np.finfo(np.float32).min)
 BY_ROW = SUMS.reduce(1)

@@ -9,11 +9,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.kernels.pallas import tpu, unpack
 from jaxaccel.kernels.pallas.chips import Chip
 from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import ceil_div
 
 LANES, LOWEST = 128, float(np.finfo(np.float32).min)
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.kernels.pallas.chips import MIB, Chip, Unserved
 from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import THREADS, ceil_div
+from jaxaccel.kernels.pallas.schedule import THREADS
 
 WIDEST = 16384
 """A GPU block keeps its row in registers."""

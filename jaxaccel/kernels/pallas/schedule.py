@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.units import format_bytes
+from jaxaccel.formats.sizes import ceil_div, power_of_two_above
 from jaxaccel.formats.spec import FITTED, FORMATS, GROUP, PANEL, Format, Scales, panel_count
 from jaxaccel.kernels import checks
 from jaxaccel.kernels.pallas import cache, chips
@@ -17,14 +18,6 @@ DEPTH = 16
 SPAN = DEPTH * GROUP
 FEW_ROWS = 32
 THREADS, REGISTERS = 128, 255
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two_above(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)
