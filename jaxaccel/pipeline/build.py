@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen, nnx
 
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
@@ -20,6 +21,11 @@ from jaxaccel.pipeline.report import Report, output_error
 from jaxaccel.pipeline.settings import CASTS
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.tracing.calls import PackedFunction
+
+USAGE = (
+    "call accelerate_module(model, x) for NNX, accelerate(model.apply, variables, x) for Linen, and "
+    "accelerate(lambda model, x: model(x), model, x) for Equinox"
+)
 
 
 class Accelerated:
@@ -35,6 +41,9 @@ class Accelerated:
 
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._batcher(params, (args, kwargs)) if self._batcher else self._function(params, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Accelerated({self.report.table().title})"
 
     def lower(self, params: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program that this call would run, as from `jax.jit(...).lower`."""
@@ -62,6 +71,11 @@ def accelerate(
     >>> packed["w"].format, float(fast(packed, x))
     ('ternary', 32768.0)
     """
+    # In `accelerate(model, x)`, it is `x` that would be packed.
+    if isinstance(fn, nnx.Module | linen.Module) or (
+        not (example_args or kwargs) and any(map(trees.is_array, jax.tree.leaves(fn)))
+    ):
+        raise TypeError(f"accelerate takes a function of the parameters, not a {type(fn).__name__}; {USAGE}")
     pipeline = inference_pipeline(weights, **settings)
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     return build(pipeline(trace_graph(fn, params, *example_args, kwargs=kwargs, **statics)), params)

@@ -137,17 +137,9 @@ class Graph(Tabular):
         stale: dict[str, Any] = {"fingerprint": None} if changes.keys() & {"nodes", "parameters", "settings"} else {}
         return dataclasses.replace(self, **stale | changes)
 
-    def with_events(self, events: Iterable[tuple[str, str, str]]) -> "Graph":
-        """A copy with these `(id, level, message)` appended. They also go to the logger "jaxaccel"."""
-        new = tuple(Event(*event) for event in events)
-        for event in new:
-            if event.level not in LEVELS:
-                raise ValueError(f"an event's level must be one of {', '.join(LEVELS)}, not {event.level!r}")
-            logger.log(LEVELS[event.level], "%s: %s", event.id, printable(event.message))
-        return self.replace(events=self.events + new)
-
     def with_event(self, id: str, level: str, message: str) -> "Graph":
-        return self.with_events([(id, level, message)])
+        """A copy with this event appended. It also goes to the logger "jaxaccel"."""
+        return with_events(self, [(id, level, message)])
 
     def to_json(self) -> str:
         return as_json(
@@ -183,6 +175,16 @@ class Graph(Tabular):
         return Table(
             title, ("id", "kind", "parameter or work", "result", "reads", "format", *["FLOPs"] * costed), rows, notes
         )
+
+
+def with_events(graph: Graph, events: Iterable[tuple[str, str, str]]) -> Graph:
+    """`Graph.with_event` for many at once, in linear time."""
+    new = tuple(Event(*event) for event in events)
+    for event in new:
+        if event.level not in LEVELS:
+            raise ValueError(f"an event's level must be one of {', '.join(LEVELS)}, not {event.level!r}")
+        logger.log(LEVELS[event.level], "%s: %s", event.id, printable(event.message))
+    return graph.replace(events=graph.events + new)
 
 
 def _subject(node: Node) -> str:

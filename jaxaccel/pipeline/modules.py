@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from flax import nnx
 
 from jaxaccel.formats import trees
-from jaxaccel.pipeline.build import Accelerated, build
+from jaxaccel.pipeline.build import USAGE, Accelerated, build
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.trace import trace_graph
 
@@ -35,7 +35,9 @@ def accelerate_module(
     ('int4', (3, 128))
     """
     if not isinstance(module, nnx.Module) or not callable(module):
-        raise TypeError(f"accelerate_module needs a callable nnx.Module, not a {type(module).__name__}; see accelerate")
+        raise TypeError(
+            f"accelerate_module needs a callable nnx.Module, and this {type(module).__name__} is none; {USAGE}"
+        )
     trees.check_acyclic(module)
     plain = getattr(type(module), "_plain_class", type(module))
     pipeline = inference_pipeline(weights, **settings)

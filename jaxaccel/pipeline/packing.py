@@ -34,6 +34,8 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
                 format = "ternary" if is_ternary(floats, parameter.split) else "int8"
             result, lost = quantize_as(floats, format, parameter.split, parameter.path)
         error = float(lost)
+        if is_packed(result) and _nbytes(result) > _nbytes(w):
+            note = note or "padding makes it larger"
     name = result.format if is_packed(result) else str(result.dtype)
     return result, WeightReport(parameter.path, parameter.shape, name, _nbytes(w), _nbytes(result), error, note)
 

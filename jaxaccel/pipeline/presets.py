@@ -1,5 +1,7 @@
 """Joining stages, and the usual chains of them."""
 
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxaccel.pipeline import stages
@@ -32,6 +34,7 @@ def chain(*steps: Stage) -> Stage:
 
 def inference_pipeline(weights: str = "auto", **settings: Any) -> Stage:
     """`validate`, `inference` with these settings, `audit` and `fingerprint`."""
+    _check_names(stages.inference, settings)
     return chain(stages.validate(), stages.inference(weights, **settings), stages.audit(), stages.fingerprint())
 
 
@@ -43,6 +46,16 @@ def training_pipeline(ratio: float, **settings: Any) -> Stage:
     the recipe aside.
     """
     check_share("ratio", ratio)
+    _check_names(stages.training, settings)
     if ratio <= 0.2 and not settings.keys() & {"method", "local_steps"}:
         settings |= {"method": "ternary", "local_steps": round(0.04 / float(ratio)) if ratio < 0.06 else None}
     return chain(stages.validate(), stages.training(ratio, **settings), stages.fingerprint())
+
+
+def _check_names(stage: Callable[..., Stage], settings: Mapping[str, Any]) -> None:
+    known = inspect.signature(stage).parameters
+    if unknown := settings.keys() - known:
+        raise TypeError(
+            f"unknown setting {min(unknown)!r}; choose from {', '.join(known)}. The keyword arguments of a function "
+            "that is traced go in kwargs="
+        )

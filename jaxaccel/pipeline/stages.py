@@ -1,27 +1,28 @@
 """Stages: each function here returns a pure function from `Graph` to `Graph`, which appends events to it."""
 
 import collections
-import graphlib
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jaxaccel.display.units import format_count
 from jaxaccel.formats import trees
-from jaxaccel.pipeline import planning
+from jaxaccel.pipeline import planning, validation
 from jaxaccel.pipeline import settings as known
-from jaxaccel.pipeline.graph import BYTES, EXACT, FLOPS, FORMAT, REASON, Graph, as_json
+from jaxaccel.pipeline.graph import BYTES, EXACT, FLOPS, FORMAT, REASON, Graph, as_json, with_events
 from jaxaccel.tape.record import totals_of
 
 __all__ = ["audit", "cost", "fingerprint", "inference", "training", "validate"]
 
 Stage = Callable[[Graph], Graph]
 
+_NO_MATRIX = "the function uses no matrix of its first argument, and weights that it closes over are not seen"
+
 
 def validate() -> Stage:
     """Raises `ValueError` for an empty graph, a cycle, a dangling edge, or settings that contradict each other."""
 
     def stage(graph: Graph) -> Graph:
-        _check(graph)
+        validation.check(graph)
         return graph.with_event("validate.passed", "debug", f"{len(graph.nodes)} nodes and {len(graph.edges)} edges")
 
     return stage
@@ -73,7 +74,9 @@ def inference(
         graph = _with_settings(graph, "inference", settings).replace(nodes=nodes)
         counts = collections.Counter(graph.plan.values())
         summary = ", ".join(f"{count} as {format}" for format, count in sorted(counts.items())) or "none"
-        graph = graph.with_events(("inference.ignored", "warning", d.warning) for d in decisions.values() if d.warning)
+        graph = with_events(
+            graph, (("inference.ignored", "warning", d.warning) for d in decisions.values() if d.warning)
+        )
         return graph.with_event("inference.planned", "info", f"weights to convert: {summary}")
 
     return stage
@@ -132,8 +135,9 @@ def audit() -> Stage:
         count, total = len(graph.nodes) - len(left), len(graph.nodes)
         events.append(("audit.summary", "info", f"{count} of {total} nodes are accelerated"))
         if count == 0:
-            events.append(("audit.nothing", "warning", "no node is accelerated; the audit's events say why"))
-        return graph.with_events(events)
+            why = next((message for _, level, message in events[:-1] if level == "info"), _NO_MATRIX)
+            events.append(("audit.nothing", "warning", f"no node is accelerated: {why}"))
+        return with_events(graph, events)
 
     return stage
 
@@ -177,57 +181,18 @@ def inference_settings(graph: Graph) -> known.Inference:
     """For builders. It validates again, since a stage of a user's own may have come last."""
     if "inference" not in graph.settings:
         raise ValueError("the graph has no plan: run stages.inference or inference_pipeline on it first")
-    _check(graph)
+    validation.check(graph)
     return known.Inference(**graph.settings["inference"])
 
 
 def training_settings(graph: Graph) -> known.Training:
     if "training" not in graph.settings:
         raise ValueError("the graph has no settings for training: run stages.training or training_pipeline on it first")
-    _check(graph)
+    validation.check(graph)
     return known.Training(**graph.settings["training"])
-
-
-def _check(graph: Graph) -> None:
-    if not graph.nodes:
-        raise ValueError("the graph is empty: the function computes nothing")
-    inputs = {node.id: node.inputs for node in graph.nodes}
-    if len(inputs) != len(graph.nodes):
-        raise ValueError("two nodes of the graph have the same id")
-    for source, target in graph.edges:
-        if source not in inputs:
-            raise ValueError(f"a dangling edge leads to node {target} from node {source}, which does not exist")
-    try:
-        graphlib.TopologicalSorter(inputs).prepare()
-    except graphlib.CycleError as error:
-        raise ValueError(f"the graph has a cycle through the nodes {error.args[1]}") from None
-    _check_plan(graph)
-    _check_settings(graph)
-
-
-def _check_plan(graph: Graph) -> None:
-    plan, parameters = graph.plan, {parameter.path: parameter for parameter in graph.parameters}
-    for node in graph.nodes:
-        format = node.metadata.get(FORMAT)
-        if node.path is None and format is None:
-            continue
-        if node.path not in parameters:
-            raise ValueError(f"node {node.id} needs a parameter, and {node.path!r} is none")
-        if format != plan.get(node.path):
-            raise ValueError(f"the uses of {node.path} contradict each other: {format} and {plan[node.path]}")
-        if format is not None:
-            known.check_weights(node.path, format)
-            parameter = parameters[node.path]
-            if not (parameter.is_weight if format in known.CASTS else parameter.split):
-                raise ValueError(f"{node.path} cannot be {format}: {parameter.obstacle}")
-
-
-def _check_settings(graph: Graph) -> None:
-    if problems := list(known.contradictions(graph.settings)):
-        raise ValueError(f"the settings contradict each other: {'; '.join(problems)}")
 
 
 def _with_settings(graph: Graph, name: str, settings: known.Inference | known.Training) -> Graph:
     graph = graph.replace(settings={**graph.settings, name: known.as_entry(settings)})
-    _check_settings(graph)
+    validation.check_settings(graph)
     return graph

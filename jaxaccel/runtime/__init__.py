@@ -1,1 +1,1 @@
-"""What a device can do."""
+"""Devices, what they can do, and moving and keeping arrays for them."""

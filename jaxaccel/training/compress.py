@@ -9,10 +9,9 @@ import optax
 from jax.sharding import Mesh
 
 from jaxaccel.formats import trees
-from jaxaccel.kernels.checks import check_count
-from jaxaccel.training import exchange
+from jaxaccel.training import optimizer
 from jaxaccel.training.compressor import Round
-from jaxaccel.training.exchange import METHODS, Budget, Exchange, Values
+from jaxaccel.training.exchange import METHODS, Budget, Exchange, Values, check_share
 from jaxaccel.training.wire import phases
 from jaxaccel.training.workers import Workers, all_finite, select
 
@@ -31,13 +30,6 @@ class CompressionState(NamedTuple):
     shared: tuple[jax.Array, ...]
     inner: Any
     memory: Values
-
-
-def check_schedule(seed: Any, warmup_steps: Any) -> None:
-    """Either may be an array, as `optax.inject_hyperparams` makes them."""
-    for name, value in (("seed", seed), ("warmup_steps", warmup_steps)):
-        if not isinstance(value, jax.Array):
-            check_count(name, value, least=0)
 
 
 def compress_gradients(
@@ -81,19 +73,19 @@ def compress_gradients(
     ((1, 64, 64), (64, 64), -64.0)
     """
     budget, workers = Budget(ratio, method, trees.as_globs(dense)), Workers.of(mesh, axis_name)
-    check_schedule(seed, warmup_steps)
+    optimizer.check_schedule(seed, warmup_steps)
     feedback = METHODS[method].feedback if error_feedback is None else error_feedback
-    exchange.check_share("error_feedback", feedback, zero=True)
+    check_share("error_feedback", feedback, zero=True)
 
     def init(params: Any) -> CompressionState:
-        zeros, plan = exchange.start(params, budget, workers)
+        zeros, plan = optimizer.start(params, budget, workers)
         memory = jax.tree.map(workers.copies, zeros) if feedback and plan.compressor else {}
         count, skipped, shared = jax.tree.map(workers.replicated, (jnp.int32(0), jnp.int32(0), plan.init(seed)))
         return CompressionState(count, skipped, shared, inner.init(params) if inner else None, memory)
 
     def on_worker(state: CompressionState, own: tuple[Values, Values]) -> tuple[Any, Values]:
         grads, memory = own
-        plan, count = budget.fit(exchange.shapes_of(grads), workers.count), workers.agreed(state.step)
+        plan, count = budget.fit(optimizer.shapes_of(grads), workers.count), workers.agreed(state.step)
         round = Round(workers, count, jax.random.fold_in(jax.random.key(seed), count), feedback)
 
         def through(plan: Exchange, values: Values) -> tuple[Values, Values, Any]:
@@ -118,7 +110,7 @@ def compress_gradients(
 
         # A sum shows every worker's NaN, but a code need not.
         good = (
-            all_finite(mean) if plan.compressor is None else exchange.finite_everywhere((mean, lost or grads), workers)
+            all_finite(mean) if plan.compressor is None else optimizer.finite_everywhere((mean, lost or grads), workers)
         )
         mean = {path: jnp.where(good, x, 0) for path, x in mean.items()}
         new = state._replace(
@@ -127,16 +119,16 @@ def compress_gradients(
         return (mean, good, new), select(good, lost, memory)
 
     def update(grads: Any, state: CompressionState, params: Any, **extra: Any) -> tuple[Any, CompressionState]:
-        values = exchange.by_path(grads)
+        values = optimizer.by_path(grads)
         known = {path: x.shape[mesh is not None :] for path, x in state.memory.items()}
-        exchange.check_unsummed(values, known | exchange.shapes_of(trees.arrays_by_path(params)), workers)
+        optimizer.check_unsummed(values, known | optimizer.shapes_of(trees.arrays_by_path(params)), workers)
         shared, own = state._replace(inner=None, memory={}), (values, state.memory)
         (mean, good, new), memory = workers.each(on_worker, shared, own)
-        updates, inner_state = exchange.as_tree(grads, mean, workers), None
+        updates, inner_state = optimizer.as_tree(grads, mean, workers), None
         if inner:
             updates, inner_state = optax.with_extra_args_support(inner).update(updates, state.inner, params, **extra)
             inner_state = workers.like(inner_state, state.inner)
             updates, inner_state = select(good, (updates, inner_state), (optax.tree.zeros_like(updates), state.inner))
         return updates, new._replace(inner=inner_state, memory=memory)
 
-    return exchange.transformation(init, update)
+    return optimizer.transformation(init, update)

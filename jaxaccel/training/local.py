@@ -10,8 +10,7 @@ from jax.sharding import Mesh
 
 from jaxaccel.formats import trees
 from jaxaccel.kernels.checks import check_count
-from jaxaccel.training import exchange
-from jaxaccel.training.compress import check_schedule
+from jaxaccel.training import optimizer
 from jaxaccel.training.compressor import Round
 from jaxaccel.training.exchange import Budget, Values
 from jaxaccel.training.wire import phases
@@ -72,30 +71,30 @@ def local_steps(
     if isinstance(steps, jax.Array):
         raise TypeError(f"steps shapes the program, so it must be a static number and no array; {STATIC}")
     check_count("steps", steps, least=1)
-    check_schedule(seed, warmup_steps)
+    optimizer.check_schedule(seed, warmup_steps)
     budget = Budget(1 / steps if ratio is None else ratio, method, trees.as_globs(dense), steps)
     workers = Workers.of(mesh, axis_name)
     outer = _default_outer(steps) if outer is None else outer
 
     def init(params: Any) -> LocalState:
-        zeros, plan = exchange.start(params, budget, workers)
-        shared = jnp.int32(0), jnp.int32(0), plan.init(seed), outer.init(exchange.by_path(_widened(params)))
+        zeros, plan = optimizer.start(params, budget, workers)
+        shared = jnp.int32(0), jnp.int32(0), plan.init(seed), outer.init(optimizer.by_path(_widened(params)))
         own = inner.init(_widened(params)), zeros
         return LocalState(*jax.tree.map(workers.replicated, shared), *jax.tree.map(workers.copies, own))
 
     def on_worker(shared: tuple[LocalState, Any, Any], own: tuple[Any, Any, Values]) -> tuple[Any, Any]:
         (state, params, extra), (grads, inner_state, drift) = shared, own
         grads, params, count = _widened(grads), _widened(params), workers.agreed(state.step)
-        floats = exchange.by_path(params)
-        plan = budget.fit(exchange.shapes_of(floats), workers.count)
+        floats = optimizer.by_path(params)
+        plan = budget.fit(optimizer.shapes_of(floats), workers.count)
         before = state._replace(inner=workers.own(inner_state), drift=workers.own(drift))
         nothing = jax.tree.map(jnp.zeros_like, floats)
-        good = exchange.finite_everywhere(grads, workers)
+        good = optimizer.finite_everywhere(grads, workers)
 
         def inner_step(grads: Any, params: Any) -> tuple[Values, LocalState]:
             updates, new = optax.with_extra_args_support(inner).update(grads, inner_state, params, **extra)
             kept = select(good, workers.like(new, before.inner), before.inner)
-            return select(good, exchange.by_path(updates), nothing), before._replace(inner=kept)
+            return select(good, optimizer.by_path(updates), nothing), before._replace(inner=kept)
 
         def together() -> tuple[Values, LocalState]:
             updates, after = inner_step(workers.mean(grads), params)
@@ -128,12 +127,12 @@ def local_steps(
     def update(grads: Any, state: LocalState, params: Any, **extra: Any) -> tuple[Any, LocalState]:
         if params is None:
             raise ValueError("local_steps needs the parameters: call update(grads, state, params)")
-        exchange.check_unsummed(exchange.by_path(grads), exchange.shapes_of(exchange.by_path(params)), workers)
+        optimizer.check_unsummed(optimizer.by_path(grads), optimizer.shapes_of(optimizer.by_path(params)), workers)
         shared, own = (state._replace(inner=None, drift={}), params, extra), (grads, state.inner, state.drift)
         (updates, new), (inner_state, drift) = workers.each(on_worker, shared, own)
-        return exchange.as_tree(grads, updates, workers), new._replace(inner=inner_state, drift=drift)
+        return optimizer.as_tree(grads, updates, workers), new._replace(inner=inner_state, drift=drift)
 
-    return exchange.transformation(init, update)
+    return optimizer.transformation(init, update)
 
 
 def _default_outer(steps: int) -> optax.GradientTransformation:

@@ -40,30 +40,16 @@ class Traffic:
     received: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Collective:
-    """One instruction. `bytes` is for all its `repeats`, and `branches` are those that lead to it."""
-
-    kind: str
-    shape: str
-    workers: int
-    repeats: int
-    bytes: int
-    branches: tuple[str, ...]
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class WireBytes(Traffic, Tabular):
     """`sent` and `received` are for the dearest way through the step.
 
     Attributes:
       branches: by name, the traffic of a whole step that takes that branch, and elsewhere the dearest.
-      collectives: every instruction that sends.
-      exact: False if a loop of unknown length holds some, which then count once.
+      exact: False if a loop of unknown length holds collectives, which then count once.
     """
 
     branches: Mapping[str, Traffic]
-    collectives: tuple[Collective, ...]
     exact: bool
 
     __repr__ = Tabular.__repr__
@@ -100,7 +86,6 @@ class _Program:
             map(int, re.findall(r"(?:num_partitions|replica_count)=(\d+)", text.partition("\n")[0]))
         )
         self._computations: dict[str, list[tuple[str, ...]]] = {}
-        self._collectives: list[Collective] = []
         self._exact = True
         body: list[tuple[str, ...]] = []
         for line in text.splitlines():
@@ -110,18 +95,18 @@ class _Program:
                 body.append(instruction.groups())
 
     def traffic(self) -> WireBytes:
-        most, branches = self._count("ENTRY", 1, ())
+        most, branches = self._count("ENTRY", 1)
         named = {name: Traffic(count, count) for name, count in branches.items()}
-        return WireBytes(most, most, types.MappingProxyType(named), tuple(self._collectives), self._exact)
+        return WireBytes(most, most, types.MappingProxyType(named), self._exact)
 
-    def _count(self, computation: str, repeats: int, path: tuple[str, ...]) -> tuple[int, dict[str, int]]:
+    def _count(self, computation: str, repeats: int) -> tuple[int, dict[str, int]]:
         """The bytes of the dearest way through it, and of the dearest through each innermost branch."""
         most, savings = 0, dict[str, int]()
         for name, shape, opcode, rest in self._computations[computation]:
             if opcode.removesuffix("-start") in _SHARES:
-                most += self._collective(name, shape, opcode, rest, computation, repeats, path)
+                most += self._collective(name, shape, opcode, rest, computation) * repeats
                 continue
-            for ways in self._calls(opcode, rest, repeats, path):
+            for ways in self._calls(opcode, rest, repeats):
                 dearest = max(count for count, _ in ways.values())
                 most += dearest
                 for label, (count, inner) in ways.items() if dearest else ():
@@ -134,7 +119,7 @@ class _Program:
                         savings[unique] = dearest - total
         return most, {branch: most - saved for branch, saved in savings.items()}
 
-    def _calls(self, opcode: str, rest: str, repeats: int, path: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    def _calls(self, opcode: str, rest: str, repeats: int) -> Iterator[dict[str, Any]]:
         """For each choice that an instruction makes, the counts of its alternatives by name."""
         if opcode == "conditional":
             listed = re.search(r"branch_computations=\{(.*?)\}", rest)
@@ -143,20 +128,18 @@ class _Program:
             )
             scope = re.search(r'op_name="[^"]*phases\.([\w.]+)/cond"', rest)
             labels = scope[1].split(".") if scope else [f"branch {number}" for number in range(len(names))]
-            yield {label: self._count(n, repeats, (*path, label)) for label, n in zip(labels, names, strict=True)}
+            yield {label: self._count(n, repeats) for label, n in zip(labels, names, strict=True)}
         elif opcode == "while":
             length = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', rest)
             for name in _named(rest, "condition", "body"):
-                counts = self._count(name, repeats * (int(length[1] or 0) if length else 1), path)
+                counts = self._count(name, repeats * (int(length[1] or 0) if length else 1))
                 self._exact &= bool(length) or not counts[0]
                 yield {"": counts}
         elif opcode in ("call", "fusion") or opcode.endswith("-start"):
             for name in _named(rest, "to_apply", "calls"):
-                yield {"": self._count(name, repeats, path)}
+                yield {"": self._count(name, repeats)}
 
-    def _collective(
-        self, name: str, shape: str, opcode: str, rest: str, computation: str, repeats: int, path: tuple[str, ...]
-    ) -> int:
+    def _collective(self, name: str, shape: str, opcode: str, rest: str, computation: str) -> int:
         if (kind := opcode.removesuffix("-start")) != opcode:
             # The first half of an asynchronous pair holds its operands too.
             ends = (
@@ -168,9 +151,7 @@ class _Program:
         shape, workers = re.sub(r"\{.*?\}|/\*.*?\*/", "", shape), self._group_size(rest)
         arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
         size = sum(int(bits or 8) * math.prod(map(int, re.findall(r"\d+", sizes))) for bits, sizes in arrays) / 8
-        count = round(size * _SHARES[kind](workers)) * repeats
-        self._collectives.append(Collective(kind, shape, workers, repeats, count, path))
-        return count
+        return round(size * _SHARES[kind](workers))
 
     def _group_size(self, rest: str) -> int:
         groups = rest.partition("replica_groups=")[2]

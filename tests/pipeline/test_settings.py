@@ -1,10 +1,11 @@
 """What each setting of the inference stage changes in the built function."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jaxaccel as ja
 from tests.models import Stateful, mlp_params
@@ -240,3 +241,31 @@ def test_an_object_that_could_change_unseen_is_refused_and_so_is_a_ref(params):
 def test_a_rule_that_cannot_change_a_packed_weight_warns(params):
     with pytest.warns(UserWarning, match="does not change 0/w, which is int8 already"):
         ja.accelerate(mlp, ja.accelerate(mlp, params, X)[1], X, rules={"0/w": "int4"})
+
+
+def test_a_keyword_of_the_function_is_not_taken_for_a_setting(params):
+    with pytest.raises(TypeError, match=r"unknown setting 'train'; choose from weights, rules.*kwargs="):
+        ja.accelerate(mlp, params, X, train=False)
+    with pytest.raises(TypeError, match=r"unknown setting 'warmup'; choose from .*warmup_steps"):
+        ja.training_pipeline(0.1, warmup=3)
+
+
+def test_a_model_in_place_of_a_function_is_told_the_call():
+    for model in (nnx.Linear(256, 8, rngs=nnx.Rngs(0)), linen.Dense(8), eqx.nn.Linear(256, 8, key=jax.random.key(0))):
+        with pytest.raises(TypeError, match=r"function of the parameters.*NNX.*Linen.*Equinox"):
+            ja.accelerate(model, X)
+    with pytest.raises(TypeError, match=r"this Dense is none.*model\.apply"):
+        ja.accelerate_module(linen.Dense(8), X)
+
+
+def test_the_warning_that_nothing_is_accelerated_gives_a_reason(params):
+    with pytest.warns(UserWarning, match="leaves 0/w as it is: it is used by sin"):
+        ja.accelerate(lambda p, x: x @ jnp.sin(p[0]["w"]), params, X)
+    with pytest.warns(UserWarning, match="weights that it closes over are not seen"):
+        ja.accelerate(lambda _, x: mlp(params, x), {}, X)
+
+
+def test_the_report_explains_a_weight_that_grew():
+    fast, _ = ja.accelerate(lambda w, x: x @ w["head"], {"head": normal(256, 2)}, X, weights="int8")
+    (head,) = fast.report.weights
+    assert head.bytes_after > head.bytes_before and "padding" in head.note

@@ -142,7 +142,7 @@ def test_the_smallest_ratio_in_the_error_is_possible_and_a_smaller_one_is_not(me
 
     with pytest.raises(ValueError, match="smallest ratio possible") as raised:
         init(1e-6)
-    least = float(re.search(r"possible is (\S+)", str(raised.value))[1])
+    least = float(re.search(r"possible is ([\d.e-]+)", str(raised.value))[1])
     init(least)
     with pytest.raises(ValueError, match="smallest ratio possible"):
         init(least * 0.98)

@@ -1,0 +1,110 @@
+"""What `compress_gradients` and `local_steps` share as optax transformations: from trees to values by path and back."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxaccel.formats import trees
+from jaxaccel.kernels.checks import check_count
+from jaxaccel.training.compressor import Shape
+from jaxaccel.training.exchange import Budget, Exchange, Values
+from jaxaccel.training.workers import Workers, all_finite
+
+
+def check_schedule(seed: Any, warmup_steps: Any) -> None:
+    """Either may be an array, as `optax.inject_hyperparams` makes them."""
+    for name, value in (("seed", seed), ("warmup_steps", warmup_steps)):
+        if not isinstance(value, jax.Array):
+            check_count(name, value, least=0)
+
+
+def by_path(tree: Any) -> Values:
+    """The leaves that have values. A state that is kept like this has no boxes and nothing empty to trouble Orbax."""
+    values = {}
+    for path, leaf in zip(trees.paths(tree), trees.flatten(tree)[0], strict=True):
+        leaf = jnp.asarray(leaf) if isinstance(leaf, float) else leaf
+        if trees.is_packed(leaf) or not trees.is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            kind = "packed" if trees.is_packed(leaf) else getattr(leaf, "dtype", f"a {type(leaf).__name__}")
+            raise TypeError(f"{path} is {kind}, and only arrays of real floats can be averaged; leave it out")
+        if path in values:
+            raise ValueError(f"two parameters have the path {path!r}; rename one of their keys")
+        if math.prod(jnp.shape(leaf)):
+            values[path] = leaf
+    return dict(sorted(values.items()))
+
+
+def finite_everywhere(tree: Any, workers: Workers) -> jax.Array:
+    return workers.sum(workers.own(1 - all_finite(tree).astype(jnp.float32))) == 0
+
+
+def check_unsummed(grads: Values, shapes: Mapping[str, Shape], workers: Workers) -> None:
+    """Raises for gradients that are not each worker's own. `shapes` holds those of the parameters that are known."""
+    for path, grad in grads.items():
+        if workers.mesh is not None:
+            expected = (workers.count, *shapes.get(path, grad.shape[1:]))
+            if grad.shape != expected:
+                raise ValueError(
+                    f"the gradient of {path} is {list(grad.shape)}, not {list(expected)} with one for each worker, so "
+                    "it was summed already and nothing would be saved. Take it with worker_value_and_grad, and put "
+                    "optax.MultiSteps after this transformation, not around it."
+                )
+        elif workers.axis is not None and workers.varies(workers.index) and not workers.varies(grad):
+            raise ValueError(
+                f"the gradient of {path} does not vary over {workers.axis!r}, so it was summed already and nothing "
+                f"would be saved. Differentiate at jax.lax.pcast(params, {workers.axis!r}, to='varying')."
+            )
+        elif grad.shape != shapes.get(path, grad.shape):
+            raise ValueError(
+                f"the gradient of {path} is {list(grad.shape)}, not {list(shapes[path])}; for those of "
+                "worker_value_and_grad, give mesh="
+            )
+
+
+def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchange]:
+    """For `init`: float32 zeros in the shape of each leaf, and the plan."""
+    if workers.axis is None and jax.device_count() > 1:
+        warnings.warn(
+            "with neither mesh nor axis_name, gradients are compressed after JAX has summed them over the devices, "
+            "so nothing is saved",
+            stacklevel=3,
+        )
+    leaves = by_path(params)
+    if split := next((path for path, x in leaves.items() if workers.splits(x)), None):
+        warnings.warn(f"{split} is sharded over the workers, so each step gathers it, uncompressed", stacklevel=3)
+    zeros = {path: jnp.zeros_like(x, jnp.float32) for path, x in leaves.items()}
+    # Outside the caller's shard_map the number of workers is not known yet, and one needs the least.
+    return zeros, budget.fit(shapes_of(zeros), 1 if workers.mesh is None else workers.count)
+
+
+def transformation(init: Callable[..., Any], update: Callable[..., Any]) -> optax.GradientTransformationExtraArgs:
+    """With `update` jitted, because a `shard_map` would compile on each eager call."""
+    jitted = jax.jit(update)
+
+    def call(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        # An Equinox model has functions among its leaves, and an extra argument may be one.
+        params, arrays = jax.tree.map(lambda x: None if callable(x) else x, (params, extra))
+        is_plain = len(jax.tree.leaves(arrays)) == len(jax.tree.leaves(extra))
+        return (jitted if is_plain else update)(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(init, call)
+
+
+def shapes_of(values: Values) -> dict[str, Shape]:
+    return {path: jnp.shape(x) for path, x in values.items()}
+
+
+def as_tree(like: Any, values: Values, workers: Workers) -> Any:
+    """`values` in the structure and dtypes of the gradients `like`."""
+    leaves, structure = trees.flatten(like)
+    lead = workers.mesh is not None
+    return structure.unflatten(
+        [
+            values[path].astype(x.dtype) if path in values else jnp.zeros(x.shape[lead:], x.dtype)
+            for path, x in zip(trees.paths(like), leaves, strict=True)
+        ]
+    )
