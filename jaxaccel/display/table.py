@@ -96,7 +96,8 @@ def dot(nodes: Iterable[tuple[int, Sequence[str], bool]], edges: Iterable[tuple[
     def escape(line: str) -> str:
         return printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
-    lines = ["digraph {", "  node [shape=box, fillcolor=lightblue];"]
+    look = 'node [shape=box, fontname=Helvetica, color=gray55, fillcolor="#d6e9f7"]; edge [color=gray40];'
+    lines = ["digraph {", f"  {look}"]
     for number, label, filled in nodes:
         text = "\\n".join(map(escape, label))
         lines.append(f'  {number:d} [label="{text}"{", style=filled" if filled else ""}];')

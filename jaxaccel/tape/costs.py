@@ -58,37 +58,37 @@ _COLLECTIVES = (
 )
 
 
-def size_of(atom: Any) -> int:
+def _size_of(atom: Any) -> int:
     return math.prod(getattr(atom.aval, "shape", (0,)))  # a token has no shape
 
 
-def bytes_of(atom: Any) -> int:
-    return size_of(atom) and size_of(atom) * atom.aval.dtype.itemsize
+def _bytes_of(atom: Any) -> int:
+    return _size_of(atom) and _size_of(atom) * atom.aval.dtype.itemsize
 
 
 def cost(eqn: Equation) -> Cost:
     """A multiply-add is two FLOPs, and any other function of an element is one."""
     name = eqn.primitive.name
-    written = sum(map(bytes_of, eqn.outvars))
-    moved = sum(map(bytes_of, eqn.invars)) + written
+    written = sum(map(_bytes_of, eqn.outvars))
+    moved = sum(map(_bytes_of, eqn.invars)) + written
     if name in _ELEMENTWISE:
-        return Cost("elementwise", size_of(eqn.outvars[0]), moved)
+        return Cost("elementwise", _size_of(eqn.outvars[0]), moved)
     if name in _FREE:
         return Cost("data", 0, 0)
     if name in _COPIES:
         return Cost("data", 0, moved)
     if name in _REDUCTIONS:
-        return Cost("reduction", size_of(eqn.invars[0]), moved)
+        return Cost("reduction", _size_of(eqn.invars[0]), moved)
     if name in _READS:
-        return Cost("data", 0, moved - bytes_of(eqn.invars[0]) + written)
+        return Cost("data", 0, moved - _bytes_of(eqn.invars[0]) + written)
     if name == "dynamic_update_slice" or name.startswith("scatter"):
         update = eqn.invars[1 if name == "dynamic_update_slice" else 2]
         adds = name.startswith("scatter-")
-        return Cost("reduction" if adds else "data", size_of(update) * adds, bytes_of(update) * (2 + adds))
+        return Cost("reduction" if adds else "data", _size_of(update) * adds, _bytes_of(update) * (2 + adds))
     if name in ("swap", "addupdate"):
-        return Cost("data", size_of(eqn.invars[1]) * (name == "addupdate"), 3 * bytes_of(eqn.invars[1]))
+        return Cost("data", _size_of(eqn.invars[1]) * (name == "addupdate"), 3 * _bytes_of(eqn.invars[1]))
     if name in _RANDOM:
-        return Cost("random", sum(map(size_of, eqn.outvars)), moved)
+        return Cost("random", sum(map(_size_of, eqn.outvars)), moved)
     if name.startswith(_COLLECTIVES):
         return Cost("collective", 0, moved)
     if name == "packed_matmul":
@@ -132,15 +132,15 @@ def _convolution(lhs: Shape, rhs: Shape, out: Shape, eqn: Equation) -> int:
 
 def _packed_matmul(eqn: Equation) -> Cost:
     (x, codes, scales, exponent, layer), (out,) = eqn.invars, eqn.outvars
-    layers = max(size_of(exponent), 1)
-    weights = (bytes_of(codes) + bytes_of(scales)) // layers * min(size_of(layer), layers)
-    return Cost("matmul", 2 * size_of(out) * x.aval.shape[-1], bytes_of(x) + weights + bytes_of(out))
+    layers = max(_size_of(exponent), 1)
+    weights = (_bytes_of(codes) + _bytes_of(scales)) // layers * min(_size_of(layer), layers)
+    return Cost("matmul", 2 * _size_of(out) * x.aval.shape[-1], _bytes_of(x) + weights + _bytes_of(out))
 
 
 def _windows(*arguments: Any) -> int:
     *_, eqn = arguments
     places = eqn.invars[0] if eqn.primitive.name.startswith("select_and_scatter_") else eqn.outvars[0]
-    return size_of(places) * math.prod(eqn.params["window_dimensions"])
+    return _size_of(places) * math.prod(eqn.params["window_dimensions"])
 
 
 def _sort(keys: Shape, *arguments: Any) -> int:

@@ -35,10 +35,12 @@ def cut(scope: str, depth: int | None) -> str:
 
 
 class Ledger:
-    """Attributes:
-    matmuls: how often each distinct one runs.
-    kept: by scope, the bytes of the residuals that are no arguments.
-    unknowns: a sentence for each cause of an unknown cost. `branches` has one for each choice of a branch.
+    """Sums by `Key`.
+
+    Attributes:
+      matmuls: how often each distinct one runs.
+      kept: by scope, the bytes of the residuals that are no arguments.
+      unknowns: a sentence for each cause of an unknown cost. `branches` has one for each choice of a branch.
     """
 
     def __init__(self, entries: Sequence[Entry], residuals: Sequence[Residual]) -> None:

@@ -26,10 +26,12 @@ def _is_users(file: str) -> bool:
 
 
 class Place(NamedTuple):
-    """Attributes:
-    transforms: those of `jvp` and `transpose` that it stems from, and "recomputed" if `checkpoint` repeats it.
-    stack: a number for each call that leads to it outside JAX, from the outermost.
-    site: the end of the stack, inside the innermost traced function. A derivative has the site of its operation.
+    """Where one equation stands.
+
+    Attributes:
+      transforms: those of `jvp` and `transpose` that it stems from, and "recomputed" if `checkpoint` repeats it.
+      stack: a number for each call that leads to it outside JAX, from the outermost.
+      site: the end of the stack, inside the innermost traced function. A derivative has the site of its operation.
     """
 
     scopes: tuple[str, ...] = ()

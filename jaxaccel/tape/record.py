@@ -14,6 +14,8 @@ from jaxaccel.tape.places import Place, Places, entering
 from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.jaxprs import Equation
 
+_FLOAT_MATMULS = ("dot_general", "conv_general_dilated")
+
 
 class Slot(NamedTuple):
     """A value during the walk.
@@ -41,13 +43,15 @@ class _Context(NamedTuple):
 
 
 class Recorder:
-    """Attributes:
-    crossing: the values from other phases that the backward phase reads, by id.
+    """Collects the entries of one or more jaxprs, and finds their scopes when all are there.
+
+    Attributes:
+      crossing: the values from other phases that the backward phase reads, by id.
     """
 
     def __init__(self, choices: dict[int, tuple[int, bool, Equation]] | None = None) -> None:
         self.crossing: dict[int, Slot] = {}
-        self._rows: list[tuple[Any, ...]] = []
+        self._rows: list[Callable[..., Entry]] = []
         self._clues: list[scopes.Clue] = []
         self._ids, self._places = itertools.count(), Places()
         self._choices = {} if choices is None else choices
@@ -70,7 +74,7 @@ class Recorder:
         if not any(clue.phase == "backward" for clue in clues):
             clues = [clue._replace(phase="forward") for clue in clues]
         entries = [
-            Entry(id, row[0], row[1], clue.phase, *row[2:-1], scope, clue.place.source, row[-1])  # type: ignore[call-arg]
+            row(id=id, phase=clue.phase, scope=scope, source=clue.place.source)
             for id, (row, clue, scope) in enumerate(zip(self._rows, clues, scopes.scopes(clues), strict=True))
         ]
 
@@ -169,10 +173,19 @@ class Recorder:
         is_argument = bool(given) and not cost.bytes and all(x.is_argument for x in given)
         facts = {"maker": len(self._rows), "layer": layer if stays else None, "is_argument": is_argument}
         outputs, is_matmul = [self.slot(v.aval, **facts) for v in eqn.outvars], cost.kind == "matmul"
-        weight_bytes = weight.value.nbytes if weight and name in _FLOAT_MATMULS else 0
-        values = tuple(x.value for x in inputs if x), tuple(x.value for x in outputs)
-        flops = 0 if context.repeats == 0 and cost.flops is None else cost.flops
-        self._rows.append((name, cost.kind, *values, context.repeats, flops, cost.bytes, weight_bytes, note))
+        row = functools.partial(
+            Entry,
+            primitive=name,
+            kind=cost.kind,
+            inputs=tuple(x.value for x in inputs if x),
+            outputs=tuple(x.value for x in outputs),
+            repeats=context.repeats,
+            flops_once=0 if context.repeats == 0 and cost.flops is None else cost.flops,
+            bytes_once=cost.bytes,
+            weight_bytes=weight.value.nbytes if weight and name in _FLOAT_MATMULS else 0,
+            note=note,
+        )
+        self._rows.append(row)
         phase = self._phase(context.place.transforms)
         self._clues.append(scopes.Clue(phase, context.place, layer, is_matmul, name == "add_any"))
         return outputs
@@ -192,9 +205,6 @@ def totals_of(groups: Sequence[tuple[Sequence[Any], int]]) -> list[Totals]:
         ends.append(len(recorder._rows))
     entries = recorder.finish([])[0]
     return [sum(map(Totals.of, entries[start:end]), Totals()) for start, end in itertools.pairwise(ends)]
-
-
-_FLOAT_MATMULS = ("dot_general", "conv_general_dilated")
 
 
 def _changing(carry: Slot | None) -> Slot | None:

@@ -1,16 +1,18 @@
 """The tables of a tape."""
 
 import collections
+import linecache
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxaccel.display.table import Table, Tabular, bar
 from jaxaccel.display.units import format_bytes, format_count, format_seconds
-from jaxaccel.tape.entries import PHASES, Count, Residual, Totals
+from jaxaccel.tape.entries import PHASES, Count, Residual, Source, Totals
 from jaxaccel.tape.ledger import Ledger, cut
 from jaxaccel.tape.passes import XlaCost
 
 _SHORT = 24
+_QUOTED = 44
 _NO_SCOPE = "(no scope)"
 
 
@@ -92,17 +94,24 @@ def extras(ledger: Ledger, seconds: Mapping[str, float], xla: Mapping[str, XlaCo
 def residuals(kept: Sequence[Residual], depth: int | None) -> Table:
     groups = collections.defaultdict(list)
     for residual in kept:
-        source = residual.source and f"{os.path.basename(residual.source.file)}:{residual.source.line}"
-        where = ("(arguments)", "") if residual.is_argument else (cut(residual.scope, depth) or _NO_SCOPE, source or "")
-        groups[where].append(residual.value)
+        scope = cut(residual.scope, depth) or _NO_SCOPE
+        groups[("(arguments)", None) if residual.is_argument else (scope, residual.source)].append(residual.value)
     sizes = {where: sum(value.nbytes for value in values) for where, values in groups.items()}
     rows, most = [], max(sizes.values(), default=0) or 1
-    for where in sorted(groups, key=lambda where: -sizes[where]):
-        largest = max(groups[where], key=lambda value: value.nbytes)
-        shown = f"{largest.dtype}{list(largest.shape)}", len(groups[where]), format_bytes(sizes[where])
-        rows.append([*where, *shown, bar(sizes[where] / most)])
+    for scope, source in sorted(groups, key=lambda where: -sizes[where]):
+        values, size = groups[scope, source], sizes[scope, source]
+        largest = max(values, key=lambda value: value.nbytes)
+        shown = f"{largest.dtype}{list(largest.shape)}", len(values), format_bytes(size), bar(size / most)
+        rows.append([scope, _quoted(source) if source else "", *shown])
     title = f"The backward pass keeps {format_bytes(sum(sizes.values()))}"
     return Table(title, ("scope", "line", "largest", "arrays", "bytes", ""), rows, numbers=(3, 4))
+
+
+def _quoted(source: Source) -> str:
+    """The line's place and the start of its code. A notebook's cell has a file name that tells nothing."""
+    place = f"{os.path.basename(source.file)}:{source.line}" if os.path.exists(source.file) else source.line
+    code = linecache.getline(source.file, source.line).strip()
+    return f"{place}  {code if len(code) <= _QUOTED else code[: _QUOTED - 3] + '...'}".strip()
 
 
 class Difference(Tabular):
@@ -125,22 +134,22 @@ class Difference(Tabular):
         both, noticeable = (self._before, self._after), 0.005 * self._before.total().flops
 
         def row(name: str, before: Count, after: Count, unit: str) -> list[str]:
-            change = "" if before == after else f"{after / before - 1:+.0%}" if before else "new"
+            change = "" if before == after else f"{after / before - 1:+z.0%}" if before else "new"
             texts = (_marked(format_bytes(x) if unit == "B" else format_count(x, unit), x) for x in (before, after))
             return [name, *texts, change if before.exact and after.exact else "?"]
 
         phases = [phase for phase in PHASES if any(ledger.total(phase).entries for ledger in both)]
         rows = [row(p, self._before.total(p).flops, self._after.total(p).flops, "FLOP") for p in phases]
-        rows.append(row("moved", self._before.total().bytes, self._after.total().bytes, "B"))
-        rows.append(
-            row("kept for backward", Count(self._before.residual_bytes), Count(self._after.residual_bytes), "B")
-        )
         depth = self._depth or _short_depth(key.scope for ledger in both for key in ledger.sums)
         first, second = (ledger.grouped("scope", depth=depth) for ledger in both)
         for scope in first | second:
             before, after = (groups.get(scope, Totals()).flops for groups in (first, second))
             if abs(after - before) > noticeable:
-                rows.append(row(f"  {scope or _NO_SCOPE}", before, after, "FLOP"))
+                rows.append(row(f"work in {scope or _NO_SCOPE}", before, after, "FLOP"))
+        rows.append(row("moved", self._before.total().bytes, self._after.total().bytes, "B"))
+        rows.append(
+            row("kept for backward", Count(self._before.residual_bytes), Count(self._after.residual_bytes), "B")
+        )
         return Table("From one tape to the other", ("", "before", "after", "change"), rows, numbers=(1, 2, 3))
 
 

@@ -193,6 +193,16 @@ def test_names_stay_text_in_every_view():
         assert drawn.stdout.count("\nnode ") == len(tape)
 
 
+def test_the_residual_table_quotes_the_line_that_made_each():
+    def fn(w, x):
+        hidden = jnp.exp(x @ w)
+        return hidden.sum()
+
+    line = f"test_tape.py:{fn.__code__.co_firstlineno + 1}  hidden = jnp.exp(x @ w)"
+    rows = ja.trace_tape(fn, floats(4, 8), floats(2, 4)).residual_table().rows
+    assert [row[1:5] for row in rows] == [[line, "float32[2, 8]", 1, "64 B"], ["", "float32[2, 4]", 1, "32 B"]]
+
+
 def test_the_table_stays_short_and_shows_the_layers():
     tape = ja.trace_tape(mean_square, nnx.eval_shape(lambda: Transformer(layers=8)), ints(2, 8))
     assert [row[0] for row in tape.table().rows] == [
