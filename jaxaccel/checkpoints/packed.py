@@ -3,8 +3,6 @@
 import dataclasses
 import itertools
 import json
-import shutil
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import jax
 
 from jaxaccel.checkpoints.folder import read_json, read_tokenizer
 from jaxaccel.checkpoints.source import Checkpoint, check_pieces, paths_of
+from jaxaccel.formats.draft import draft_of
 from jaxaccel.formats.file import load_params, save_params
 from jaxaccel.formats.trees import is_array
 from jaxaccel.models.config import DecoderConfig, EncoderConfig
@@ -32,9 +31,7 @@ def write(target: Path, source: Checkpoint, values: Iterable[tuple[str, Any]]) -
     """From each parameter's path and value, with a layer's together. The folder appears whole or not at all."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise FileExistsError(f"{target} exists already; name a new folder or an empty one")
-    target = target.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
+    with draft_of(target) as draft:
         draft.mkdir(parents=True)
         if (tokenizer := source.tokenizer()) is not None:
             tokenizer.save_pretrained(draft)
@@ -43,9 +40,6 @@ def write(target: Path, source: Checkpoint, values: Iterable[tuple[str, Any]]) -
         kind = next(name for name, config in _CONFIGS.items() if isinstance(source.config, config))
         index = {"version": VERSION, kind: dataclasses.asdict(source.config), "end_tokens": sorted(source.end_tokens)}
         (draft / INDEX).write_text(json.dumps(index, indent=1))
-        draft.replace(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 class PackedFolder(Checkpoint):

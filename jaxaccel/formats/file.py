@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from safetensors.numpy import save_file
 
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import QuantizedArray, is_packed
+from jaxaccel.formats.draft import draft_of
 
 VERSION = 1
 _VERSION_KEY, _ARRAYS_KEY, _TREE_KEY = "jaxaccel.version", "jaxaccel.arrays", "jaxaccel.tree"
@@ -31,20 +31,16 @@ def save_params(path: str | os.PathLike[str], params: Any) -> None:
         entries[name] = _store(name, leaf, tensors) if first == name else {"same_as": first}
     outline = _outline(params, (), {})
     metadata = {_VERSION_KEY: str(VERSION), _ARRAYS_KEY: json.dumps(entries), _TREE_KEY: json.dumps(outline)}
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode
-        save_file(tensors, draft, metadata)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
+        with draft_of(Path(path)) as draft:
+            draft.touch()
+            mode = os.stat(path if os.path.exists(path) else draft).st_mode
+            save_file(tensors, draft, metadata)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.chmod(mode)
     except (OSError, safetensors.SafetensorError) as error:
         raise OSError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:

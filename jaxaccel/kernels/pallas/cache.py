@@ -2,11 +2,11 @@
 
 import json
 import os
-import uuid
 import warnings
 from pathlib import Path
 
 from jaxaccel.formats.cache import cache_folder
+from jaxaccel.formats.draft import draft_of
 from jaxaccel.kernels.pallas.hints import KernelHints
 
 
@@ -29,9 +29,5 @@ def read(key: str) -> KernelHints:
 def write(key: str, hints: KernelHints) -> None:
     path = _path(key)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
+    with draft_of(path) as draft:
         draft.write_text(json.dumps(hints.given()))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
