@@ -1,20 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Why is the sky blue?
+# How a rule installs into the environment that it makes.
+INSTALL ?= $(@D)/bin/pip install --no-compile
+
+# Installing writes no bytecode, so the first import has to.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := CMakeLists.txt $(wildcard jaxaccel/kernels/cpu/*.cc jaxaccel/kernels/cpu/*.h)
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 COMPILER_TESTS := -m pytest -q --noconftest -m compilers tests/compilers
 
-.PHONY: demo test test-slow test-compilers test-gpu-compiler test-tpu-compiler lint install
+.PHONY: demo test test-slow test-notebooks test-installs test-compilers test-gpu-compiler test-tpu-compiler
+.PHONY: notebooks lint install
 
 demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
 
 test: install
-	$(VENV)/bin/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST)
+	$(VENV)/bin/python -m pytest -q $(PARALLEL) $(PYTEST)
 
 test-slow: install
-	$(VENV)/bin/python -m pytest -q -m slow --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(VENV)/bin/python -m pytest -q -m slow $(PARALLEL) $(PYTEST)
+
+test-notebooks: install
+	$(VENV)/bin/python -m pytest -q --noconftest -m notebooks --numprocesses 2 tests/test_notebooks.py $(PYTEST)
+
+test-installs: install
+	$(VENV)/bin/python -m pytest -q --noconftest -m installs tests/test_installs.py $(PYTEST)
 
 test-compilers: test-gpu-compiler test-tpu-compiler
 
@@ -32,8 +45,12 @@ test-tpu-compiler: .venv-tpu/.installed
 .venv-tpu/.installed: COMPILER = 'jax[tpu]'
 .venv-cuda/.installed .venv-tpu/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --no-compile $(COMPILER) flax optax safetensors rich pytest
+	$(INSTALL) $(COMPILER) flax optax safetensors rich pytest
 	touch $@
+
+notebooks: install
+	$(VENV)/bin/python -m nbconvert --to notebook --execute --inplace --ExecutePreprocessor.record_timing=False \
+		notebooks/*.ipynb
 
 lint: install
 	$(VENV)/bin/ruff check .
@@ -45,5 +62,5 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml $(NATIVE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxaccel needs Python 3.11 or later: set PYTHON=")'
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --editable '.[dev]' $(PINS)
+	$(INSTALL) --editable '.[dev]' $(PINS)
 	touch $@

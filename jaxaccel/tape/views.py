@@ -13,6 +13,7 @@ from jaxaccel.tape.passes import XlaCost
 
 _SHORT = 24
 _QUOTED = 44
+_NOTICEABLE = 0.005
 _NO_SCOPE = "(no scope)"
 
 
@@ -109,7 +110,7 @@ def residuals(kept: Sequence[Residual], depth: int | None) -> Table:
 
 def _quoted(source: Source) -> str:
     """The line's place and the start of its code. A notebook's cell has a file name that tells nothing."""
-    place = f"{os.path.basename(source.file)}:{source.line}" if os.path.exists(source.file) else source.line
+    place = f"{os.path.basename(source.file)}:{source.line}" if os.path.exists(source.file) else f"{source.line:<3}"
     code = linecache.getline(source.file, source.line).strip()
     return f"{place}  {code if len(code) <= _QUOTED else code[: _QUOTED - 3] + '...'}".strip()
 
@@ -131,10 +132,11 @@ class Difference(Tabular):
         return self._after.residual_bytes - self._before.residual_bytes
 
     def table(self) -> Table:
-        both, noticeable = (self._before, self._after), 0.005 * self._before.total().flops
+        both, noticeable = (self._before, self._after), _NOTICEABLE * self._before.total().flops
 
         def row(name: str, before: Count, after: Count, unit: str) -> list[str]:
-            change = "" if before == after else f"{after / before - 1:+z.0%}" if before else "new"
+            is_same = abs(after - before) <= _NOTICEABLE * before
+            change = "" if is_same else f"{after / before - 1:+.0%}" if before else "new"
             texts = (_marked(format_bytes(x) if unit == "B" else format_count(x, unit), x) for x in (before, after))
             return [name, *texts, change if before.exact and after.exact else "?"]
 
