@@ -15,12 +15,17 @@ from jaxaccel.training.compressor import Shape
 from jaxaccel.training.exchange import Budget, Exchange, Values
 from jaxaccel.training.workers import Workers, all_finite
 
+LARGEST_SEED = (1 << 63) - 1
+"""That `jax.random.key` takes."""
+
 
 def check_schedule(seed: Any, warmup_steps: Any) -> None:
     """Either may be an array, as `optax.inject_hyperparams` makes them."""
     for name, value in (("seed", seed), ("warmup_steps", warmup_steps)):
         if not isinstance(value, jax.Array):
             check_count(name, value, least=0)
+    if not isinstance(seed, jax.Array) and seed > LARGEST_SEED:
+        raise ValueError(f"seed may be at most {LARGEST_SEED}, not {seed}")
 
 
 def by_path(tree: Any) -> Values:

@@ -42,7 +42,7 @@ class Traffic:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class WireBytes(Traffic, Tabular):
-    """`sent` and `received` are for the dearest way through the step.
+    """What a worker moves in a step. `sent` and `received` are for the dearest way through the step.
 
     Attributes:
       branches: by name, the traffic of a whole step that takes that branch, and elsewhere the dearest.

@@ -243,6 +243,7 @@ def test_without_workers_it_warns_that_nothing_is_saved():
         ({"ratio": True}, "ratio must lie"),
         ({"method": "zip"}, "unknown method"),
         ({"warmup_steps": -1}, "warmup_steps must be"),
+        ({"seed": 2**63}, "seed may be at most"),
         ({"error_feedback": 2}, "error_feedback must lie"),
         ({"axis_name": "batch"}, "none is 'batch'"),
         ({"dense": "biass"}, "nearest paths"),
