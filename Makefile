@@ -50,7 +50,7 @@ test-tpu-compiler: .venv-tpu/.installed
 
 notebooks: install
 	$(VENV)/bin/python -m nbconvert --to notebook --execute --inplace --ExecutePreprocessor.record_timing=False \
-		notebooks/*.ipynb
+		--ExecutePreprocessor.coalesce_streams=True notebooks/*.ipynb
 
 lint: install
 	$(VENV)/bin/ruff check .

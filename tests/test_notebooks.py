@@ -3,17 +3,16 @@
 import re
 from pathlib import Path
 
+import matplotlib.font_manager  # noqa: F401  (fills its cache now, of which a notebook's first import would warn)
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-# For each notebook, its figures and tables, and a last cell to run in it.
-STORIES = {
-    "accelerate": (
-        3,
-        3,
-        """
+FIGURES_AND_TABLES = {"accelerate": (3, 3), "compressed_gradients": (1, 2), "tape": (2, 4), "ternary": (2, 1)}
+# Each runs as the last cell of its notebook.
+CLAIMS = {
+    "accelerate": """
 assert min(accuracies[name] for name in ("float32", "int8", "q4_k", "int4")) > 94, accuracies
 assert 0 < errors["int8"] < 1 < errors["q4_k"] < 10 < errors["ternary"] and errors["int4"] < 10, errors
 assert sizes["float32"] / sizes["int8"] > 3.6 and sizes["float32"] / sizes["int4"] > 6.8, sizes
@@ -21,38 +20,25 @@ assert len(caught) == 1 and "ternary" in str(caught[0].message)
 assert fast.report.output_error <= 0.02 and {"int4", "int8"} <= {weight.format for weight in fast.report.weights}
 assert np.array_equal(fast(loaded, images[test]), fast(packed, images[test]))
 """,
-    ),
-    "compressed_gradients": (
-        1,
-        2,
-        """
+    "compressed_gradients": """
 dense, low_rank, codes, local = sent.values()
 assert abs(dense / (2 * 3 / 4 * sum(x.nbytes for x in jax.tree.leaves(start))) - 1) < 0.001, sent
 assert dense / low_rank > 9.9 and dense / codes > 9.9 and dense / local > 99, sent
 assert STEPS * local < EVERY * dense
-assert all(curve[-1] < 1.25 * losses["dense"][-1] < 2.3 for curve in losses.values()), losses
+assert losses["dense"][-1] < 2 and all(curve[-1] < 1.15 * losses["dense"][-1] for curve in losses.values()), losses
 """,
-    ),
-    "tape": (
-        2,
-        4,
-        """
+    "tape": """
 assert (training.flops("forward", "matmul"), training.flops(kind="matmul")) == (291_648_307_200, 874_944_921_600)
 assert lean.residual_bytes < tape.residual_bytes / 5 and lean.flops() > tape.flops()
 assert tapes["checkpoint"].peak_bytes < tapes["plain"].peak_bytes
 assert tape.bytes(kind="matmul") < tape.bytes() / 2
 """,
-    ),
-    "ternary": (
-        2,
-        1,
-        """
+    "ternary": """
 assert final["trained ternary"] < 1.15 * final["float32"] < final["rounded after training"], final
 assert abs(final["the same, packed"] - final["trained ternary"]) < 0.005, final
 assert [w.error for w in packed.accelerated.report.weights if w.format == "ternary"] == [0, 0, 0]
 assert len(caught) == 1 and np.array_equal(loaded(example), packed(example))
 """,
-    ),
 }
 
 
@@ -70,16 +56,15 @@ def test_a_notebook_is_stored_with_the_outputs_of_one_clean_run(path):
     notebook = nbformat.read(path, as_version=4)
     counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
     assert counts == list(range(1, len(counts) + 1)) and path.stat().st_size < 300_000
-    check_outputs(notebook, *STORIES[path.stem][:2])
+    check_outputs(notebook, *FIGURES_AND_TABLES[path.stem])
     prose = " ".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     assert [link for link in re.findall(r"\]\((?!https:)([^)#]+)", prose) if not (FOLDER / link).exists()] == []
 
 
 @pytest.mark.notebooks
-@pytest.mark.parametrize("name", STORIES)
+@pytest.mark.parametrize("name", CLAIMS)
 def test_a_notebook_runs_and_bears_out_its_story(name, tmp_path):
-    figures, tables, claims = STORIES[name]
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell(claims))
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
     NotebookClient(notebook, timeout=900).execute(cwd=tmp_path)
-    check_outputs(notebook, figures, tables)
+    check_outputs(notebook, *FIGURES_AND_TABLES[name])
