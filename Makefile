@@ -41,8 +41,10 @@ test-tpu-compiler: .venv-tpu/.installed
 	unshare -n env TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 		JAX_PLATFORMS=cpu .venv-tpu/bin/python $(COMPILER_TESTS)/test_tpu.py
 
-.venv-cuda/.installed: COMPILER = jax jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12
-.venv-tpu/.installed: COMPILER = 'jax[tpu]'
+# The versions of JAX that pyproject.toml allows.
+JAX := $(shell grep -o '"jax>=[^"]*' pyproject.toml | cut -c5-)
+.venv-cuda/.installed: COMPILER = 'jax[cuda12-local]$(JAX)' nvidia-cuda-nvcc-cu12
+.venv-tpu/.installed: COMPILER = 'jax[tpu]$(JAX)'
 .venv-cuda/.installed .venv-tpu/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL) $(COMPILER) flax optax safetensors rich pytest
