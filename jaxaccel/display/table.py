@@ -1,9 +1,9 @@
-"""Tables for terminals and notebooks, and Graphviz source. In each, what a user named stays text."""
+"""Tables for terminals and notebooks, in which what a user named stays text."""
 
 import dataclasses
 import html
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.cells import cell_len
 
@@ -88,17 +88,3 @@ class Tabular:
 
     def _repr_html_(self) -> str:
         return self.table().html()
-
-
-def dot(nodes: Iterable[tuple[int, Sequence[str], bool]], edges: Iterable[tuple[int, int]]) -> str:
-    """A directed graph. A node is its number, the lines of its label, and whether it is filled."""
-
-    def escape(line: str) -> str:
-        return printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
-
-    look = 'node [shape=box, fontname=Helvetica, color=gray55, fillcolor="#d6e9f7"]; edge [color=gray40];'
-    lines = ["digraph {", f"  {look}"]
-    for number, label, filled in nodes:
-        text = "\\n".join(map(escape, label))
-        lines.append(f'  {number:d} [label="{text}"{", style=filled" if filled else ""}];')
-    return "\n".join([*lines, *(f"  {start:d} -> {end:d};" for start, end in edges), "}", ""])

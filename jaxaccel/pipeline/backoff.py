@@ -7,6 +7,7 @@ from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.convert import dequantize
 from jaxaccel.pipeline.graph import Parameter
 from jaxaccel.pipeline.packing import pack
+from jaxaccel.pipeline.planning import growth
 from jaxaccel.pipeline.report import WeightReport
 
 _FINER = {"ternary": "int4", "int4": "int8", "q4_k": "int8"}
@@ -48,6 +49,8 @@ def back_off(
             path = max(squares, key=squares.__getitem__)
             report = packed[path][1]
             finer = _FINER.get(report.format) if report.error else None
+            if finer and growth(parameters[path], finer) >= 0:  # Floats are exact, and then no larger.
+                finer = None
             packed[path] = pack(parameters[path], floats[path], finer, "backed off to meet the tolerance")
             if finer:
                 squares[path] = sensitivity(path)

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from flax.core import FrozenDict
 
-from jaxaccel.display.table import Table, Tabular, dot, printable
+from jaxaccel.display.dot import dot
+from jaxaccel.display.table import Table, Tabular, printable
 from jaxaccel.display.units import format_count
 from jaxaccel.formats.array import Split
 from jaxaccel.tracing.calls import Statics

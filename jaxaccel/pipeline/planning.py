@@ -14,7 +14,6 @@ from jaxaccel.tracing.views import nominal
 
 # A format that was asked for by name is used even where padding makes a small weight larger, up to this many bytes.
 _TOLERATED_GROWTH = 256 * 1024
-ALREADY = "it is {} already"
 _TABLE_FORMATS = {"int4": "int8", "q4_k": "int8", "ternary": "auto"}
 
 
@@ -60,7 +59,7 @@ def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str
     if weights in CASTS:
         if not parameter.is_weight or not (parameter.split or kinds - {"other"}):
             return Decision(reason=parameter.obstacle)
-        return Decision(reason=ALREADY.format(weights)) if parameter.dtype == weights else Decision(weights)
+        return Decision(reason=f"it is {weights} already") if parameter.dtype == weights else Decision(weights)
     if parameter.split is None:
         return Decision(reason=parameter.obstacle)
     if growth(parameter, weights) > (0 if weights == "auto" else _TOLERATED_GROWTH):

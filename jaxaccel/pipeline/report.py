@@ -46,23 +46,15 @@ class Report(Tabular):
 
     def table(self) -> Table:
         shown = [w for w in self.weights if len(w.shape) > 1 or w.bytes_after != w.bytes_before]
-        rows = [
-            (
-                w.path,
-                list(w.shape),
-                w.format,
-                *map(format_bytes, (w.bytes_before, w.bytes_after)),
-                f"{w.error:.2%}",
-                w.note,
-            )
-            for w in shown
-        ]
+        rows = []
+        for w in shown:
+            sizes = format_bytes(w.bytes_before), format_bytes(w.bytes_after)
+            rows.append((w.path, list(w.shape), w.format, *sizes, f"{w.error:.2%}", w.note))
         notes = [f"{hidden} vectors and scalars are unchanged."] if (hidden := len(self.weights) - len(shown)) else []
         error = "not measured" if self.output_error is None else f"{self.output_error:.2%}"
-        title = (
-            f"Parameters: {format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}; output error: {error}"
-        )
-        return Table(title, ("parameter", "shape", "format", "before", "after", "error", "note"), rows, notes)
+        change = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+        columns = "parameter", "shape", "format", "before", "after", "error", "note"
+        return Table(f"Parameters: {change}; output error: {error}", columns, rows, notes, numbers=(3, 4, 5))
 
     def warn(self, stacklevel: int) -> None:
         """Warns if ordinary weights were rounded to ternary, or else if the output's error is large."""

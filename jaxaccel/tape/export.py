@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxaccel.display.table import dot, printable
+from jaxaccel.display.dot import dot
+from jaxaccel.display.table import printable
 from jaxaccel.display.units import format_count
 from jaxaccel.tape.entries import PHASES, Entry, Residual, Value
 from jaxaccel.tape.ledger import Ledger

@@ -101,6 +101,12 @@ def test_tolerance_refines_the_most_sensitive_weights_first(params):
         assert formats(packed) == expected and error(fast(packed, X), jax.jit(weighted)(params, X)) <= tolerance
 
 
+def test_tolerance_prefers_floats_to_a_format_that_is_no_smaller():
+    w = normal(256, 20)  # Padded to 128 columns, it is smaller in int4 and larger in int8.
+    _, packed = ja.accelerate(lambda w, x: x @ w, w, X, weights="int4", tolerance=0.05)
+    np.testing.assert_array_equal(packed, w)
+
+
 def test_batch_size_runs_any_length_through_one_program(params):
     traced = []
     fast, packed = ja.accelerate(lambda p, x: (traced.append(len(x)), mlp(p, x))[1], params, X, batch_size=4)

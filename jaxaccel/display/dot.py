@@ -1,0 +1,19 @@
+"""Graphviz source, in which what a user named stays text."""
+
+from collections.abc import Iterable, Sequence
+
+from jaxaccel.display.table import printable
+
+
+def dot(nodes: Iterable[tuple[int, Sequence[str], bool]], edges: Iterable[tuple[int, int]]) -> str:
+    """A directed graph. A node is its number, the lines of its label, and whether it is filled."""
+
+    def escape(line: str) -> str:
+        return printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+
+    look = 'node [shape=box, fontname=Helvetica, color=gray55, fillcolor="#d6e9f7"]; edge [color=gray40];'
+    lines = ["digraph {", f"  {look}"]
+    for number, label, filled in nodes:
+        text = "\\n".join(map(escape, label))
+        lines.append(f'  {number:d} [label="{text}"{", style=filled" if filled else ""}];')
+    return "\n".join([*lines, *(f"  {start:d} -> {end:d};" for start, end in edges), "}", ""])
