@@ -28,6 +28,7 @@ from jaxaccel.text.sampling import Sampling
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "repetition_penalty": float, "seed": int}
+_AUTO = "auto keeps the types of a GGUF file, and packs other models safely"
 _DEFAULT = "(default: %(default)s)"
 
 
@@ -36,12 +37,12 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate, classify, quantize, _ = (_command(commands, run) for run in (_generate, _classify, _quantize, _devices))
     for command, model in ((generate, DEFAULT_MODEL), (classify, DEFAULT_CLASSIFIER)):
-        command.add_argument("--model", default=model, help=f"a Hub name, a folder or a .gguf file {_DEFAULT}")
+        command.add_argument("-m", "--model", default=model, help=f"a Hub name, a folder or a .gguf file {_DEFAULT}")
         command.add_argument("--device", default="auto", help=f"cpu, cuda:N, tpu:N or metal {_DEFAULT}")
     for command in (generate, classify, quantize):
-        command.add_argument("--weights", default="auto", choices=WEIGHTS, help=_DEFAULT)
+        command.add_argument("--weights", default="auto", choices=WEIGHTS, help=f"{_AUTO} {_DEFAULT}")
 
-    generate.add_argument("prompt")
+    generate.add_argument("prompt", nargs="+", metavar="PROMPT", help="one argument, so in quotes")
     generate.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: 256, or as many as fit)")
     generate.add_argument("--max-seq-len", type=int, default=2048, metavar="N", help=_DEFAULT)
     generate.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
@@ -69,13 +70,16 @@ def _command(commands: Any, run: Callable[[argparse.Namespace], None]) -> argpar
 
 def _generate(args: argparse.Namespace) -> None:
     """Answer a prompt."""
+    text, *more = args.prompt
+    if more or (text.lower().endswith(".gguf") and os.path.exists(text)):
+        raise ValueError('give one prompt, in quotes, and any model by its option: generate "PROMPT" --model MODEL')
     sampling = {name: getattr(args, name) for name in _SAMPLING}
     runtime = Runtime(args.device, placement=args.placement)
     Sampling(**sampling), Executor(runtime)  # A mistake is named before the model is loaded.
     model, weights = packed_once(args.model, args.weights)
     generate = text_generation(model, weights, args.max_seq_len, runtime=runtime, progress=True)
     chat = generate.tokenizer.chat_template and not args.raw
-    prompt = [{"role": "user", "content": args.prompt}] if chat else args.prompt
+    prompt = [{"role": "user", "content": text}] if chat else text
     stream = generate.stream(prompt, args.max_new_tokens, stop=args.stop or (), **sampling)
     start = time.perf_counter()
     first = None
@@ -88,7 +92,9 @@ def _generate(args: argparse.Namespace) -> None:
         facts.append(f"the first after {first[0] - start:.1f} s")
         if later := len(stream.tokens) - first[1]:
             facts.append(f"then {later / (time.perf_counter() - first[0]):.1f} tokens/s")
-    print(f"{', '.join(facts)}; weights: {format_bytes(generate.report.bytes_after)} ({args.weights})", file=sys.stderr)
+    formats = sorted({weight.format for weight in generate.report.weights if len(weight.shape) > 1})
+    size = format_bytes(generate.report.bytes_after)
+    print(f"{', '.join(facts)}; weights: {size} ({', '.join(formats)})", file=sys.stderr)
 
 
 def _classify(args: argparse.Namespace) -> None:
@@ -98,12 +104,13 @@ def _classify(args: argparse.Namespace) -> None:
     texts = args.texts or _lines(args.file)
     classify = text_classification(args.model, args.weights, runtime=Runtime(args.device), progress=sys.stderr.isatty())
     results = list(zip(texts, classify(texts, truncate=args.truncate), strict=True))
-    if not args.json:
+    if args.json:
+        for text, labels in results:
+            scores = {label.label: label.score for label in labels}
+            print(json.dumps({"text": text, **dataclasses.asdict(labels[0]), "scores": scores}))
+    else:
         rows = [(best.label, f"{best.score:.4f}", text) for text, (best, *_) in results]
         print(Table(args.model, ("label", "score", "text"), rows, numbers=(1,), most_rows=len(rows)))
-    for text, labels in results * args.json:
-        scores = {label.label: label.score for label in labels}
-        print(json.dumps({"text": text, **dataclasses.asdict(labels[0]), "scores": scores}))
 
 
 def _lines(name: str) -> list[str]:

@@ -12,7 +12,7 @@ def test_generate_answers_on_stdout_and_reports_on_stderr(hub_model):
     command = [sys.executable, "-m", "jaxaccel", "generate", "What is the capital of France?", "--max-new-tokens", "7"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert result.stdout == "The capital of France is Paris.\n"
-    assert "100%" in result.stderr and re.search(r"7 tokens.* tokens/s; weights: 1\d\d\.\d MB", result.stderr)
+    assert "100%" in result.stderr and re.search(r"7 tokens.* tokens/s; weights: 1\d\d\.\d MB \(int8\)", result.stderr)
 
 
 @pytest.mark.slow
@@ -45,14 +45,21 @@ def test_a_quantized_classifier_reads_a_file_as_windows_saves_it(hub, tmp_path, 
         ("classify", "either texts or --file"),
         ("classify --file {}/utf16", "not UTF-8"),
         ("generate Hi --model {}/utf16", "no GGUF file"),
-        ("generate Hi --model {}/none.gguf", "there is no file"),
+        ("generate Hi --model {}/m-q4_0.gguf", "there is no file.*the nearest name is m-Q4_0.gguf"),
+        ("generate Hi -m {}/m-Q4_0", "no such file or folder; the nearest name is m-Q4_0.gguf"),
+        ("generate Hi -m {}", "name one GGUF file in it, such as .*m-Q4_0.gguf"),
+        ("generate Hi -m somebody/model-GGUF/m-Q4_0.gguf", "must be downloaded first"),
+        ("generate {}/m-Q4_0.gguf", "--model MODEL"),
+        ("generate Why is that", "one prompt, in quotes"),
+        ("quantize {model} {}/out.gguf", "a folder and no GGUF file"),
         ("generate Hi --device cuda:7", "there is no device 'cuda:7'; this machine has .*cpu"),
         ("generate Hi --top-p 2", "top_p must be"),
     ],
 )
-def test_mistakes_are_named_in_one_line(tmp_path, capsys, arguments, message):
+def test_mistakes_are_named_in_one_line(tmp_path, tiny_model, capsys, arguments, message):
     (tmp_path / "utf16").write_text("a fine film", "utf-16")
-    assert main(arguments.format(tmp_path).split()) == 1
+    (tmp_path / "m-Q4_0.gguf").touch()
+    assert main(arguments.format(tmp_path, model=tiny_model).split()) == 1
     assert re.fullmatch(f"jaxaccel: error: .*{message}.*\n", capsys.readouterr().err)
 
 

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from jaxaccel.checkpoints.source import Config, Names
-from jaxaccel.models.config import DecoderConfig, EncoderConfig
+from jaxaccel.checkpoints.names import Names
+from jaxaccel.checkpoints.rotary import rotary_frequencies
+from jaxaccel.models.config import Config, DecoderConfig, EncoderConfig
 from jaxaccel.models.layers import ACTIVATIONS
 
 
@@ -25,21 +24,6 @@ class Family:
     names: Names
     spare: tuple[str, ...] = ("inv_freq",)
     transposed: bool = False
-
-
-def rotary_frequencies(rope: dict[str, Any], features: int) -> tuple[float, ...]:
-    if not 0 <= features <= 4096 or features % 2 or not float(rope["rope_theta"]) > 0:
-        raise ValueError(f"a head cannot rotate {features} features with a base of {rope['rope_theta']}")
-    frequencies, kind = float(rope["rope_theta"]) ** (-np.arange(0, features, 2) / features), rope["rope_type"]
-    if kind == "linear":
-        frequencies /= float(rope["factor"])
-    elif kind == "llama3":
-        # Waves that turn often within the original context stay, slow ones are stretched, and a ramp joins them.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-        frequencies *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1.0])
-    elif kind != "default":
-        raise ValueError(f"rope_type={kind!r} is not supported; 'default', 'linear' and 'llama3' are")
-    return tuple(frequencies.tolist())
 
 
 def _expect(c: Any, **supported: Any) -> None:
@@ -60,7 +44,8 @@ def _rotary_decoder(c: Any, **own: Any) -> DecoderConfig:
     share = c.rope_parameters.get("partial_rotary_factor") or 1
     if share != 1 and c.model_type != "phi":
         raise ValueError(f"partial_rotary_factor={share} is supported only for Phi")
-    biases = ("qkv", "out") * getattr(c, "attention_bias", False) + ("up", "down") * getattr(c, "mlp_bias", False)
+    biases: tuple[str, ...] = ("qkv", "out") if getattr(c, "attention_bias", False) else ()
+    biases += ("up", "down") if getattr(c, "mlp_bias", False) else ()
     return DecoderConfig(
         vocabulary=c.vocab_size,
         width=c.hidden_size,
@@ -198,7 +183,7 @@ _BUFFERS = ("position_ids", "token_type_ids")
 
 FAMILIES = {
     "llama": Family(_rotary_decoder, "model.", _LLAMA),
-    "mistral": Family(lambda c: _rotary_decoder(c, biases=(), window=c.sliding_window), "model.", _LLAMA),
+    "mistral": Family(lambda c: _rotary_decoder(c, biases=(), window=c.sliding_window or None), "model.", _LLAMA),
     "qwen2": Family(lambda c: _qwen(c, biases=("qkv",)), "model.", _LLAMA),
     "qwen3": Family(lambda c: _qwen(c, head_norms=True), "model.", _LLAMA),
     "bitnet": Family(lambda c: _rotary_decoder(c, inner_norms=True), "model.", _LLAMA),

@@ -1,5 +1,6 @@
 """Finding a checkpoint, and reading a folder's files."""
 
+import difflib
 import json
 import os
 from collections.abc import Collection, Iterator
@@ -14,6 +15,8 @@ from jaxaccel.checkpoints.source import require
 # Weights in subfolders and other files, such as ONNX exports, are copies that we do not need.
 _DOWNLOADS = ["model*.safetensors", "*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_HUB_GGUF = "a GGUF file on the Hub must be downloaded first, as by: hf download REPOSITORY FILE --local-dir ."
+MOST_JSON_BYTES = 1 << 26
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
@@ -22,16 +25,33 @@ def locate(model: str | os.PathLike[str]) -> Path:
     if path.exists():
         return path.absolute()
     if path.suffix.lower() == ".gguf":
-        raise FileNotFoundError(f"there is no file {model}")
+        hint = _nearest(path) if path.parent.is_dir() else f"; {_HUB_GGUF}"
+        raise FileNotFoundError(f"there is no file {model}{hint}")
+    if path.is_absolute() or os.fspath(model).startswith("."):
+        raise ValueError(f"unknown model {str(model)!r}: there is no such file or folder{_nearest(path)}")
     hub = require("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(os.fspath(model), allow_patterns=_DOWNLOADS, ignore_patterns="*/*"))
+        folder = Path(hub.snapshot_download(os.fspath(model), allow_patterns=_DOWNLOADS, ignore_patterns="*/*"))
     except (OSError, ValueError) as error:
-        reason = " ".join(str(error).split())
+        reason = " ".join(str(error).split()) + (f" Note that {_HUB_GGUF}" if "gguf" in path.name.lower() else "")
         raise ValueError(f"unknown model {str(model)!r}: it is no folder, and the Hub gave: {reason}") from error
+    if not has_safetensors(folder):
+        raise ValueError(f"{model} has no model.safetensors; .bin files are not read, and {_HUB_GGUF}")
+    return folder
+
+
+def _nearest(path: Path) -> str:
+    names = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
+    return f"; the nearest name is {names[0]}" if names else ""
+
+
+def has_safetensors(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors*"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > MOST_JSON_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, and the limit is {MOST_JSON_BYTES:,}")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -51,6 +71,10 @@ def read_tokenizer(folder: Path) -> Any:
         raise ValueError(f"the tokenizer of {folder} cannot be read: {error}") from error
 
 
+def _stays_inside(name: object) -> bool:
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
 class Tensors(Collection[str]):
     """The tensors of a folder's `model.safetensors`, or of the shards that its index names, without `prefix`."""
 
@@ -59,15 +83,17 @@ class Tensors(Collection[str]):
         if not index.exists() and not (folder / "model.safetensors").exists():
             raise ValueError(f"{folder} has no model.safetensors; weights in .bin, .h5 or .msgpack files are not read")
         shards = read_json(index).get("weight_map") if index.exists() else {"": "model.safetensors"}
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise ValueError(f"{index} must have a weight_map from tensors to files")
+        if not isinstance(shards, dict) or not all(map(_stays_inside, shards.values())):
+            raise ValueError(f"{index} must have a weight_map from tensors to files in its own folder")
         self._folder = folder
         self._files: dict[str, tuple[Path, str]] = {}
-        for shard in set(shards.values()):
+        for shard in sorted(set(shards.values())):
             with self._open(folder / shard) as file:
                 for key in file.keys():  # noqa: SIM118 (it is no dict)
                     name = next((key.replace(*names) for names in _OLD_NAMES.items() if key.endswith(names[0])), key)
-                    self._files[name.removeprefix(prefix)] = folder / shard, key
+                    name = name.removeprefix(prefix)
+                    if name not in self._files or shards.get(key) == shard:  # The index decides between two copies.
+                        self._files[name] = folder / shard, key
 
     def __contains__(self, name: object) -> bool:
         return name in self._files

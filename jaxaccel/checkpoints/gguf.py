@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccel.checkpoints import gguf_tokenizer
-from jaxaccel.checkpoints.families import rotary_frequencies
-from jaxaccel.checkpoints.gguf_file import GGUFFile
-from jaxaccel.checkpoints.source import Checkpoint, Names, check_pieces
+from jaxaccel.checkpoints.gguf_file import GGUFFile, settings
+from jaxaccel.checkpoints.names import Names, check_pieces
+from jaxaccel.checkpoints.rotary import rotary_frequencies
+from jaxaccel.checkpoints.source import Checkpoint
 from jaxaccel.formats.ggml import repack
 from jaxaccel.formats.spec import FORMATS
 from jaxaccel.models.config import DecoderConfig
@@ -33,6 +34,11 @@ _NAMES = Names(
 _FACTORS = "rope_freqs.weight"
 # Settings that we do not follow, with the values at which they do nothing.
 _NEUTRAL = {"expert_count": 0, "attention.causal": True, "attention.scale": 0, "rope.scaling.attn_factor": 1}
+_KINDS = {
+    **dict.fromkeys(("embedding_length", "feed_forward_length", "block_count", "rope.dimension_count"), int),
+    **{f"attention.{key}": int for key in ("head_count", "head_count_kv", "key_length", "sliding_window")},
+    **dict.fromkeys(("rope.freq_base", "rope.scaling.factor", "rope.scale_linear"), float),
+}
 
 
 class GGUF(Checkpoint):
@@ -51,19 +57,19 @@ class GGUF(Checkpoint):
         try:
             self.config = self._decoder_config()
             self.end_tokens = gguf_tokenizer.end_tokens(file.metadata)
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except (KeyError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} cannot be used: {reason}") from error
         _NAMES.check(path, self.config, file.tensors, _FACTORS.__eq__)
 
     def _decoder_config(self) -> DecoderConfig:
-        tensors, prefix = self._file.tensors, f"{self._architecture}."
-        own = {key.removeprefix(prefix): value for key, value in self._file.metadata.items() if key.startswith(prefix)}
+        tensors, own = self._file.tensors, settings(self._file.metadata, f"{self._architecture}.", _KINDS)
         for key, neutral in _NEUTRAL.items():
             if own.get(key, neutral) != neutral:
                 raise ValueError(f"{key}={own[key]} is not supported")
         width, heads = own["embedding_length"], own["attention.head_count"]
-        head_size, scaling = own.get("attention.key_length", width // heads), own.get("rope.scaling.type", "linear")
+        head_size = own.get("attention.key_length", width // (heads or 1))  # The configuration refuses 0 heads.
+        scaling = own.get("rope.scaling.type", "linear")
         rope = {
             "rope_type": "default" if scaling == "none" else scaling,
             "rope_theta": own.get("rope.freq_base", 10000.0),

@@ -14,7 +14,7 @@ from jaxaccel.formats.ggml import TYPES, TensorType
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-MOST_ENTRIES, MOST_ITEMS = 1 << 16, 1 << 22
+MOST_ENTRIES, MOST_ITEMS, MOST_HEADER_BYTES = 1 << 16, 1 << 22, 1 << 26
 _OTHER_TYPES = {9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S"}
 _OTHER_TYPES |= {20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 36: "I2_S", 39: "MXFP4"}
 
@@ -32,12 +32,31 @@ class Tensor:
         return math.prod(self.shape) // self.kind.block * self.kind.block_bytes
 
 
+def settings(metadata: dict[str, Any], prefix: str, kinds: dict[str, Any]) -> dict[str, Any]:
+    """The settings under `prefix`, without it. Those in `kinds` must have that type; `[str]` is a list of strings."""
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    for key, kind in kinds.items():
+        if key in own and not _is_of(own[key], kind):
+            name = f"a list of {kind[0].__name__}" if isinstance(kind, list) else f"one {kind.__name__}"
+            raise ValueError(f"{prefix}{key} must be {name}, not {own[key]!r:.80}")
+    return own
+
+
+def _is_of(value: Any, kind: Any) -> bool:
+    if isinstance(kind, list):  # The items of a list in a file all have one type.
+        return isinstance(value, list) and all(_is_of(item, kind[0]) for item in value[:1])
+    return type(value) is kind or (kind is float and type(value) is int)
+
+
 class GGUFFile:
     def __init__(self, path: Path) -> None:
         self.path, self._at = path, 4
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ValueError(f"{path} is no GGUF file; any other model is a folder with config.json in it")
+            if not (start := file.read(24)).startswith(b"GGUF"):
+                raise ValueError(
+                    f"{path} is no GGUF file, since it begins with {start!r}; if it should be one, download it again. "
+                    "Any other model is a folder with config.json in it"
+                )
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as self._bytes:
                 try:
                     self._read_header()
@@ -56,8 +75,8 @@ class GGUFFile:
         tensors, entries = (self._count(what, MOST_ENTRIES) for what in ("tensors", "settings"))
         self.metadata: dict[str, Any] = {self._string(): self._value(self._number("I")) for _ in range(entries)}
         self.tensors: dict[str, Tensor] = dict(self._tensor() for _ in range(tensors))
-        if len(self.tensors) < tensors:
-            raise ValueError("two of its tensors have the same name")
+        if len(self.tensors) < tensors or len(self.metadata) < entries:
+            raise ValueError(f"two of its {'tensors' if len(self.tensors) < tensors else 'settings'} have one name")
         if not isinstance(alignment := self.metadata.get("general.alignment", 32), int) or alignment < 1:
             raise ValueError(f"its alignment is {alignment!r}")
         self._data = end = self._at + -self._at % alignment
@@ -81,8 +100,10 @@ class GGUFFile:
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
-        if self._at > len(self._bytes) or size > 1 << 26:
+        if self._at > len(self._bytes):
             raise ValueError(f"it is cut short or damaged: its header claims {size:,} bytes at byte {start:,}")
+        if self._at > MOST_HEADER_BYTES:
+            raise ValueError(f"its header is longer than the limit of {MOST_HEADER_BYTES:,} bytes")
         return self._bytes[start : self._at]
 
     def _number(self, code: str) -> Any:

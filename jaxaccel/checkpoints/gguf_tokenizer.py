@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from jaxaccel.checkpoints.gguf_file import settings
 from jaxaccel.checkpoints.source import require
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
@@ -13,20 +14,22 @@ _WORDS = (
 )
 _LLAMA3 = ("llama-bpe", "llama3", "llama-v3")
 _QWEN = ("qwen2", "deepseek-r1-qwen")
-
-
-def _own(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix("tokenizer.ggml."): x for key, x in metadata.items() if key.startswith("tokenizer.ggml.")}
+_KINDS = {
+    **{"model": str, "pre": str, "tokens": [str], "merges": [str], "token_type": [int], "scores": [float]},
+    **{f"{role}_token_id": int for role in ("bos", "eos", "eot", "eom", "unknown")},
+    **dict.fromkeys(("add_bos_token", "add_eos_token", "add_space_prefix"), bool),
+}
 
 
 def end_tokens(metadata: dict[str, Any]) -> frozenset[int]:
-    own = _own(metadata)
+    own = settings(metadata, "tokenizer.ggml.", _KINDS)
     named = {own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own}
     return frozenset(named | {id for id, text in enumerate(own.get("tokens", ())) if text in _END_TEXTS})
 
 
 def build(path: Path, metadata: dict[str, Any]) -> Any:
-    own = _own(metadata)
+    own = settings(metadata, "tokenizer.ggml.", _KINDS)
+    template = settings(metadata, "tokenizer.", {"chat_template": str}).get("chat_template")
     if not own.get("tokens") or own.get("model") in ("none", "no_vocab"):
         return None
     if metadata.get("general.architecture") in ("qwen2", "qwen3"):
@@ -37,7 +40,7 @@ def build(path: Path, metadata: dict[str, Any]) -> Any:
     except Exception as error:  # tokenizers raises plain exceptions.
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"the tokenizer of {path} cannot be used: {reason}") from error
-    return wrapper(tokenizer_object=tokenizer, chat_template=metadata.get("tokenizer.chat_template"), **roles)
+    return wrapper(tokenizer_object=tokenizer, chat_template=template, **roles)
 
 
 def _build(library: Any, own: dict[str, Any]) -> tuple[Any, dict[str, str]]:
@@ -45,6 +48,9 @@ def _build(library: Any, own: dict[str, Any]) -> tuple[Any, dict[str, str]]:
     if own["model"] not in builders:
         raise ValueError(f"its model is {own['model']!r}, and the supported are {', '.join(builders)}")
     tokens, pieces = own["tokens"], own["model"] == "llama"
+    for key in ("bos_token_id", "eos_token_id", "unknown_token_id"):
+        if not 0 <= own.get(key, 0) < len(tokens):
+            raise ValueError(f"its {key} is {own[key]}, and it has {len(tokens)} tokens")
     tokenizer = builders[own["model"]](library, own, {text: id for id, text in enumerate(tokens)})
     tokenizer.add_tokens(
         [

@@ -9,8 +9,11 @@ import numpy as np
 from jaxaccel.checkpoints.bitnet import BitNet
 from jaxaccel.checkpoints.families import FAMILIES
 from jaxaccel.checkpoints.folder import Tensors, read_json, read_tokenizer
-from jaxaccel.checkpoints.source import Checkpoint, check_pieces, require
+from jaxaccel.checkpoints.names import check_pieces
+from jaxaccel.checkpoints.source import Checkpoint, as_end_tokens, require
 from jaxaccel.models.config import DecoderConfig
+
+MOST_LABELS = 1 << 20
 
 
 class HuggingFace(Checkpoint):
@@ -22,9 +25,10 @@ class HuggingFace(Checkpoint):
         self._bitnet = BitNet.of(own) if (own := settings.pop("quantization_config", None)) else None
         self._tensors = Tensors(folder, family.prefix)
         # transformers builds lists of these sizes.
-        for key, most in (("num_hidden_layers", len(self._tensors)), ("num_labels", 1 << 20)):
-            if isinstance(count := settings.get(key), int) and count > most:
-                raise ValueError(f"{folder} lacks the tensors for {key}={count}")
+        if isinstance(count := settings.get("num_hidden_layers"), int) and count > len(self._tensors):
+            raise ValueError(f"{folder} lacks the tensors for num_hidden_layers={count}")
+        if isinstance(count := settings.get("num_labels"), int) and count > MOST_LABELS:
+            raise ValueError(f"{folder} claims {count:,} labels, and the limit is {MOST_LABELS:,}")
         try:
             self.config = family.convert(require("transformers").CONFIG_MAPPING[kind].from_dict(dict(settings)))
         except ImportError:
@@ -49,13 +53,9 @@ class HuggingFace(Checkpoint):
         return head not in self._tensors or np.array_equal(self._tensors.read(head), self._tensors.read(table))
 
     def _end_tokens(self, settings: dict[str, Any]) -> frozenset[int]:
-        generation, found = self._folder / "generation_config.json", set[int]()
-        for source in (settings, read_json(generation) if generation.exists() else {}):
-            ids: list[Any] = own if isinstance(own := source.get("eos_token_id"), list) else [own] * (own is not None)
-            if not all(isinstance(id, int) for id in ids):
-                raise ValueError(f"eos_token_id must be a token's id or a list of them, not {own!r}")
-            found.update(ids)
-        return frozenset(found)
+        file, key = self._folder / "generation_config.json", "eos_token_id"
+        generation = read_json(file) if file.exists() else {}
+        return as_end_tokens(key, settings.get(key)) | as_end_tokens(key, generation.get(key))
 
     def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
         is_product = path.startswith("layers/") and len(shape) == 2

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccel.checkpoints import packed
-from jaxaccel.checkpoints.folder import locate
+from jaxaccel.checkpoints.folder import has_safetensors, locate
 from jaxaccel.checkpoints.gguf import GGUF
 from jaxaccel.checkpoints.huggingface import HuggingFace
 from jaxaccel.checkpoints.source import Checkpoint, abstract_model
@@ -28,7 +28,7 @@ from jaxaccel.models.layers import Kernels
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.graph import Parameter
 from jaxaccel.pipeline.packing import pack, reasons
-from jaxaccel.pipeline.planning import ALREADY
+from jaxaccel.pipeline.planning import decide
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report, WeightReport
 from jaxaccel.pipeline.settings import CASTS, DECODER
@@ -43,9 +43,10 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         return GGUF(path)
     if (path / packed.INDEX).exists():
         return packed.PackedFolder(path)
+    if not has_safetensors(path) and (files := sorted(file.name for file in path.glob("*.gguf"))):
+        raise ValueError(f"{model} is a folder; name one GGUF file in it, such as {path / files[0]}")
     if not (path / "config.json").is_file():
-        files = ", ".join(sorted(file.name for file in path.glob("*.gguf"))[:3])
-        raise ValueError(f"{model} has no config.json{files and f'; for a GGUF model, name its file: {files}'}")
+        raise ValueError(f"{model} has no config.json")
     return HuggingFace(path)
 
 
@@ -74,24 +75,31 @@ class Loader:
                 values[path] = jax.device_put(
                     jax.tree.map(arena.copy, value) if device.platform == "cpu" else value, device
                 )
-        activations, native = self.settings.activations or "int8", implementation in (None, "cpu")
-        # What a 16-bit cache loses is small beside what rounding the activations does.
-        rounds = activations == "int8" and any(
-            w.format in FORMATS and not FORMATS[w.format].floats for w in self._weights
-        )
-        cache = "float32" if not rounds else "bfloat16" if device.platform == "tpu" else "float16"
-        fused = rounds and native and device.platform == "cpu" and library.why_unavailable() is None
-        self._model.kernels = Kernels(implementation, activations, cache, fused)
+        self._model.kernels = self._kernels(device.platform, implementation)
         return trees.with_arrays(self._model, values)
 
+    def _kernels(self, platform: str, implementation: str | None) -> Kernels:
+        activations = self.settings.activations or "int8"
+        if activations != "int8" or not any(
+            w.format in FORMATS and not FORMATS[w.format].floats for w in self._weights
+        ):
+            return Kernels(implementation, activations)
+        fused = platform == "cpu" and implementation in (None, "cpu") and library.why_unavailable() is None
+        # What a 16-bit cache loses is small beside what rounding the activations does.
+        return Kernels(implementation, activations, "bfloat16" if platform == "tpu" else "float16", fused)
+
+    def _plan(self) -> dict[str, str]:
+        """The graph's plan, with the casts to float32 that it leaves out since it takes every weight to be that."""
+        narrow = tuple(dataclasses.replace(parameter, dtype="float16") for parameter in self.graph.parameters)
+        decisions = decide(self.graph.replace(parameters=narrow), self.settings)
+        return {path: "float32" for path, own in decisions.items() if own.format == "float32"} | dict(self.graph.plan)
+
     def values(self, device: Any) -> Iterator[tuple[str, Any]]:
-        plan, notes, parameters = self.graph.plan, reasons(self.graph), self.graph.parameters
+        plan, notes, parameters = self._plan(), reasons(self.graph), self.graph.parameters
         total, ignored = sum(math.prod(parameter.shape) for parameter in parameters), set()
         with progress_bar(f"Loading {self.settings.weights} weights", total, show=self._progress) as advance:
             for parameter in parameters:
                 path, format = parameter.path, plan.get(parameter.path)
-                if notes[path] == ALREADY.format("float32"):  # which holds for the shapes, and not for every file
-                    format = "float32"
                 with jax.default_device(device):
                     results = self._pack(parameter, format, notes[path], device)
                 self._weights += [report for _, report in results]

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxaccel.checkpoints.folder import read_json, read_tokenizer
-from jaxaccel.checkpoints.source import Checkpoint, check_pieces, paths_of
+from jaxaccel.checkpoints.names import check_pieces, paths_of
+from jaxaccel.checkpoints.source import Checkpoint, as_end_tokens
+from jaxaccel.formats.array import Split, is_packed
 from jaxaccel.formats.draft import draft_of
 from jaxaccel.formats.file import load_params, save_params
-from jaxaccel.formats.trees import is_array
-from jaxaccel.models.config import DecoderConfig, EncoderConfig
-from jaxaccel.models.layers import ACTIVATIONS
+from jaxaccel.models.config import Config, DecoderConfig, EncoderConfig
 
 INDEX, VERSION = "jaxaccel.json", 1
 _CONFIGS = {"decoder": DecoderConfig, "encoder": EncoderConfig}
@@ -29,6 +30,8 @@ def _file_of(path: str) -> str:
 
 def write(target: Path, source: Checkpoint, values: Iterable[tuple[str, Any]]) -> None:
     """From each parameter's path and value, with a layer's together. The folder appears whole or not at all."""
+    if target.suffix.lower() == ".gguf":
+        raise ValueError(f"a packed model is a folder and no GGUF file; give it a name other than {target.name}")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise FileExistsError(f"{target} exists already; name a new folder or an empty one")
     with draft_of(target) as draft:
@@ -42,6 +45,22 @@ def write(target: Path, source: Checkpoint, values: Iterable[tuple[str, Any]]) -
         (draft / INDEX).write_text(json.dumps(index, indent=1))
 
 
+def _config(index: dict[str, Any]) -> Config:
+    kinds = [kind for kind in _CONFIGS if isinstance(index.get(kind), dict)]
+    if len(kinds) != 1:
+        raise ValueError("it must describe one decoder or one encoder")
+    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in index[kinds[0]].items()}
+    config: Config = _CONFIGS[kinds[0]](**fields)
+    return config
+
+
+def _is_piece(value: Any) -> bool:
+    """Whether it is floats, or a matrix that is packed as our layers multiply it."""
+    if is_packed(value):
+        return bool(value.split == Split(value.shape, (1,)) and value.ndim == 2)
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
 class PackedFolder(Checkpoint):
     settled = True
 
@@ -51,25 +70,25 @@ class PackedFolder(Checkpoint):
         if index.get("version") != VERSION:
             raise ValueError(f"{folder} has format version {index.get('version')}, and this jaxaccel reads {VERSION}")
         try:
-            (kind,) = index.keys() & _CONFIGS
-            fields: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in index[kind].items()}
-            self.config, self.end_tokens = _CONFIGS[kind](**fields), frozenset(index["end_tokens"])
-            ACTIVATIONS[self.config.activation]
-            missing = next(
-                (name for name in map(_file_of, paths_of(self.config)) if not (folder / name).exists()), None
-            )
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ValueError(f"{folder / INDEX} is damaged: {type(error).__name__}: {error}") from error
-        if missing or (folder / _file_of(f"layers/{self.config.layers}")).exists():
-            raise ValueError(f"{folder} lacks {missing}" if missing else f"{folder} has more layers than {INDEX} names")
+            self.config, self.end_tokens = _config(index), as_end_tokens("end_tokens", index["end_tokens"])
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{folder / INDEX} is damaged: {reason}") from error
+        for name in map(_file_of, paths_of(self.config)):
+            if not (folder / name).exists():
+                raise ValueError(f"{folder} lacks {name}")
+        if (folder / _file_of(f"layers/{self.config.layers}")).exists():
+            raise ValueError(f"{folder} has more layers than {INDEX} names")
 
     def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
         if self._open[0] != (name := _file_of(path)):
             with jax.default_device(jax.devices("cpu")[0]):
                 self._open = name, load_params(self._folder / name)
         pieces = self._open[1].pop(path, None) if isinstance(self._open[1], dict) else None
-        if not isinstance(pieces, list) or not all(map(is_array, pieces)):
+        if not isinstance(pieces, list):
             raise ValueError(f"{self._folder / name} lacks {path}")
+        if not all(map(_is_piece, pieces)) or (len(pieces) > 1 and not path.endswith(("qkv/kernel", "up/kernel"))):
+            raise ValueError(f"{self._folder / name} is damaged: {path} is not stored as the model uses it")
         check_pieces(shape, {f"{path}/{number}": piece.shape for number, piece in enumerate(pieces)})
         return pieces
 

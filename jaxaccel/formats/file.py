@@ -1,5 +1,6 @@
 """Parameters in one safetensors file. `docs/saving.md` describes the format."""
 
+import collections
 import json
 import os
 from pathlib import Path
@@ -14,8 +15,11 @@ from safetensors.numpy import save_file
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import QuantizedArray, is_packed
 from jaxaccel.formats.draft import draft_of
+from jaxaccel.formats.spec import FORMATS
 
 VERSION = 1
+MOST_AXES = 64
+"""Of a packed weight, as of a NumPy array."""
 _VERSION_KEY, _ARRAYS_KEY, _TREE_KEY = "jaxaccel.version", "jaxaccel.arrays", "jaxaccel.tree"
 _LEAVES = ("codes", "scales", "exponent")
 _SHAPES = ("layer_shape", "axes", "stack_offsets", "outer_shape")
@@ -52,6 +56,8 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
         result is a copy of it that holds the file's arrays and numbers. Without it, dicts, lists and tuples come
         back as they were, and any other container, such as a module, as a dict.
     """
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{path} is a folder; load_params reads the one file that save_params wrote")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
@@ -62,7 +68,8 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
                     arrays[name] = arrays[entry["same_as"]] if "same_as" in entry else _restore(name, entry, file)
                 tree = _rebuild(json.loads(metadata[_TREE_KEY]), arrays)
             except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-                raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+                reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+                raise ValueError(f"{path} is damaged: {reason}") from error
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short, damaged or no safetensors file: {error}") from error
     if like is None:
@@ -115,11 +122,30 @@ def _restore(name: str, entry: dict[str, Any], file: Any) -> Any:
         return jax.random.wrap_key_data(tensor("values"), impl=entry["key"])
     if "format" not in entry:
         return tensor("values")
-    fields = {field: None if entry[field] is None else tuple(entry[field]) for field in _SHAPES}
+    _check_entry(name, entry)
+    fields: dict[str, Any] = {field: None if entry[field] is None else tuple(entry[field]) for field in _SHAPES}
     fields |= {field: tensor(field) for field in _LEAVES}
-    packed = QuantizedArray(format=entry["format"], dtype=jnp.dtype(entry["dtype"]), **fields)  # type: ignore[arg-type]
+    packed = QuantizedArray(format=entry["format"], dtype=jnp.dtype(entry["dtype"]), **fields)
     packed.check(name)
     return packed
+
+
+def _check_entry(name: str, entry: dict[str, Any]) -> None:
+    """Raises unless these are static data that `quantize` could have made."""
+
+    def expect(field: str, holds: object) -> None:
+        if not holds:
+            raise ValueError(f"the {field} of {name} cannot be {entry[field]!r:.80}")
+
+    expect("format", isinstance(entry["format"], str) and entry["format"] in FORMATS)
+    expect("dtype", isinstance(entry["dtype"], str) and jnp.issubdtype(jnp.dtype(entry["dtype"]), jnp.floating))
+    for field in _SHAPES:
+        sizes = [] if field == "outer_shape" and entry[field] is None else entry[field]
+        expect(field, isinstance(sizes, list) and len(sizes) <= MOST_AXES)
+        expect(field, all(type(size) is int and 0 <= size < 1 << 63 for size in sizes))
+    rank, axes, offsets = len(entry["layer_shape"]), entry["axes"], entry["stack_offsets"]
+    expect("axes", axes == sorted(set(axes)) and all(axis < rank for axis in axes))
+    expect("stack_offsets", offsets == sorted(offsets) and all(offset <= rank for offset in offsets))
 
 
 def _outline(node: Any, keys: tuple[Any, ...], first_keys: dict[int, tuple[Any, ...]]) -> Any:
@@ -145,8 +171,16 @@ def _outline(node: Any, keys: tuple[Any, ...], first_keys: dict[int, tuple[Any, 
 def _rebuild(outline: dict[str, Any], arrays: dict[str, Any]) -> Any:
     ((kind, content),) = outline.items()
     if kind == "dict":
-        return {key: _rebuild(child, arrays) for key, child in content}
+        items = {key: _rebuild(child, arrays) for key, child in content}
+        if len(items) < len(content) or not all(isinstance(key, str | int) for key in items):
+            raise ValueError("the keys of a dict must be distinct strings or whole numbers")
+        # JAX sorts the keys of a plain dict, which it cannot do for strings and numbers together.
+        return collections.OrderedDict(items) if len({isinstance(key, str) for key in items}) > 1 else items
     if kind in ("list", "tuple"):
         children = [_rebuild(child, arrays) for child in content]
         return children if kind == "list" else tuple(children)
-    return content if kind == "value" else arrays[content]
+    if kind == "array":
+        return arrays[content]
+    if kind != "value" or isinstance(content, list | dict):
+        raise ValueError(f"a tree cannot hold {outline!r:.80}")
+    return content

@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 
+from jaxaccel.formats.sizes import ceil_div
+
 PANEL = 128
 """Output columns that are stored together: one TPU vector register is this wide."""
 
@@ -45,7 +47,7 @@ class Format:
 
     def padded_inputs(self, inputs: int) -> int:
         block = SUPER_BLOCK if self.scales in (Scales.SUPER, Scales.HALVES, Scales.BLOCK) else GROUP
-        return -(-inputs // block) * block
+        return ceil_div(inputs, block) * block
 
     def code_rows(self, inputs: int) -> int:
         # A group fills exactly `bits` words at any width, so 5 and 6 bits need no other shape.
@@ -79,4 +81,4 @@ FITTED = ("ternary", "int4", "q4_k", "int8")
 
 
 def panel_count(outputs: int) -> int:
-    return -(-outputs // PANEL)
+    return ceil_div(outputs, PANEL)

@@ -1,6 +1,13 @@
 """What sets one decoder or encoder apart from another."""
 
 import dataclasses
+import math
+from collections.abc import Collection
+
+from jaxaccel.models.layers import ACTIVATIONS
+
+LARGEST_SIZE = (1 << 24) - 1
+_BIASED = ("qkv", "out", "up", "down", "head")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +50,15 @@ class DecoderConfig:
     rounded_inputs: bool = False
 
     def __post_init__(self) -> None:
+        _check_shared(self)
         _check_sizes(self, "kv_heads", "head_size")
+        _check_sizes(self, "positions", least=0)
+        _check(self, "window", self.window is None or (type(self.window) is int and self.window > 0), "above 0")
+        _check(self, "biases", _all_of(self.biases, str) and set(self.biases) <= {*_BIASED}, f"some of {_BIASED}")
+        turns = self.rotary_frequencies
+        _check(self, "rotary_frequencies", _all_of(turns, float) and all(map(math.isfinite, turns)), "finite numbers")
+        for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
+            _check(self, name, isinstance(getattr(self, name), bool), "true or false")
         if self.heads % self.kv_heads or 2 * len(self.rotary_frequencies) > self.head_size:
             raise ValueError(
                 f"{self.heads} heads of {self.head_size} cannot share {self.kv_heads} key heads and rotate "
@@ -77,7 +92,15 @@ class EncoderConfig:
     scores: str
 
     def __post_init__(self) -> None:
+        _check_shared(self)
         _check_sizes(self, "positions")
+        _check_sizes(self, "token_types", least=0)
+        if self.padding is not None:
+            _check_sizes(self, "padding", least=0)
+            _check(self, "padding", self.longest > 0, f"an id that leaves some of the {self.positions} positions")
+        _check(self, "labels", _all_of(self.labels, str) and self.labels, "one name or more")
+        _check_choice(self, "pooling", ACTIVATIONS)
+        _check_choice(self, "scores", ("softmax", "sigmoid", "raw"))
         if self.width % self.heads:
             raise ValueError(f"a width of {self.width} cannot be cut into {self.heads} heads")
 
@@ -86,9 +109,30 @@ class EncoderConfig:
         return self.positions - (0 if self.padding is None else self.padding + 1)
 
 
-def _check_sizes(config: DecoderConfig | EncoderConfig, *more: str) -> None:
-    for name in ("vocabulary", "width", "hidden", "layers", "heads", *more):
-        if type(size := getattr(config, name)) is not int or not 0 < size < 1 << 24:
-            raise ValueError(f"the model's {name} must be a whole number from 1 to {(1 << 24) - 1}, not {size!r}")
-    if not isinstance(config.norm_epsilon, float | int) or not 0 <= config.norm_epsilon < 1:
-        raise ValueError(f"the model's norm epsilon must be a small number, not {config.norm_epsilon!r}")
+Config = DecoderConfig | EncoderConfig
+
+
+def _check(config: Config, name: str, holds: object, rule: str) -> None:
+    if not holds:
+        raise ValueError(f"the model's {name} must be {rule}, not {getattr(config, name)!r:.80}")
+
+
+def _check_sizes(config: Config, *names: str, least: int = 1) -> None:
+    for name in names:
+        fits = type(size := getattr(config, name)) is int and least <= size <= LARGEST_SIZE
+        _check(config, name, fits, f"a whole number from {least} to {LARGEST_SIZE}")
+
+
+def _check_choice(config: Config, name: str, choices: Collection[str]) -> None:
+    _check(config, name, getattr(config, name) in list(choices), f"one of {', '.join(choices)}")
+
+
+def _check_shared(config: Config) -> None:
+    _check_sizes(config, "vocabulary", "width", "hidden", "layers", "heads")
+    _check_choice(config, "activation", ACTIVATIONS)
+    epsilon = config.norm_epsilon
+    _check(config, "norm_epsilon", isinstance(epsilon, float | int) and 0 <= epsilon < 1, "a small number")
+
+
+def _all_of(values: object, kind: type) -> bool:
+    return isinstance(values, tuple) and all(isinstance(value, kind) for value in values)

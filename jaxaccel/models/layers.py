@@ -68,10 +68,8 @@ class Linear(nnx.Module):
     ) -> jax.Array:
         """With `gate`, the first half of `x` is activated and multiplies the second. Then comes the norm."""
         parts = w if isinstance(w := self.kernel.get_value(), tuple) else (w,)
-        bias, fuses = (
-            None if self.bias is None else self.bias.get_value(),
-            kernels.fused and all(map(fused.serves, parts)),
-        )
+        bias = None if self.bias is None else self.bias.get_value()
+        fuses = kernels.fused and all(map(fused.serves, parts))
         fused_norm = (norm.scale.get_value(), norm.epsilon) if fuses and norm and norm.bias is None else None
         if gate and not (fuses and gate in fused.GATES and (fused_norm or not norm)):
             gates, values = jnp.split(x, 2, axis=-1)

@@ -71,15 +71,13 @@ class TextClassifier(Tokenizing):
         A text that is too long for the model is an error, unless `truncate` lets its end be cut off.
         """
         given = [texts] if isinstance(texts, str) else list(texts)
+        if not given:
+            return []
         for number, text in enumerate(given, 1):
             valid_text(text, f"text {number}")
         longest = self._config.longest if truncate else None
         with self._encoding:
-            ids = (
-                self.tokenizer(given, truncation=truncate, max_length=longest, verbose=False)["input_ids"]
-                if given
-                else []
-            )
+            ids = self.tokenizer(given, truncation=truncate, max_length=longest, verbose=False)["input_ids"]
         scores = self.logits(ids).astype(np.float64)
         if self._config.scores == "sigmoid":
             scores = np.exp(-np.logaddexp(0, -scores))

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, overload
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxaccel.checkpoints.loading import Loader, open_checkpoint
-from jaxaccel.checkpoints.source import Checkpoint, require
+from jaxaccel.checkpoints.source import Checkpoint
 from jaxaccel.kernels.checks import check_count, check_implementation, known_indices
 from jaxaccel.models.config import DecoderConfig
 from jaxaccel.models.decoder import Decoder
@@ -23,9 +24,9 @@ from jaxaccel.text.inputs import Tokenizing, valid_text
 from jaxaccel.text.sampling import Sampling
 from jaxaccel.text.streaming import Generation, TextStream, Writer
 
-_LONGEST = 1 << 24
+LONGEST_SEQUENCE = 1 << 24
 """Past it, float32 cannot tell positions apart."""
-Prompt = str | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[Mapping[str, Any]]
 
 
 def text_generation(
@@ -54,8 +55,8 @@ def text_generation(
     """
     check_implementation("text_generation", implementation)
     check_count("max_seq_len", max_seq_len, least=1)
-    if max_seq_len > _LONGEST:
-        raise ValueError(f"max_seq_len may be at most {_LONGEST}, not {max_seq_len}")
+    if max_seq_len > LONGEST_SEQUENCE:
+        raise ValueError(f"max_seq_len may be at most {LONGEST_SEQUENCE}, not {max_seq_len}")
     if pipeline is None:
         pipeline = inference_pipeline(weights, max_seq_len=max_seq_len, **settings)
     elif settings or weights != "auto":
@@ -114,11 +115,20 @@ class TextGenerator(Tokenizing):
           seed: makes the draws repeatable.
         """
         several = isinstance(prompt, list | tuple) and not _is_chat(prompt)
-        started = [self._start(one, stop) for one in (prompt if several else [prompt])]
+        prompts = prompt if several else [prompt]
+        started = [self._start(one, stop) for one in prompts]
         writers = [writer for _, writer in started]
         for _ in self._steps([ids for ids, _ in started], writers, max_new_tokens, Sampling.of(sampling)):
             pass
-        return [writer.finish() for writer in writers] if several else writers[0].finish()
+        answers = [writer.finish() for writer in writers]
+        silent = (one for one, own in zip(prompts, answers, strict=True) if own.finish_reason == "end" and not own.text)
+        if any(isinstance(one, str) for one in silent) and self.tokenizer.chat_template:
+            warnings.warn(
+                "the model added nothing to this plain text; to ask it something, give chat messages such as "
+                "[{'role': 'user', 'content': text}]",
+                stacklevel=2,
+            )
+        return answers if several else answers[0]
 
     def stream(
         self, prompt: Prompt, max_new_tokens: int | None = None, *, stop: str | Sequence[str] = (), **sampling: Any
@@ -132,10 +142,8 @@ class TextGenerator(Tokenizing):
     ) -> list[Any]:
         """The ids that follow `ids`, up to an end token, which is left out. A list of lists gives a list of lists."""
         several = isinstance(ids, list | tuple | np.ndarray | jax.Array) and len(ids) > 0 and np.ndim(ids[0]) > 0
-        prompts, ends = (
-            list(ids) if several else [ids],
-            dict.fromkeys(() if ignore_eos else self._checkpoint.end_tokens, "end"),
-        )
+        prompts = list(ids) if several else [ids]
+        ends = dict.fromkeys(() if ignore_eos else self._checkpoint.end_tokens, "end")
         writers = [Writer([], lambda _: "", ends, ()) for _ in prompts]
         for _ in self._steps(prompts, writers, max_new_tokens, Sampling.of(sampling)):
             pass
@@ -151,13 +159,12 @@ class TextGenerator(Tokenizing):
             raise ValueError("a stop string must not be empty")
         with self._encoding:
             ids = self._encode(prompt)
+        if not ids:
+            raise ValueError("the prompt is empty, and the model needs a token to go on from")
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         # A special token has no text in which to find a stop string.
-        ends = (
-            {id: "stop" for id, token in self.tokenizer.added_tokens_decoder.items() if token.content in stops}
-            if stops
-            else {}
-        )
+        added = self.tokenizer.added_tokens_decoder if stops else {}
+        ends = {id: "stop" for id, token in added.items() if token.content in stops}
         ends |= dict.fromkeys(self._checkpoint.end_tokens or [self.tokenizer.eos_token_id], "end")
         # An answer in a chat is a text of its own, where plain text goes on from the prompt's last word.
         return ids, Writer(ids if isinstance(prompt, str) else [], decode, ends, stops)
@@ -169,10 +176,10 @@ class TextGenerator(Tokenizing):
             raise TypeError(f"a prompt is text or a list of messages with 'role' and 'content', not {prompt!r:.80}")
         if not self.tokenizer.chat_template:
             raise ValueError("this model has no chat template, so its prompts must be plain text")
-        messages = [{**one, "content": valid_text(one["content"], "a message's content")} for one in prompt]
+        messages = [{**message, "content": _content(message)} for message in prompt]
         try:
             return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
-        except (require("jinja2").TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the model's chat template refuses these messages: {error}") from error
 
     def _steps(
@@ -210,3 +217,10 @@ def _is_chat(prompt: Any) -> bool:
         and bool(prompt)
         and all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt)
     )
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    # An assistant's turn that only calls tools has none, which many templates would write as "None".
+    if message["content"] is None and message["role"] == "assistant":
+        return ""
+    return valid_text(message["content"], "a message's content")

@@ -94,12 +94,8 @@ def _advance(tree: Any, leaves: Any, steps: frozenset[str], cache: Any, tokens: 
 class Streamed(Passes):
     def __init__(self, model: Decoder, executor: Executor, shelf: Shelf) -> None:
         super().__init__(executor)
-        self._layers, self._rest, self._shelf, self._device = (
-            list(model.layers),
-            copy.copy(model),
-            shelf,
-            executor.device,
-        )
+        self._shelf, self._device = shelf, executor.device
+        self._layers, self._rest = list(model.layers), copy.copy(model)
         self._rest.layers = nnx.List()
         self._embed, self._logits = executor.jit(Decoder.embed), executor.jit(_logits)
         self._step = executor.jit(Layer.__call__, static_argnums=5, donate_argnums=2)

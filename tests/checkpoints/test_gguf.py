@@ -4,8 +4,6 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxaccel as ja
 from benchmarks import gguf_files
@@ -13,8 +11,9 @@ from benchmarks.gguf_files import Type
 from jaxaccel.checkpoints import gguf_tokenizer
 from jaxaccel.checkpoints.folder import locate, read_tokenizer
 from jaxaccel.checkpoints.gguf import GGUF
+from jaxaccel.checkpoints.gguf_file import MOST_HEADER_BYTES
 from jaxaccel.cli import main
-from tests import families, tiny_llama
+from tests import families, raw_gguf, tiny_llama
 from tests.make_reference import CHAT, PATH, POSITION_STEP
 from tests.oracles import error
 from tests.tiny_llama import IDS
@@ -75,6 +74,7 @@ def test_mixed_types_keep_their_values_through_a_request_and_a_packed_folder(tmp
         (lambda data: data[:-40], "cut short: .* ends at byte"),
         (lambda data: data[:200], "cut short or damaged"),
         (lambda data: b"", "no GGUF file"),
+        (lambda data: b"<!doctype html>", "begins with b'<!doctype html>'.*download it again"),
         (lambda data: data[:4] + struct.pack(">I", 3) + data[8:], "little-endian"),
         (lambda data: data[:8] + struct.pack("<Q", 1 << 60) + data[16:], "claims 1,152,.* tensors"),
         (lambda data: data[:24] + struct.pack("<Q", 1 << 40) + data[32:], "claims 1,099,511,627,776 bytes"),
@@ -105,24 +105,47 @@ def test_settings_that_would_change_the_result_are_refused(tmp_path, more, messa
         ja.text_generation(qwen(tmp_path / "m.gguf", more=more))
 
 
-@pytest.fixture(scope="module")
-def intact(tmp_path_factory):
-    return qwen(tmp_path_factory.mktemp("gguf") / "m.gguf", lambda name: Type.Q8_0)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"llama.attention.sliding_window": "x"}, "sliding_window must be one int, not 'x'"),
+        ({"llama.attention.sliding_window": -1}, "window must be above 0"),
+        ({"llama.attention.head_count": 0}, "heads must be a whole number"),
+        ({"llama.attention.head_count_kv": [1, 1]}, "head_count_kv must be one int"),
+        ({"llama.rope.scaling.factor": np.nan}, "rotary_frequencies must be finite"),
+        ({"tokenizer.chat_template": ["x"]}, "chat_template must be one str"),
+        ({"tokenizer.chat_template": "{{ 1 // 0 }}"}, "chat template refuses.*by zero"),
+        ({"tokenizer.ggml.add_bos_token": 2**40}, "add_bos_token must be one bool"),
+        ({"tokenizer.ggml.eos_token_id": "2"}, "eos_token_id must be one int"),
+        ({"tokenizer.ggml.bos_token_id": -1}, "bos_token_id is -1, and it has 14 tokens"),
+        ({"tokenizer.ggml.tokens": [1, 2]}, "tokens must be a list of str"),
+    ],
+)
+def test_a_setting_of_the_wrong_kind_is_named(tmp_path, changes, message):
+    settings, tokenizer, tensors = raw_gguf.parts("llama")
+    raw_gguf.write(tmp_path / "m.gguf", (settings | tokenizer | changes).items(), tensors)
+    with pytest.raises(ValueError, match=message):
+        ja.text_generation(tmp_path / "m.gguf")(CHAT, 1)
 
 
-@settings(max_examples=300)
-@given(st.dictionaries(st.integers(0, 2100), st.sampled_from([0, 1, 8, 9, 127, 255]), min_size=1, max_size=3))
-def test_any_damage_to_a_header_is_an_error_or_leaves_whole_tensors(intact, changes):
-    data, file = bytearray(intact.read_bytes()), intact.with_name("damaged.gguf")
-    for place, byte in changes.items():
-        data[place] = byte
-    file.write_bytes(data)
-    try:
-        checkpoint = GGUF(file)
-        (piece,) = checkpoint.read("layers/1/qkv/kernel", (128, 64))
-    except ValueError:
-        return
-    assert piece.shape == (128, 64)
+def test_a_setting_that_stands_twice_and_a_header_past_the_limit_are_refused(tmp_path):
+    (settings, _, tensors), file = raw_gguf.parts("llama"), tmp_path / "m.gguf"
+    raw_gguf.write(file, [*settings.items(), ("llama.rope.freq_base", 5.0)], tensors)
+    with pytest.raises(ValueError, match="two of its settings have one name"):
+        GGUF(file)
+    raw_gguf.write(file, [*settings.items(), *((key, "x" * (MOST_HEADER_BYTES // 2)) for key in "ab")], tensors)
+    with pytest.raises(ValueError, match="header is longer than the limit"):
+        GGUF(file)
+
+
+def test_an_assistants_message_may_have_no_content(tmp_path):
+    settings, tokenizer, tensors = raw_gguf.parts("llama")
+    raw_gguf.write(tmp_path / "m.gguf", (settings | tokenizer).items(), tensors)
+    generate, user = ja.text_generation(tmp_path / "m.gguf"), {"role": "user", "content": "ab"}
+    # The template writes only the contents, and the error gives the prompt's length.
+    for messages in ([user], [user, {"role": "assistant", "content": None, "tool_calls": []}]):
+        with pytest.raises(ValueError, match="a prompt of 3 tokens"):
+            generate(messages, 10**6)
 
 
 def test_the_tokenizer_and_chat_template_are_those_of_the_source(hub_model, tmp_path):

@@ -1,9 +1,14 @@
+import json
+import os
+
 import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import jaxaccel as ja
+from jaxaccel.checkpoints.folder import MOST_JSON_BYTES, Tensors
 from tests.tiny_llama import IDS, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -21,6 +26,11 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ({"num_hidden_layers": 10**9}, "lacks the tensor"),
         ({"vocab_size": 10**12}, "vocabulary must be"),
+        ({"num_labels": 10**9}, "1,000,000,000 labels, and the limit"),
+        ({"eos_token_id": [True]}, "eos_token_id"),
+        ({"model_type": "qwen3", "mlp_bias": 2**40}, "lacks the tensor"),
+        ({"model_type": "mistral", "sliding_window": -1}, "window must be above 0"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": float("nan")}}, "rotary_frequencies must be finite"),
         ({"head_dim": 10**10}, "cannot rotate"),
         ({"num_key_value_heads": 0}, "kv_heads|zero"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -82,3 +92,29 @@ def test_a_tied_table_may_go_by_either_name_and_a_head_that_differs_is_used(tmp_
     tied = logits(lambda t: t.update({head: t[table].copy()}))
     np.testing.assert_array_equal(logits(lambda t: t.update({head: t.pop(table)})), tied)
     np.testing.assert_allclose(logits(lambda t: t.update({head: t[table] * 2})), tied * 2, rtol=1e-6)
+
+
+def test_a_json_file_past_the_limit_is_refused(tmp_path):
+    os.truncate(write_checkpoint(tmp_path, "tied") / "config.json", MOST_JSON_BYTES + 1)
+    with pytest.raises(ValueError, match=r"config\.json has 67,108,865 bytes, and the limit"):
+        ja.text_generation(tmp_path)
+
+
+def test_the_index_chooses_between_two_copies_and_stays_in_its_folder(tmp_path):
+    index = write_checkpoint(tmp_path, "llama3") / "model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"]
+    for number in range(2):
+        file = tmp_path / f"model-{number}.safetensors"
+        save_file(load_file(file) | {UP: np.float32([number])}, file)
+    for number in range(2):
+        index.write_text(json.dumps({"weight_map": shards | {UP: f"model-{number}.safetensors"}}))
+        assert Tensors(tmp_path, "").read(UP) == [number]
+    index.write_text(json.dumps({"weight_map": shards | {UP: f"../{tmp_path.name}/model-0.safetensors"}}))
+    with pytest.raises(ValueError, match="files in its own folder"):
+        ja.text_generation(tmp_path)
+
+
+def test_a_hub_repository_of_gguf_files_says_how_to_get_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path)
+    with pytest.raises(ValueError, match=r"has no model\.safetensors.*hf download"):
+        ja.text_generation("somebody/model-GGUF")

@@ -47,6 +47,11 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, capsys):
         (lambda index: index["decoder"].update(layers=1), "more layers"),
         (lambda index: index["decoder"].update(hidden=81), r"calls for \[48, 81\]"),
         (lambda index: index["decoder"].pop("tied"), "is damaged"),
+        (lambda index: index["decoder"].update(window=[0]), "window must be above 0"),
+        (lambda index: index["decoder"].update(rotary_frequencies=["x"]), "rotary_frequencies must be finite"),
+        (lambda index: index["decoder"].update(gated="no"), "gated must be true or false"),
+        (lambda index: index["decoder"].update(activation="mish"), "activation must be one of"),
+        (lambda index: index.update(end_tokens="2"), "end_tokens must be a token's id"),
     ],
 )
 def test_a_damaged_folder_is_named(tmp_path, edit, message):
@@ -55,3 +60,18 @@ def test_a_damaged_folder_is_named(tmp_path, edit, message):
     file.write_text(json.dumps(index))
     with pytest.raises(ValueError, match=message):
         ja.text_generation(file.parent)
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda w: [ja.quantize(w, "int8", axes=0)],
+        lambda w: [w.astype(np.int32)],
+        lambda w: [ja.quantize(half, "int8", axes=1) for half in np.split(w, 2)],
+    ],
+)
+def test_a_table_that_the_model_would_misread_is_refused(tmp_path, store):
+    folder = Path(shutil.copytree(SAVED, tmp_path / "copy"))
+    ja.save_params(folder / "model-embedding.safetensors", {"embedding/kernel": store(np.ones((96, 48), np.float32))})
+    with pytest.raises(ValueError, match="embedding/kernel is not stored as the model uses it"):
+        ja.text_generation(folder)

@@ -1,3 +1,4 @@
+import collections
 import json
 import os
 from pathlib import Path
@@ -92,6 +93,10 @@ def with_entry(**changes):
     return change
 
 
+def with_tree(outline):
+    return lambda tensors, metadata: metadata.update({"jaxaccel.tree": json.dumps(outline)})
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -105,7 +110,15 @@ def with_entry(**changes):
         (lambda p: rewrite(p, with_entry(format="int4")), "damaged.*codes"),
         (lambda p: rewrite(p, with_entry(format="fp4")), "damaged.*fp4"),
         (lambda p: rewrite(p, with_entry(layer_shape=[10**12, 3])), "damaged.*codes"),
-        (lambda p: rewrite(p, with_entry(axes=[5])), "damaged"),
+        (lambda p: rewrite(p, with_entry(axes=[5])), "the axes of packed/int8 cannot be"),
+        (lambda p: rewrite(p, with_entry(axes=[-2])), "the axes of"),
+        (lambda p: rewrite(p, with_entry(outer_shape=[None, "x"])), "the outer_shape of"),
+        (lambda p: rewrite(p, with_entry(layer_shape=[40.0, 3])), "the layer_shape of"),
+        (lambda p: rewrite(p, with_entry(layer_shape=[40, 3] + [1] * 63)), "the layer_shape of"),
+        (lambda p: rewrite(p, with_entry(dtype="int8")), "the dtype of"),
+        (lambda p: rewrite(p, with_tree({"dict": [[None, {"value": 1}]]})), "keys of a dict"),
+        (lambda p: rewrite(p, with_tree({"dict": [["a", {"value": 1}]] * 2})), "keys of a dict"),
+        (lambda p: rewrite(p, with_tree({"set": "key"})), "a tree cannot hold"),
     ],
 )
 def test_a_cut_foreign_or_newer_file_is_named(path, spoil, message):
@@ -137,3 +150,14 @@ def test_python_numbers_and_arrays_without_axes_stand_for_each_other(tmp_path):
     ja.save_params(tmp_path / "file", {"a": 0.5, "b": jnp.int32(3), "c": 7})
     like = {"a": jax.ShapeDtypeStruct((), "float32"), "b": 0, "c": 0}
     assert ja.load_params(tmp_path / "file", like) == {"a": 0.5, "b": 3, "c": 7}
+
+
+def test_keys_of_two_kinds_come_back_as_a_tree(tmp_path):
+    tree = collections.OrderedDict([("a", jnp.ones(2)), (0, jnp.zeros(3))])
+    ja.save_params(tmp_path / "file", tree)
+    assert plain(ja.load_params(tmp_path / "file")) == plain(ja.load_params(tmp_path / "file", tree)) == plain(tree)
+
+
+def test_a_folder_is_named_as_one(tmp_path):
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        ja.load_params(tmp_path)

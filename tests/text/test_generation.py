@@ -164,7 +164,14 @@ def test_a_stream_that_ends_inside_a_character_spoils_only_that_one():
     assert list(streamed(b"\na", decode, prompt="\u9f98\u9f98\u9f98".encode())) == ["\n", "a"]
 
 
+def test_a_question_as_plain_text_that_gets_no_answer_points_to_chat_messages(real):
+    with pytest.warns(UserWarning, match="give chat messages"):
+        assert real("Why is the sky blue?", 4).text == ""
+
+
 def test_text_that_is_no_text_is_named(real):
+    with pytest.raises(ValueError, match="the prompt is empty"):
+        real("")
     with pytest.raises(ValueError, match="not valid Unicode at character 3"):
         real("caf\udce9")
     with pytest.raises(TypeError, match="content must be text"):

@@ -1,0 +1,22 @@
+"""The frequencies of a rotary embedding, from its settings as transformers names them."""
+
+from typing import Any
+
+import numpy as np
+
+MOST_FEATURES = 4096
+
+
+def rotary_frequencies(rope: dict[str, Any], features: int) -> tuple[float, ...]:
+    if not 0 <= features <= MOST_FEATURES or features % 2 or not float(rope["rope_theta"]) > 0:
+        raise ValueError(f"a head cannot rotate {features} features with a base of {rope['rope_theta']}")
+    frequencies, kind = float(rope["rope_theta"]) ** (-np.arange(0, features, 2) / features), rope["rope_type"]
+    if kind == "linear":
+        frequencies /= float(rope["factor"])
+    elif kind == "llama3":
+        # Waves that turn often within the original context stay, slow ones are stretched, and a ramp joins them.
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        frequencies *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1.0])
+    elif kind != "default":
+        raise ValueError(f"rope_type={kind!r} is not supported; 'default', 'linear' and 'llama3' are")
+    return tuple(frequencies.tolist())
