@@ -22,13 +22,14 @@ std::vector<Isa> Detect() {
   std::vector<Isa> found;
 #if defined(JAXACCEL_X86)
 #ifdef JAXACCEL_EMULATE_AVX512
-  const bool avx512 = true;
+  found.push_back({"avx512", &kAvx512});
 #else
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back({"avx512", &kAvx512});
+    found.push_back({"avx512bw", &kAvx512Bw});
+  }
 #endif
-  if (avx512) found.push_back({"avx512", &kAvx512});
   // F16C is older than AVX2, and older Clang cannot ask for it.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", &kAvx2});
 #elif defined(JAXACCEL_ARM) && defined(__APPLE__)

@@ -75,6 +75,6 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, float* out, int64_t size, float epsilon);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kNeon;
 
 }  // namespace jaxaccel
