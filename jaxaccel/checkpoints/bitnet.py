@@ -43,6 +43,8 @@ class BitNet:
         codes, scale = tensors.read(name, also="U8"), tensors.read(f"{name}_scale").astype(np.float32)
         if scale.size != 1:
             raise ValueError(f"{name}_scale must be one number, not {list(scale.shape)}")
+        if codes.ndim != 2:
+            raise ValueError(f"{name} must be a matrix, not {list(codes.shape)}")
         if codes.dtype == np.uint8:  # The lowest two bits hold the first quarter of the rows.
             codes = np.concatenate([codes >> shift & 3 for shift in (0, 2, 4, 6)]).astype(np.int8) - 1
         w = codes.astype(np.float32)

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import jaxaccel as ja
 from jaxaccel.cli import DEFAULT_CLASSIFIER
@@ -30,6 +31,13 @@ def test_bitnet_becomes_ternary_without_loss(tmp_path, name):
     products = [w for w in generate.report.weights if w.path.startswith("layers") and len(w.shape) == 2]
     assert {(w.format, w.error) for w in products} == {("ternary", 0)}
     assert error(generate.logits(IDS[:40]), REFERENCE[f"family_{name}"][0]) < 0.05
+
+
+def test_bitnet_codes_that_are_no_matrix_are_named(tmp_path):
+    file = families.write(tmp_path, "bitlinear") / "model.safetensors"
+    save_file(load_file(file) | {"model.layers.0.mlp.up_proj.weight": np.zeros((), np.uint8)}, file)
+    with pytest.raises(ValueError, match=r"up_proj.weight must be a matrix, not \[\]"):
+        ja.text_generation(tmp_path)
 
 
 @pytest.mark.parametrize("name", families.ENCODERS)

@@ -114,8 +114,10 @@ def _guarded(random, dtype, shape, value=None):
 
 
 def _is_cheap(name, shapes):
-    """Leaves out calls that are slow by right, and empty caches so wide that XLA takes minutes to plan their copy."""
+    """Leaves out calls that are slow by right, and empty arrays so wide that XLA takes minutes to compile any call."""
     if any(math.prod(shape) > MOST_ELEMENTS or math.prod(filter(None, shape)) >= 2**60 for shape in shapes):
+        return False
+    if any(0 in shape and shape.index(0) > 1 and math.prod(shape[: shape.index(0)]) > 2**28 for shape in shapes):
         return False
     if "attention" not in name:
         return True
