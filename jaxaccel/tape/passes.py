@@ -49,7 +49,7 @@ class Passes:
         argnums: Sequence[int],
         donated: Sequence[int],
     ) -> None:
-        self._fn, self._statics, self._argnums = fn, statics, argnums
+        self._fn, self._statics = fn, statics
         self._programs: dict[str, Any] = {}
         arrays, self._frame = self._take_apart(args, kwargs)
         self.shapes = jax.tree.map(_shape_of, arrays)
