@@ -35,6 +35,7 @@ def test_attention_rotates_rounds_to_float16_and_keeps_earlier_positions(isa, si
     qkv[0, 0, -1, :6] = 1e-6, 6e-5, 65519, 1 + 2**-11, 1 + 3 * 2**-11, -0.0
     old = ja.KVCache(*(normal(2, 2, 140, size, seed=seed).astype(np.float16) for seed in (1, 2)))
     out, new = jax.jit(fused.attention)(qkv, np.stack([np.cos(angles), np.sin(angles)])[:, :, :, 0], old, start)
+    jax.block_until_ready(new)  # The call reads NumPy's own memory, which is overwritten below.
 
     turned = (qkv[:, :, :8, :pairs] + 1j * qkv[:, :, :8, pairs : 2 * pairs]) * np.exp(1j * np.float64(angles))
     qkv[:, :, :8, : 2 * pairs] = np.concatenate([turned.real, turned.imag], axis=-1)

@@ -1,6 +1,7 @@
 """Each method against NumPy, and all of them against the budget for any shapes."""
 
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +91,7 @@ def test_what_goes_into_collectives_fits_the_budget(shapes, method, ratio, worke
     try:
         state = jax.eval_shape(tx.init, params)
     except ValueError as raised:
-        assert float(str(raised).split()[-1]) > ratio
+        assert float(re.search(r"possible is ([\d.e-]+)", str(raised))[1]) > ratio
         return
     sent = [
         e for e in equations(jax.make_jaxpr(tx.update)(grads, state)) if e.primitive.name.startswith(("psum", "all_"))
