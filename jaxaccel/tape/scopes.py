@@ -28,7 +28,8 @@ class Clue(NamedTuple):
 
 def layer_of(path: str) -> str:
     """`blocks/0/up` for `blocks/0/up/kernel`. A parameter with a name of its own is its own layer."""
-    layer, _, last = path.rpartition("/")
+    # Haiku puts a `~` in the path of a layer that a constructor made, but not in its named scope.
+    layer, _, last = path.replace("/~/", "/").rpartition("/")
     return layer if layer and last in _PARTS else path
 
 

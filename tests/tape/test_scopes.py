@@ -142,3 +142,12 @@ def test_a_named_scope_comes_first():
             return jax.checkpoint(lambda: jnp.sin(x @ p["w"]))()
 
     assert set(ja.trace_tape(fn, {"w": floats(4, 4)}, floats(4)).statistics()) == {"mine"}
+
+
+def test_a_layer_named_as_haiku_does_has_one_row():
+    def loss(params, x):
+        with jax.named_scope("mlp"), jax.named_scope("linear_0"):
+            return jnp.sum(x @ params["mlp/~/linear_0"]["w"])
+
+    tape = ja.trace_tape(loss, {"mlp/~/linear_0": {"w": floats(8, 4)}}, floats(2, 8))
+    assert list(tape.statistics()) == ["mlp/linear_0"]
