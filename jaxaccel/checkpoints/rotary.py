@@ -8,9 +8,11 @@ MOST_FEATURES = 4096
 
 
 def rotary_frequencies(rope: dict[str, Any], features: int) -> tuple[float, ...]:
-    if not 0 <= features <= MOST_FEATURES or features % 2 or not float(rope["rope_theta"]) > 0:
+    if not 0 <= features <= MOST_FEATURES or features % 2 or not 0 < float(rope["rope_theta"]) < np.inf:
         raise ValueError(f"a head cannot rotate {features} features with a base of {rope['rope_theta']}")
     frequencies, kind = float(rope["rope_theta"]) ** (-np.arange(0, features, 2) / features), rope["rope_type"]
+    if kind in ("linear", "llama3") and not 0 < float(rope["factor"]) < np.inf:
+        raise ValueError(f"the rotary scaling factor must be finite and above 0, not {rope['factor']}")
     if kind == "linear":
         frequencies /= float(rope["factor"])
     elif kind == "llama3":

@@ -15,17 +15,15 @@ from jaxaccel.training.compressor import Shape
 from jaxaccel.training.exchange import Budget, Exchange, Values
 from jaxaccel.training.workers import Workers, all_finite
 
-LARGEST_SEED = (1 << 63) - 1
-"""That `jax.random.key` takes."""
-
 
 def check_schedule(seed: Any, warmup_steps: Any) -> None:
     """Either may be an array, as `optax.inject_hyperparams` makes them."""
-    for name, value in (("seed", seed), ("warmup_steps", warmup_steps)):
+    # By default, `jax.random.key` drops the higher bits of a seed. Steps are counted in an int32.
+    for name, value, most in (("seed", seed, 2**32 - 1), ("warmup_steps", warmup_steps, 2**31 - 1)):
         if not isinstance(value, jax.Array):
             check_count(name, value, least=0)
-    if not isinstance(seed, jax.Array) and seed > LARGEST_SEED:
-        raise ValueError(f"seed may be at most {LARGEST_SEED}, not {seed}")
+            if value > most:
+                raise ValueError(f"{name} may be at most {most}, not {value}")
 
 
 def by_path(tree: Any) -> Values:

@@ -30,7 +30,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"eos_token_id": [True]}, "eos_token_id"),
         ({"model_type": "qwen3", "mlp_bias": 2**40}, "lacks the tensor"),
         ({"model_type": "mistral", "sliding_window": -1}, "window must be above 0"),
-        ({"rope_scaling": {"rope_type": "linear", "factor": float("nan")}}, "rotary_frequencies must be finite"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": float("nan")}}, "factor must be finite"),
         ({"head_dim": 10**10}, "cannot rotate"),
         ({"num_key_value_heads": 0}, "kv_heads|zero"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
