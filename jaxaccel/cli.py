@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (generate, classify, quantize):
         command.add_argument("--weights", default="auto", choices=WEIGHTS, help=f"{_AUTO} {_DEFAULT}")
 
+    generate.usage = "%(prog)s [options] PROMPT"  # Further words are taken only to say what to do with them.
     generate.add_argument("prompt", nargs="+", metavar="PROMPT", help="one argument, so in quotes")
     generate.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: 256, or as many as fit)")
     generate.add_argument("--max-seq-len", type=int, default=2048, metavar="N", help=_DEFAULT)

@@ -117,11 +117,12 @@ class Loader:
         stays = self._checkpoint.settled and len(parameter.shape) > 1 and format in (None, "auto")
         if not (stays or (quantized and format not in CASTS)):
             floats = [np.asarray(dequantize(piece)) if is_packed(piece) else piece for piece in pieces]
-            return [
-                pack(parameter, floats[0] if len(floats) == 1 else np.concatenate(floats), format or "float32", note)
-            ]
+            whole = floats[0] if len(floats) == 1 else np.concatenate(floats)
+            value, report = pack(parameter, whole, format or "float32", "" if format else note)
+            return [(value, dataclasses.replace(report, bytes_before=sum(piece.nbytes for piece in pieces)))]
         if device.platform != "cpu":  # where XLA multiplies plain floats well
             pieces = [dequantize(x).astype(x.spec.floats) if is_packed(x) and x.spec.floats else x for x in pieces]
+        note = "" if quantized else note  # It says why a weight is left in float.
         return [pack(dataclasses.replace(parameter, shape=piece.shape), piece, None, note) for piece in pieces]
 
 

@@ -72,9 +72,8 @@ def accelerate(
     ('ternary', 32768.0)
     """
     # In `accelerate(model, x)`, it is `x` that would be packed.
-    if isinstance(fn, nnx.Module | linen.Module) or (
-        not (example_args or kwargs) and any(map(trees.is_array, jax.tree.leaves(fn)))
-    ):
+    holds_arrays = not isinstance(fn, jax.tree_util.Partial) and any(map(trees.is_array, jax.tree.leaves(fn)))
+    if isinstance(fn, nnx.Module | linen.Module) or (holds_arrays and not (example_args or kwargs)):
         raise TypeError(f"accelerate takes a function of the parameters, not a {type(fn).__name__}; {USAGE}")
     pipeline = inference_pipeline(weights, **settings)
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}

@@ -71,6 +71,8 @@ class Capabilities:
 
 
 class Devices(Tabular, tuple[Capabilities, ...]):
+    """A tuple of `Capabilities` that prints as a table."""
+
     def table(self) -> Table:
         def cells(d: Capabilities) -> list[object]:
             unified = None if d.unified_memory is None else "yes" if d.unified_memory else "no"

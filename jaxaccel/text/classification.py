@@ -47,14 +47,18 @@ def text_classification(
 
 @dataclasses.dataclass(frozen=True)
 class Label:
+    """One of a classifier's labels, and its score for a text."""
+
     label: str
     score: float
 
 
 class TextClassifier(Tokenizing):
-    """Attributes:
-    labels: the model's own names, in the order of its logits.
-    report: each weight's format, size and error.
+    """Gives each text all of the model's labels, the best first.
+
+    Attributes:
+      labels: the model's own names, in the order of its logits.
+      report: each weight's format, size and error.
     """
 
     def __init__(self, checkpoint: Checkpoint, loader: Loader, executor: Executor) -> None:

@@ -215,12 +215,12 @@ def _is_chat(prompt: Any) -> bool:
     return (
         isinstance(prompt, list | tuple)
         and bool(prompt)
-        and all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt)
+        and all(isinstance(message, Mapping) and "role" in message for message in prompt)
     )
 
 
 def _content(message: Mapping[str, Any]) -> str:
     # An assistant's turn that only calls tools has none, which many templates would write as "None".
-    if message["content"] is None and message["role"] == "assistant":
+    if message.get("content") is None and message["role"] == "assistant":
         return ""
-    return valid_text(message["content"], "a message's content")
+    return valid_text(message.get("content"), "a message's content")

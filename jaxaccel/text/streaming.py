@@ -9,11 +9,13 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """Attributes:
-    text: the new text, up to any stop string.
-    tokens: its ids, with those of a stop string and without an end token.
-    logprobs: each token's log-probability under the model, before temperature, filters and penalty.
-    finish_reason: `"end"` for an end token, `"stop"` for a stop string, or `"length"`.
+    """The answer to one prompt.
+
+    Attributes:
+      text: the new text, up to any stop string.
+      tokens: its ids, with those of a stop string and without an end token.
+      logprobs: each token's log-probability under the model, before temperature, filters and penalty.
+      finish_reason: `"end"` for an end token, `"stop"` for a stop string, or `"length"`.
     """
 
     text: str

@@ -112,7 +112,9 @@ def test_settings_that_would_change_the_result_are_refused(tmp_path, more, messa
         ({"llama.attention.sliding_window": -1}, "window must be above 0"),
         ({"llama.attention.head_count": 0}, "heads must be a whole number"),
         ({"llama.attention.head_count_kv": [1, 1]}, "head_count_kv must be one int"),
-        ({"llama.rope.scaling.factor": np.nan}, "rotary_frequencies must be finite"),
+        ({"llama.rope.scaling.factor": np.nan}, "factor must be finite"),
+        ({"llama.rope.scaling.factor": -2.0}, "factor must be finite and above 0"),
+        ({"llama.rope.freq_base": np.inf}, "with a base of inf"),
         ({"tokenizer.chat_template": ["x"]}, "chat_template must be one str"),
         ({"tokenizer.chat_template": "{{ 1 // 0 }}"}, "chat template refuses.*by zero"),
         ({"tokenizer.ggml.add_bos_token": 2**40}, "add_bos_token must be one bool"),
@@ -138,12 +140,21 @@ def test_a_setting_that_stands_twice_and_a_header_past_the_limit_are_refused(tmp
         GGUF(file)
 
 
+def test_the_report_of_expanded_weights_starts_from_their_packed_size(tmp_path):
+    settings, tokenizer, tensors = raw_gguf.parts("llama")
+    raw_gguf.write(tmp_path / "m.gguf", (settings | tokenizer).items(), tensors)
+    kept, expanded = (ja.text_generation(tmp_path / "m.gguf", weights).report for weights in ("auto", "float32"))
+    assert kept.bytes_before == expanded.bytes_before != expanded.bytes_after
+    assert {w.note for w in (*kept.weights, *expanded.weights) if w.format == "int4" or "already" in w.note} == {""}
+
+
 def test_an_assistants_message_may_have_no_content(tmp_path):
     settings, tokenizer, tensors = raw_gguf.parts("llama")
     raw_gguf.write(tmp_path / "m.gguf", (settings | tokenizer).items(), tensors)
     generate, user = ja.text_generation(tmp_path / "m.gguf"), {"role": "user", "content": "ab"}
     # The template writes only the contents, and the error gives the prompt's length.
-    for messages in ([user], [user, {"role": "assistant", "content": None, "tool_calls": []}]):
+    call = {"role": "assistant", "tool_calls": []}
+    for messages in ([user], [user, call], [user, call | {"content": None}]):
         with pytest.raises(ValueError, match="a prompt of 3 tokens"):
             generate(messages, 10**6)
 

@@ -264,6 +264,11 @@ def test_a_model_in_place_of_a_function_is_told_the_call():
         ja.accelerate_module(linen.Dense(8), X)
 
 
+def test_a_partial_that_holds_its_input_is_a_function():
+    fast, packed = ja.accelerate(jax.tree_util.Partial(jnp.matmul, jnp.ones(256)), jnp.ones((256, 128)))
+    assert packed.format == "ternary" and np.allclose(fast(packed), 256)
+
+
 def test_the_warning_that_nothing_is_accelerated_gives_a_reason(params):
     with pytest.warns(UserWarning, match="leaves 0/w as it is: it is used by sin"):
         ja.accelerate(lambda p, x: x @ jnp.sin(p[0]["w"]), params, X)
