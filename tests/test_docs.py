@@ -15,7 +15,7 @@ from jaxaccel.formats.file import MOST_AXES
 from jaxaccel.kernels.fused import MOST_INPUTS
 from jaxaccel.models.config import LARGEST_SIZE
 from jaxaccel.text.generation import LONGEST_SEQUENCE
-from jaxaccel.training.optimizer import LARGEST_SEED
+from jaxaccel.training.optimizer import LARGEST_SEED, LONGEST_WARMUP
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -132,5 +132,6 @@ def test_the_stated_limits_are_those_of_the_code():
         MOST_AXES,
         LONGEST_SEQUENCE,
         LARGEST_SEED,
+        LONGEST_WARMUP,
     ]
     assert f"over {MOST_INPUTS:,} inputs" in text

@@ -15,11 +15,15 @@ from jaxaccel.training.compressor import Shape
 from jaxaccel.training.exchange import Budget, Exchange, Values
 from jaxaccel.training.workers import Workers, all_finite
 
+LARGEST_SEED = 2**32 - 1
+"""By default, `jax.random.key` drops the higher bits."""
+LONGEST_WARMUP = 2**31 - 1
+"""Steps are counted in an int32."""
+
 
 def check_schedule(seed: Any, warmup_steps: Any) -> None:
     """Either may be an array, as `optax.inject_hyperparams` makes them."""
-    # By default, `jax.random.key` drops the higher bits of a seed. Steps are counted in an int32.
-    for name, value, most in (("seed", seed, 2**32 - 1), ("warmup_steps", warmup_steps, 2**31 - 1)):
+    for name, value, most in (("seed", seed, LARGEST_SEED), ("warmup_steps", warmup_steps, LONGEST_WARMUP)):
         if not isinstance(value, jax.Array):
             check_count(name, value, least=0)
             if value > most:
