@@ -11,7 +11,7 @@ from jaxaccel.kernels.cpu import library
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.set_defaults(rounds=3)
+    parser.set_defaults(rounds=5)
     parser.add_argument("files", type=Path, nargs="+", help="GGUF files")
     args = parser.parse_args()
     best, rows = library.active_isa(), []
@@ -20,7 +20,8 @@ def main() -> None:
         library.select_isa(isa)
         with subprocess.Popen([sys.executable, "-S", "-c", f"while {busy}: pass"]) as other:
             try:
-                times = harness.time_in_turn({n: lambda n=n: generate.tokens([1000], n, True) for n in (1, 25)}, 1)
+                # Several rounds, since the first may still feel the case before.
+                times = harness.time_in_turn({n: lambda n=n: generate.tokens([1000], n, True) for n in (1, 25)}, 5)
             finally:
                 other.kill()
         return times[25] - times[1]
