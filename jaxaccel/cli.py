@@ -92,7 +92,7 @@ def _generate(args: argparse.Namespace) -> None:
     if first:
         facts.append(f"the first after {first[0] - start:.1f} s")
         if later := len(stream.tokens) - first[1]:
-            facts.append(f"then {later / (time.perf_counter() - first[0]):.1f} tokens/s")
+            facts.append(f"then {later / (time.perf_counter() - first[0]):.1f} tokens/s with compiling")
     formats = sorted({weight.format for weight in generate.report.weights if len(weight.shape) > 1})
     size = format_bytes(generate.report.bytes_after)
     print(f"{', '.join(facts)}; weights: {size} ({', '.join(formats)})", file=sys.stderr)

@@ -12,7 +12,8 @@ def test_generate_answers_on_stdout_and_reports_on_stderr(hub_model):
     command = [sys.executable, "-m", "jaxaccel", "generate", "What is the capital of France?", "--max-new-tokens", "7"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert result.stdout == "The capital of France is Paris.\n"
-    assert "100%" in result.stderr and re.search(r"7 tokens.* tokens/s; weights: 1\d\d\.\d MB \(int8\)", result.stderr)
+    assert "100%" in result.stderr
+    assert re.search(r"7 tokens.* tokens/s with compiling; weights: 1\d\d\.\d MB \(int8\)", result.stderr)
 
 
 @pytest.mark.slow
