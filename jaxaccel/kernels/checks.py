@@ -51,6 +51,8 @@ def _check_integers(caller: str, name: str, array: Any) -> None:
         raise TypeError(f"{caller}: {name} must hold integers, not {array.dtype}")
 
 
-def check_count(name: str, value: object, least: int) -> None:
+def check_count(name: str, value: object, least: int, most: int | None = None) -> None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} may be at most {most}, not {value}")

@@ -54,9 +54,7 @@ def text_generation(
       **settings: `rules`, `exclude`, `activations` and `kv_cache`, as for `stages.inference`.
     """
     check_implementation("text_generation", implementation)
-    check_count("max_seq_len", max_seq_len, least=1)
-    if max_seq_len > LONGEST_SEQUENCE:
-        raise ValueError(f"max_seq_len may be at most {LONGEST_SEQUENCE}, not {max_seq_len}")
+    check_count("max_seq_len", max_seq_len, least=1, most=LONGEST_SEQUENCE)
     if pipeline is None:
         pipeline = inference_pipeline(weights, max_seq_len=max_seq_len, **settings)
     elif settings or weights != "auto":

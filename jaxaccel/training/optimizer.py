@@ -25,9 +25,7 @@ def check_schedule(seed: Any, warmup_steps: Any) -> None:
     """Either may be an array, as `optax.inject_hyperparams` makes them."""
     for name, value, most in (("seed", seed, LARGEST_SEED), ("warmup_steps", warmup_steps, LONGEST_WARMUP)):
         if not isinstance(value, jax.Array):
-            check_count(name, value, least=0)
-            if value > most:
-                raise ValueError(f"{name} may be at most {most}, not {value}")
+            check_count(name, value, least=0, most=most)
 
 
 def by_path(tree: Any) -> Values:
