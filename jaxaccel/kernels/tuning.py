@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxaccel.formats.array import QuantizedArray
 from jaxaccel.kernels.matmul import kernel, matmul
-from jaxaccel.kernels.pallas import cache, chips, schedule
+from jaxaccel.kernels.pallas import cache, chips, planner
 from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.pallas.matmul import problem_of
 
@@ -41,7 +41,7 @@ def autotune(x: ArrayLike, qw: QuantizedArray, *, activations: str = "int8") -> 
     problem = problem_of(x.reshape(-1, inputs), np.int32(0), qw.format, activations, outputs)
     copies = [jax.tree.map(jnp.copy, qw) for _ in range(min(COLD_BYTES // qw.nbytes + 1, MOST_LAYERS))]
     seconds = {}
-    for option in schedule.candidates(chip, problem):
+    for option in planner.candidates(chip, problem):
         product = jax.jit(
             functools.partial(matmul, activations=activations, implementation="pallas", hints=option.hints)
         )

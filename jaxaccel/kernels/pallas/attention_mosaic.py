@@ -110,7 +110,7 @@ def attend(
 
     blocks = (splits, batch, kv_heads, tiles)
     shapes = [varying_as(q, (*blocks, HEIGHT, *last), jnp.float32) for last in ((size,), (), ())]
-    run = mosaic.kernel(body, "attention", shapes, interpret, block=int(np.prod(blocks)))
+    run = mosaic.kernel(body, "attention", shapes, interpret, int(np.prod(blocks)))
     results = run(q, seen, seen.max(axis=2), k, v)
     out, peak, total = (x.reshape(splits, batch, kv_heads, tiles * HEIGHT, -1)[:, :, :, :rows] for x in results)
     share = jnp.exp(peak - peak.max(axis=0, keepdims=True))

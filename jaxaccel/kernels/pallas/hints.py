@@ -82,9 +82,9 @@ class KernelHints:
         Args:
           chip: such as `"sm_80"`, `"sm_90"`, `"v5e"` or `"v6e"`. The default is this machine's, or else an sm_90.
         """
-        from jaxaccel.kernels.pallas import schedule  # which is built on this module
+        from jaxaccel.kernels.pallas import planner  # which is built on this module
 
-        return schedule.summary(self, format, rows, inputs, outputs, activations, chip)
+        return planner.summary(self, format, rows, inputs, outputs, activations, chip)
 
     def __repr__(self) -> str:
         return f"KernelHints({', '.join(f'{name}={value}' for name, value in self.given().items())})"

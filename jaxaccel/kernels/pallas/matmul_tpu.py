@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxaccel.formats.spec import GROUP, PANEL
-from jaxaccel.kernels.pallas import tpu, unpack
+from jaxaccel.kernels.pallas import planes, tpu, unpack
 from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
@@ -17,7 +17,9 @@ from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
 
 def product(call: Call) -> jax.Array:
     schedule = call.schedule
-    spec, (terms, batch, rows, _) = schedule.problem.spec, call.x.shape
+    spec = schedule.problem.spec
+    x = planes.in_plane_order(schedule, call.x)
+    terms, batch, rows, _ = x.shape
     panels, spans = schedule.tile_columns // PANEL, schedule.tile_inputs // SPAN
     groups = call.codes.shape[2] // spec.bits
 
@@ -57,8 +59,8 @@ def product(call: Call) -> jax.Array:
         return pl.BlockSpec(shape, lambda b, i, j, k, layers: (layers[b], j, k, 0), pipeline_mode=buffers)
 
     x_block = (terms, None, schedule.tile_rows, schedule.tile_inputs)
-    scales = [] if call.scales is None else [call.scales]
-    return pl.pallas_call(
+    scales = planes.group_scales(call)
+    out = pl.pallas_call(
         kernel,
         out_shape=varying_as(call.x, (batch, rows, schedule.column_tiles * schedule.tile_columns), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -74,4 +76,5 @@ def product(call: Call) -> jax.Array:
         compiler_params=tpu.compiler_params(schedule.chip, schedule.shared_bytes, parallel=3, sequential=1),
         interpret=call.interpret,
         name="packed_matmul",
-    )(call.layers, call.x, call.codes, *scales)
+    )(planes.layers_inside(call), x, call.codes, *scales)
+    return planes.scaled(call, out)

@@ -8,19 +8,22 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from jaxaccel.formats.spec import PANEL
-from jaxaccel.kernels.pallas import unpack
+from jaxaccel.formats.spec import GROUP, PANEL
+from jaxaccel.kernels.pallas import planes, unpack
 from jaxaccel.kernels.pallas.chips import Unserved
-from jaxaccel.kernels.pallas.matmul import Call, by_group
+from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
 
 
 def product(call: Call) -> jax.Array:
     schedule = call.schedule
-    spec, (terms, batch, rows, _) = schedule.problem.spec, call.x.shape
+    spec = schedule.problem.spec
+    groups, layers, weight = _by_group(call)
+    x = planes.in_plane_order(schedule, _with_overlap(call.x, groups * GROUP))
+    terms, batch, rows, _ = x.shape
     width, height, splits = schedule.tile_columns, schedule.tile_rows, schedule.splits
-    (groups, weight), panels = by_group(call), call.codes.shape[1]
+    panels = call.codes.shape[1]
     per_span, parts = SPAN // schedule.tile_inputs, PANEL // width
     words = spec.bits // per_span
     if max(batch * splits, schedule.column_tiles) > 65535:
@@ -51,11 +54,35 @@ def product(call: Call) -> jax.Array:
         total = lax.fori_loop(jnp.int32(0), jnp.int32(schedule.steps), step, jnp.zeros((height, width), jnp.float32))
         out_ref[item, split, own_rows, pl.ds(column_tile * width, width)] = total
 
-    return pl.pallas_call(
+    sums = pl.pallas_call(
         kernel,
         out_shape=varying_as(call.x, (batch, splits, rows, panels * PANEL), jnp.float32),
         grid=(schedule.row_tiles, schedule.column_tiles, batch * splits),
         compiler_params=None if call.interpret else pltriton.CompilerParams(num_warps=4, num_stages=schedule.stages),
         interpret=call.interpret,
         name="packed_matmul",
-    )(call.layers, call.x, *weight).sum(axis=1)
+    )(layers, x, *weight)
+    return planes.scaled(call, sums.sum(axis=1))
+
+
+def _by_group(call: Call) -> tuple[int, jax.Array, list[jax.Array]]:
+    """Returns the groups in a panel, each item's layer, and the codes and any scales with one row for each group.
+
+    The kernel reads 16 groups at a time, from a multiple of 8. A weight of another size needs a padded, packed copy.
+    """
+    groups = call.schedule.problem.groups
+    layers = planes.layers_inside(call)
+    leaves = [leaf.reshape(*leaf.shape[:2], groups, -1) for leaf in (call.codes, *planes.group_scales(call))]
+    missing = max(DEPTH - groups, -groups % 8)
+    if missing and layers.size < len(call.codes):
+        leaves = [leaf[layers] for leaf in leaves]
+        layers = jnp.arange(layers.size, dtype=jnp.int32)
+    leaves = [jnp.pad(leaf, ((0, 0), (0, 0), (0, missing), (0, 0))) for leaf in leaves]
+    return groups + missing, layers, [leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves]
+
+
+def _with_overlap(x: jax.Array, stored: int) -> jax.Array:
+    """The kernel's last span ends with the weight, so it meets some inputs a second time. There `x` gets zeros."""
+    whole = stored - stored % SPAN
+    zeros = jnp.zeros_like(x, shape=(*x.shape[:2], -stored % SPAN))
+    return jnp.concatenate([x[..., :whole], zeros, x[..., whole:]], axis=2)

@@ -1,7 +1,7 @@
 """What the Mosaic GPU kernels share: register layouts, loads, and the synchronous tensor-core instruction."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,13 +27,29 @@ _ONE_BY_ONE = (
 )
 
 
-def kernel(body: Callable[..., None], name: str, out: Any, interpret: Any, **grid: int) -> Any:
+def kernel(
+    body: Callable[..., None],
+    name: str,
+    out: Any,
+    interpret: Any,
+    blocks: int,
+    warpgroups: int = 1,
+    scratch: Sequence[Any] = (),
+) -> Any:
+    """Returns a function that launches `body`, whose axes are `"block"` and, if there are several, `"warpgroup"`."""
     # The other semantics infer layouts, and know no step between those of `load`.
     params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
     body.__name__ = name
-    sizes, names = tuple(grid.values()), tuple(grid)
+    threads: dict[str, Any] = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
     return plgpu.kernel(
-        body, out_type=out, grid=sizes, grid_names=names, compiler_params=params, interpret=interpret or None
+        body,
+        out_type=out,
+        scratch_types=scratch,
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=params,
+        interpret=interpret or None,
+        **threads,
     )
 
 
@@ -43,7 +59,9 @@ def swizzle_for(chip: Chip, rows: int, columns: int, dtype: Any, most: int) -> i
     return max(n for n in (32, 64, 128) if n <= most and width % n == 0 and rows // 8 * (width // n) % warps == 0)
 
 
-def block(rows: int, columns: int, dtype: Any, swizzle: int, place: Callable[..., tuple[Any, Any]]) -> plgpu.BlockSpec:
+def block(
+    rows: int, columns: int, dtype: Any, swizzle: int, place: Callable[..., tuple[Any, Any]], held_stages: int = 0
+) -> plgpu.BlockSpec:
     """A tile of a matrix. `place` gives its first row, a multiple of 8, and which block of columns it is."""
 
     def index(*step: jax.Array) -> tuple[Any, Any]:
@@ -56,6 +74,7 @@ def block(rows: int, columns: int, dtype: Any, swizzle: int, place: Callable[...
         (pl.Element(rows), columns),
         index,
         transforms=(tiling, swizzling),
+        delay_release=held_stages,
         oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
     )
 
@@ -66,6 +85,19 @@ class Warpgroup:
 
     chip: Chip
     interpreted: bool
+
+    def follow_previous_kernel(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """Lets this kernel and the next launch while the one before each ends, as Hopper and later chips can.
+
+        Until this returns, operands may be unwritten. So `meanwhile` may prefetch them, but not use them.
+        """
+        overlaps = self.chip.has_copy_engine and not self.interpreted
+        if overlaps:
+            plgpu.griddepcontrol_launch_dependents()
+        if meanwhile:
+            meanwhile()
+        if overlaps:
+            plgpu.griddepcontrol_wait()
 
     def release(self) -> None:
         """Ends a pipeline step, so that the copy engine overwrites nothing that is still being read."""

@@ -78,10 +78,10 @@ def _on_gpu(
     layout = plgpu.Layout.WG_STRIDED((features + padding,), vec_size=length)
 
     def body(x_ref: Any, weight_ref: Any, out_ref: Any) -> None:
-        row = lax.axis_index("row")
+        row = lax.axis_index("block")
         wide = plgpu.load(x_ref.at[row], layout=layout, optimized=False).astype(jnp.float32)
         gain = plgpu.load(weight_ref, layout=layout, optimized=False)
         out_ref[row] = (wide * inverse((wide * wide).sum()) * gain).astype(x.dtype)
 
-    run = mosaic.kernel(body, "rms_norm", varying_as(x, (rows, features + padding), x.dtype), interpret, row=rows)
+    run = mosaic.kernel(body, "rms_norm", varying_as(x, (rows, features + padding), x.dtype), interpret, rows)
     return run(jnp.pad(x, ((0, 0), (0, padding))), jnp.pad(weight, (0, padding)))[:, :features]

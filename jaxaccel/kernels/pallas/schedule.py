@@ -1,23 +1,27 @@
-"""Choosing the tiles of a packed matmul, and what they cost on chip."""
+"""The tiles of a packed matmul in each kernel, their limits, and what they cost on chip."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
 
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.units import format_bytes
 from jaxaccel.formats.sizes import ceil_div, power_of_two_above
-from jaxaccel.formats.spec import FITTED, FORMATS, GROUP, PANEL, Format, Scales, panel_count
-from jaxaccel.kernels import checks
-from jaxaccel.kernels.pallas import cache, chips
-from jaxaccel.kernels.pallas.chips import Chip
+from jaxaccel.formats.spec import GROUP, PANEL, Format, Scales, panel_count
+from jaxaccel.kernels.pallas.chips import KIB, Chip
 from jaxaccel.kernels.pallas.hints import KernelHints, Unfit, require, require_memory
 
+SERVED = ("ternary", "int4", "q4_k", "int8", "int8_channel")
+"""The formats that the kernels can unpack."""
 DEPTH = 16
 """The groups in a span: the contraction of one tensor-core instruction, and one TPU tile of 16-bit scales."""
 SPAN = DEPTH * GROUP
-FEW_ROWS = 32
-THREADS, REGISTERS = 128, 255
+QUAD_INPUTS = 4 * GROUP
+"""What a GPU warp reads at once: one group for each lane of a quad."""
+THREADS = 128
+REGISTERS = 255
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +36,12 @@ class Problem:
     batch: int = 1
 
     @property
+    def groups(self) -> int:
+        return self.spec.padded_inputs(self.inputs) // GROUP
+
+    @property
     def spans(self) -> int:
-        return ceil_div(self.spec.padded_inputs(self.inputs), SPAN)
+        return ceil_div(self.groups, DEPTH)
 
     @property
     def columns(self) -> int:
@@ -46,8 +54,9 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Schedule(Tabular):
-    """A matmul on a chip, with every hint settled."""
+    """A matmul on a chip, with each hint that its kernel follows settled. The others are None."""
 
+    kernel: ClassVar[str]
     chip: Chip
     problem: Problem
     tile_rows: int
@@ -70,55 +79,57 @@ class Schedule(Tabular):
         return ceil_div(self.problem.columns, self.tile_columns)
 
     @property
+    def tiles(self) -> int:
+        """Of the whole result."""
+        return self.problem.batch * self.row_tiles * self.column_tiles
+
+    @property
     def splits(self) -> int:
-        """How many GPU blocks share the inputs of one output tile. With many rows their sums would cost too much."""
-        if self.occupancy is None or self.problem.rows > FEW_ROWS:
+        """How many GPU blocks share the inputs of one tile, so that no multiprocessor idles. XLA adds their sums."""
+        if self.occupancy is None:
             return 1
-        blocks, spans = self.problem.batch * self.row_tiles * self.column_tiles, self.problem.spans
-        return ceil_div(spans, ceil_div(spans, ceil_div(self.occupancy * self.chip.cores, blocks)))
+        wanted = max(self.occupancy * self.chip.cores // self.tiles, 1)
+        return ceil_div(self.problem.spans, ceil_div(self.problem.spans, wanted))
 
     @property
     def steps(self) -> int:
         """Of one block's pipeline."""
         return ceil_div(ceil_div(self.problem.spans, self.splits) * SPAN, self.tile_inputs)
 
+    def padded(self, x: jax.Array) -> jax.Array:
+        """Returns `x[batch, rows, inputs]` in whole tiles."""
+        rows = self.row_tiles * self.tile_rows
+        inputs = self.splits * self.steps * self.tile_inputs
+        return jnp.pad(x, ((0, 0), (0, rows - x.shape[1]), (0, inputs - x.shape[2])))
+
+    @property
+    def largest_array(self) -> int:
+        """The elements of the padded activations, or of the sums if they have more."""
+        width = max(self.problem.terms * self.steps * self.tile_inputs, self.column_tiles * self.tile_columns)
+        return self.problem.batch * self.splits * self.row_tiles * self.tile_rows * width
+
     @property
     def shared_bytes(self) -> int:
         """Of a block's shared memory, or of VMEM."""
-        problem, inputs = self.problem, self.tile_inputs
-        scale_rows = 0 if problem.spec.scales is Scales.COLUMN else max(inputs, SPAN) // GROUP
-        activations = problem.terms * self.tile_rows * inputs * 2
-        stage = activations + self.tile_columns * (inputs * problem.spec.bits // 8 + scale_rows * 2)
-        if self.chip.family == "tpu":
-            # Activations that are one block are copied once.
-            spare = (self.stages - 1) * activations if self.steps == self.row_tiles == problem.batch == 1 else 0
-            return self.stages * stage - spare + 2 * 4 * self.tile_rows * self.tile_columns
-        return min(self.stages, self.steps) * stage
+        raise NotImplementedError
 
     @property
     def registers(self) -> int | None:
-        """A rough count per GPU thread: sums, a step's words and scales, operands in flight, and addresses."""
-        if self.chip.family == "tpu":
-            return None
-        plane = self.tile_columns * DEPTH // THREADS
-        scales = {Scales.COLUMN: 0, Scales.GROUP: 1, Scales.SUPER: 2}[self.problem.spec.scales]
-        activations = 0 if self.chip.family == "wgmma" else min(self.tile_rows, 64)
-        return self.tile_rows * self.tile_columns // THREADS + plane * (4 + scales) + activations + 16
+        """A rough count per GPU thread."""
+        return None
+
+    @property
+    def warpgroups(self) -> int:
+        """How many of a GPU block multiply."""
+        return 1
 
     @property
     def high_pressure(self) -> bool:
         return bool(self._pressures())
 
-    def _pressures(self) -> list[str]:
-        blocks, found = self.occupancy or 1, []
-        if self.shared_bytes * blocks > self.chip.memory * (1 if self.occupancy else 0.75):
-            found.append(f"memory: {blocks} x {format_bytes(self.shared_bytes)} of {format_bytes(self.chip.memory)}")
-        if self.registers and self.registers > min(REGISTERS - 15, 65536 / THREADS / blocks):
-            found.append(f"registers: they may spill, or keep the occupancy under {blocks}")
-        return found
-
     def table(self) -> Table:
-        problem, rows = self.problem, [*self.hints.given().items()]
+        problem = self.problem
+        rows = [*self.hints.given().items()]
         if self.registers:
             rows += [("splits of the inputs", self.splits), ("registers, about", self.registers)]
         title = f"[{problem.rows}, {problem.inputs}] @ {problem.spec.name}[{problem.inputs}, {problem.outputs}]"
@@ -128,97 +139,132 @@ class Schedule(Tabular):
         return Table(f"{title} on {self.chip.name}", ("", "value"), cells, notes, numbers=(1,))
 
     def check(self) -> None:
-        name, family = self.chip.name, self.chip.family
-        if family == "tpu":
-            require(name, "tile_rows", self.tile_rows, multiple=16)
-            require(name, "tile_columns", self.tile_columns, multiple=PANEL)
-            require(name, "tile_inputs", self.tile_inputs, multiple=SPAN)
-            require(name, "stages", self.stages, most=2)
-        else:
-            least = {"tile_rows": 16 if family == "triton" else 8, "tile_columns": 64}
-            least["tile_inputs"] = SPAN // self.problem.spec.bits
-            for field, most in {"tile_rows": 256, "tile_columns": PANEL, "tile_inputs": SPAN}.items():
-                require(name, field, value := getattr(self, field), multiple=least[field], most=most)
-                if value != power_of_two_above(value):
-                    raise Unfit(f"KernelHints: {field} must be a power of two on {name}, not {value}")
-            require(name, "occupancy", self.occupancy or 1, most=16)
-            require(name, "stages", self.stages, most=16)
-            require(name, "the estimate of registers for these tiles", self.registers or 0, most=REGISTERS)
-        require_memory(name, self.hints, self.shared_bytes, self.chip.memory - chips.KIB)
+        """Raises `Unfit` unless the chip can run this schedule."""
+        self._check_tiles()
+        name = self.chip.name
+        require(name, "occupancy", self.occupancy or 1, most=16)
+        require(name, "stages", self.stages, most=16)
+        require(name, "the estimate of registers for these tiles", self.registers or 0, most=REGISTERS)
+        require_memory(name, self.hints, self.shared_bytes, self.chip.memory - KIB)
+
+    def _check_tiles(self) -> None:
+        raise NotImplementedError
+
+    def _require_power_of_two(self, field: str, least: int, most: int) -> None:
+        value = getattr(self, field)
+        require(self.chip.name, field, value, multiple=least, most=most)
+        if value != power_of_two_above(value):
+            raise Unfit(f"KernelHints: {field} must be a power of two on {self.chip.name}, not {value}")
+
+    def _pressures(self) -> list[str]:
+        blocks = self.occupancy or 1
+        found = []
+        if self.shared_bytes * blocks > self.chip.memory * (1 if self.occupancy else 0.75):
+            found.append(f"memory: {blocks} x {format_bytes(self.shared_bytes)} of {format_bytes(self.chip.memory)}")
+        if self.registers and self.registers > min(REGISTERS - 15, 65536 / THREADS / self.warpgroups / blocks):
+            found.append(f"registers: they may spill, or keep the occupancy under {blocks}")
+        return found
+
+    @property
+    def _activation_bytes(self) -> int:
+        """Of one step."""
+        return self.problem.terms * self.tile_rows * self.tile_inputs * 2
+
+    @property
+    def _weight_bytes(self) -> int:
+        """Of one step."""
+        spec = self.problem.spec
+        scale_rows = 0 if spec.scales is Scales.COLUMN else max(self.tile_inputs, SPAN) // GROUP
+        return self.tile_columns * (self.tile_inputs * spec.bits // 8 + scale_rows * 2)
 
 
-def choose(chip: Chip, problem: Problem, hints: KernelHints | None) -> Schedule:
-    """From the hints, then from the cache, then from the heuristic."""
-    hints = hints or KernelHints()
-    try:
-        return fit(chip, problem, hints.over(cache.read(problem.key(chip))))
-    except Unfit:  # What was tuned need not fit with what is asked for.
-        return fit(chip, problem, hints)
+class TpuSchedule(Schedule):
+    kernel = "tpu"
+
+    @property
+    def shared_bytes(self) -> int:
+        # Activations that are one block are copied once.
+        copies = 1 if self.steps == self.row_tiles == self.problem.batch == 1 else self.stages
+        sums = 2 * 4 * self.tile_rows * self.tile_columns
+        return copies * self._activation_bytes + self.stages * self._weight_bytes + sums
+
+    def _check_tiles(self) -> None:
+        require(self.chip.name, "tile_rows", self.tile_rows, multiple=16)
+        require(self.chip.name, "tile_columns", self.tile_columns, multiple=PANEL)
+        require(self.chip.name, "tile_inputs", self.tile_inputs, multiple=SPAN)
+        require(self.chip.name, "stages", self.stages, most=2)
 
 
-def fit(chip: Chip, problem: Problem, hints: KernelHints) -> Schedule:
-    """The first of the heuristic's schedules that keeps the hints and fits."""
-    applies = {"tile_rows", "tile_columns", "tile_inputs", "stages"}
-    applies |= {"tpu": set(), "triton": {"occupancy"}}.get(chip.family, {"occupancy", "swizzle"})
-    given = {name: value for name, value in hints.given().items() if name in applies}
-    options = [dataclasses.replace(option, **given) for option in _preferred(chip, problem)]  # type: ignore[arg-type]
-    valid = [option for option in options if _is_valid(option)]
-    if not valid:
-        options[-1].check()
-    # A single stage overlaps nothing, so it is the last resort.
-    valid = [option for option in valid if option.stages > 1] or valid
-    relaxed = [option for option in valid if not option.high_pressure]
-    return relaxed[0] if relaxed else min(valid, key=lambda option: option.shared_bytes)
+class TritonSchedule(Schedule):
+    kernel = "triton"
+
+    @property
+    def shared_bytes(self) -> int:
+        return min(self.stages, self.steps) * (self._activation_bytes + self._weight_bytes)
+
+    @property
+    def registers(self) -> int:
+        plane = self.tile_columns * DEPTH // THREADS
+        scales = {Scales.COLUMN: 0, Scales.GROUP: 1, Scales.SUPER: 2}[self.problem.spec.scales]
+        return self.tile_rows * self.tile_columns // THREADS + plane * (4 + scales) + min(self.tile_rows, 64) + 16
+
+    def _check_tiles(self) -> None:
+        self._require_power_of_two("tile_rows", 16, 256)
+        self._require_power_of_two("tile_columns", 64, PANEL)
+        self._require_power_of_two("tile_inputs", SPAN // self.problem.spec.bits, SPAN)
 
 
-def candidates(chip: Chip, problem: Problem) -> list[Schedule]:
-    """What `autotune` times: the heuristic's choice, and those that differ from it in one hint."""
-    first = fit(chip, problem, KernelHints())
-    found = [first]
-    for name, value in first.hints.given().items():
-        others = (value - 1, value + 1) if name == "stages" else (value // 2, value * 2)
-        found += [dataclasses.replace(first, **{name: n}) for n in others if n and name != "swizzle"]  # type: ignore[arg-type]
-    return [option for option in found if _is_valid(option)]
+class NarrowSchedule(Schedule):
+    """Each warp of a block takes other inputs of the same few columns."""
+
+    kernel = "narrow"
+
+    @property
+    def warpgroups(self) -> int:
+        return self.tile_inputs // SPAN
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.warpgroups * self.tile_rows * self.tile_columns * 4
+
+    @property
+    def registers(self) -> int:
+        words = self.tile_columns // 8 * self.problem.spec.bits
+        return 2 * words + self.tile_rows * 3 * self.problem.terms + 44
+
+    def _check_tiles(self) -> None:
+        self._require_power_of_two("tile_rows", 8, 16)
+        self._require_power_of_two("tile_columns", 16, 32)
+        # Before Hopper, Mosaic has no barrier between warpgroups.
+        self._require_power_of_two("tile_inputs", SPAN, 4 * SPAN if self.chip.has_copy_engine else SPAN)
 
 
-def _is_valid(schedule: Schedule) -> bool:
-    try:
-        schedule.check()
-    except Unfit:
-        return False
-    return True
+class WideSchedule(Schedule):
+    """Each warp of a block takes other columns, and all read the same activations from shared memory."""
 
+    kernel = "wide"
 
-def _preferred(chip: Chip, problem: Problem) -> Iterator[Schedule]:
-    """From the best to the smallest."""
-    rows, few = power_of_two_above(problem.rows), problem.rows <= FEW_ROWS
-    if chip.family == "tpu":
-        # Large tiles hide the cost of a step, and even ones waste nothing on padding.
-        spans = max(n for n in range(1, 9 if few else 5) if problem.spans % n == 0)
-        panels = max(n for n in range(1, 9) if problem.columns // PANEL % n == 0)
-        for most, columns, inputs in ((512, panels * PANEL, spans * SPAN), (128, PANEL, SPAN)):
-            yield Schedule(chip, problem, min(max(rows, 16), most), columns, inputs, 2)
-        return
-    triton = chip.family == "triton"
-    rows = min(max(rows, 16 if triton else 8), 32 if problem.terms > 1 else 128 if chip.family == "wgmma" else 64)
-    # A step of a whole span reads its scales once. With many rows the activations of a span would not fit.
-    depths = [SPAN >> n for n in range(4) if 1 << n <= problem.spec.bits and (few or n or problem.spec.bits < 4)]
-    for columns, inputs, stages in itertools.product(
-        (PANEL, 64) if chip.family == "wgmma" and not few else (64,), depths, (3, 2, 1)
-    ):
-        yield Schedule(chip, problem, rows, columns, inputs, stages, None if triton else 128, 3 if few else 2)
+    @property
+    def warpgroups(self) -> int:
+        """Two share each tile of activations, but they take all of a multiprocessor's registers."""
+        return 2 if self.chip.family == "wgmma" and self.occupancy == 1 and self.tile_columns >= PANEL else 1
 
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.problem.groups * GROUP, self.splits * self.tile_inputs)
 
-def summary(
-    hints: KernelHints, format: str, rows: int, inputs: int, outputs: int, activations: str, chip: str | None
-) -> Schedule:
-    if format not in FITTED:
-        raise ValueError(f"summary: unknown format {format!r}; choose from {', '.join(FITTED)}")
-    for name, size in (("rows", rows), ("inputs", inputs), ("outputs", outputs)):
-        checks.check_count(name, size, least=1)
-    checks.check_activations("summary", activations)
-    try:
-        target = chips.named(chip) if chip else chips.present() or chips.named("sm_90")
-    except chips.Unserved as error:
-        raise ValueError(f"summary: {error}") from None
-    return choose(target, Problem(FORMATS[format], rows, inputs, outputs, 3 if activations == "float" else 1), hints)
+    @property
+    def shared_bytes(self) -> int:
+        return min(self.stages, self.steps) * self._activation_bytes
+
+    @property
+    def registers(self) -> int:
+        columns = self.tile_columns // self.warpgroups // 32
+        words = columns * self.problem.spec.bits * self.tile_inputs // QUAD_INPUTS
+        activations = 0 if self.chip.family == "wgmma" else min(self.tile_rows, 64)
+        return columns * self.tile_rows // 4 + words + 12 * columns + activations + 24
+
+    def _check_tiles(self) -> None:
+        self._require_power_of_two("tile_rows", 8, 256)
+        self._require_power_of_two("tile_columns", 64, self.warpgroups * PANEL)
+        self._require_power_of_two("tile_inputs", QUAD_INPUTS, SPAN)
