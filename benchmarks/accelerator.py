@@ -4,6 +4,7 @@ It needs only the core dependencies, and no native build. It fails if a kernel i
 """
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,12 @@ import numpy as np
 
 import jaxaccel as ja
 from benchmarks import harness, shapes
+from jaxaccel.kernels.timing import RepeatedCalls
 
 TOLERANCE, LIVE = 0.01, 1500
-GOALS = {("ternary", 1): 5, ("int4", 1): 3, ("q4_k", 1): 3}
+GOALS = {"ternary": 5, "int4": 3, "q4_k": 3}
+"""At one row."""
+ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_gemm_rewrite_size_threshold": 0}
 
 
 def materialize(case: shapes.Case) -> list:
@@ -48,27 +52,29 @@ def in_float64(case: shapes.Case, arguments: list) -> np.ndarray:
     return (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1)[None]
 
 
-def repeated(fn, arguments: list, count: int):
-    """One program of `count` calls on copies of the arguments, so that no call finds its operands in a cache."""
-    copies = [jax.tree.map(jnp.copy, arguments) for _ in range(count)]
-    once = jax.jit(fn)
-    return functools.partial(jax.jit(lambda copies: [once(*copy) for copy in copies]), copies)
-
-
 def measure(case: shapes.Case, args, bandwidth: float) -> dict:
+    def repeated(fn, arguments: list, compiler_options=None) -> RepeatedCalls:
+        """On copies, so that no call finds its operands in a cache."""
+        return RepeatedCalls(fn, [jax.tree.map(jnp.copy, arguments) for _ in range(args.calls)], compiler_options)
+
     arguments = materialize(case)
+    row = {"case": str(case)}
     if args.tune and case.operation == "matmul":
-        ja.autotune(*arguments)
+        row["hints"] = " ".join(map(str, ja.autotune(*arguments).given().values()))
+    peer, peer_arguments = dense(case, arguments)
+    candidates = {"ours": repeated(case.run, arguments), "XLA": repeated(peer, peer_arguments)}
+    if case.operation == "matmul" and jax.default_backend() == "gpu":
+        candidates["cuBLAS"] = repeated(peer, peer_arguments, ONLY_CUBLAS)
     expected = in_float64(case, arguments)
-    error = float(np.linalg.norm(np.float64(jax.jit(case.run)(*arguments)) - expected) / np.linalg.norm(expected))
-    candidates = {"ours": (case.run, arguments), "dense": dense(case, arguments)}
-    seconds = harness.time_in_turn({name: repeated(*c, args.calls) for name, c in candidates.items()}, args.rounds)
-    read = sum(x.nbytes for x in (candidates["dense"][1] if case.operation == "attention" else arguments))
-    row = {"case": str(case), "error": error, "right": error < TOLERANCE, "us": seconds["ours"] / args.calls * 1e6}
-    row |= {"dense us": seconds["dense"] / args.calls * 1e6, "speed-up": seconds["dense"] / seconds["ours"]}
-    row["of bandwidth"] = read * args.calls / seconds["ours"] / bandwidth
+    error = float(np.linalg.norm(np.float64(candidates["ours"].result()) - expected) / np.linalg.norm(expected))
+    seconds = harness.medians_in_turn({name: calls.seconds for name, calls in candidates.items()}, args.rounds)
+    row |= {"error": error, "right": error < TOLERANCE} | {f"{name} us": time * 1e6 for name, time in seconds.items()}
+    ours = seconds.pop("ours")
+    read = sum(x.nbytes for x in (peer_arguments if case.operation == "attention" else arguments))
+    row |= {"speed-up": min(seconds.values()) / ours, "of bandwidth": read / ours / bandwidth}
     if case.operation == "matmul":
-        row["goal"] = 0.8 if case.rows > 1 else GOALS.get((arguments[1].format, 1), "")
+        row["goal"] = 0.8 if case.rows > 1 else GOALS.get(arguments[1].format, "")
+    print(row, file=sys.stderr, flush=True)
     return row
 
 
@@ -76,7 +82,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("cases", nargs="*", help=f"by default all of {', '.join(map(str, shapes.cases()))}")
     parser.add_argument("--tune", action="store_true", help="run autotune on each matmul first")
-    parser.add_argument("--calls", type=int, default=24, help="in each timed program")
+    parser.add_argument("--calls", type=int, default=48, help="in each timed program")
     parser.add_argument("--interpret", action="store_true", help="run on a CPU, where the times mean nothing")
     args = parser.parse_args()
     if jax.default_backend() == "cpu" and not args.interpret:
@@ -84,7 +90,7 @@ def main() -> None:
     if unknown := set(args.cases) - set(map(str, shapes.cases())):
         parser.error(f"there is no case named {', '.join(unknown)}")
     data = jnp.ones(1 << 29, jnp.int32)
-    bandwidth = data.nbytes / harness.time_in_turn({"read": functools.partial(jax.jit(jnp.max), data)}, 7)["read"]
+    bandwidth = data.nbytes / harness.medians_in_turn({"read": RepeatedCalls(jnp.max, [[data]]).seconds}, 3)["read"]
     rows = [measure(case, args, bandwidth) for case in shapes.cases() if str(case) in args.cases or not args.cases]
     about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "read GB/s": round(bandwidth / 1e9)}
     harness.report("Pallas kernels", rows, args.json, about)

@@ -2,9 +2,6 @@
 
 import functools
 import statistics
-import time
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +13,11 @@ from jaxaccel.kernels.matmul import kernel, matmul
 from jaxaccel.kernels.pallas import cache, chips, planner
 from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.pallas.matmul import problem_of
+from jaxaccel.kernels.timing import RepeatedCalls
 
-COLD_BYTES, MOST_LAYERS = 256 << 20, 64
+ROUNDS = 5
+MOST_LAYERS = 64
+COLD_BYTES = 512 << 20
 """A model's other layers push a weight out of the chip's cache, so the timed calls take turns with copies of it."""
 
 
@@ -39,15 +39,13 @@ def autotune(x: ArrayLike, qw: QuantizedArray, *, activations: str = "int8") -> 
     _, inputs, outputs = qw.split.matrices
     x = jnp.asarray(x)
     problem = problem_of(x.reshape(-1, inputs), np.int32(0), qw.format, activations, outputs)
-    copies = [jax.tree.map(jnp.copy, qw) for _ in range(min(COLD_BYTES // qw.nbytes + 1, MOST_LAYERS))]
+    copies = [jax.tree.map(jnp.copy, (x, qw)) for _ in range(min(COLD_BYTES // qw.nbytes + 1, MOST_LAYERS))]
     seconds = {}
     for option in planner.candidates(chip, problem):
-        product = jax.jit(
-            functools.partial(matmul, activations=activations, implementation="pallas", hints=option.hints)
-        )
-        run = jax.jit(lambda x, copies, product=product: [product(x, copy) for copy in copies])
-        if _close(run(x, copies)[0], expected):
-            seconds[option.hints] = _median_seconds(functools.partial(run, x, copies))
+        product = functools.partial(matmul, activations=activations, implementation="pallas", hints=option.hints)
+        calls = RepeatedCalls(product, copies)
+        if _close(calls.result(), expected):
+            seconds[option.hints] = statistics.median(calls.seconds() for _ in range(ROUNDS))
     if not seconds:
         raise RuntimeError(f"autotune: no schedule gave the right product on {chip.name}; use implementation='xla'")
     best = min(seconds, key=seconds.__getitem__)
@@ -59,12 +57,3 @@ def autotune(x: ArrayLike, qw: QuantizedArray, *, activations: str = "int8") -> 
 def _close(actual: jax.Array, expected: jax.Array) -> bool:
     a, b = (np.asarray(array).astype(np.float64) for array in (actual, expected))
     return bool(np.linalg.norm(a - b) <= 0.02 * np.linalg.norm(b))
-
-
-def _median_seconds(run: Callable[[], Any]) -> float:
-    times = []
-    for _ in range(9):
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)

@@ -179,7 +179,8 @@ def test_tiles_come_from_hints_then_from_the_fastest_timing_then_from_the_heuris
         ja.autotune(X, qw)
     monkeypatch.setattr(chips, "present", lambda: chips.named("v5e"))
     monkeypatch.setattr(tuning, "MOST_LAYERS", 1)
-    monkeypatch.setattr(tuning, "_median_seconds", lambda run: next(times))
+    monkeypatch.setattr(tuning, "ROUNDS", 1)
+    monkeypatch.setattr(tuning.RepeatedCalls, "seconds", lambda calls: next(times))
     assert tiles() == (16, 1024)
     assert ja.autotune(X, qw).tile_rows == 32
     assert (tiles(), tiles(tile_inputs=512), tiles(tile_rows=64)) == ((32, 1024), (32, 512), (64, 1024))
