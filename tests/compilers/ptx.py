@@ -65,7 +65,7 @@ class Block:
         if operand.startswith(("%", "__dynamic_shmem")):
             x = self.registers.get(operand, np.zeros(128, np.uint64))
         else:
-            x = np.full(128, int(operand.replace("0f", "0x", operand.startswith("0f")), 0) % 2**64, np.uint64)
+            x = np.full(128, int(re.sub("^0f", "0x", operand).removesuffix("U"), 0) % 2**64, np.uint64)
         if kind in FLOATS:
             return x.astype(f"u{FLOATS[kind].itemsize}").view(FLOATS[kind]).astype(np.float32)
         if kind == "pred":
@@ -85,6 +85,9 @@ class Block:
 
     def arithmetic(self, name, target, *sources):
         kind = self.parts[-1]
+        if kind == "bf16x2":
+            halves = [np.uint32(self.get(source, "b32")).view(jnp.bfloat16).astype(np.float32) for source in sources]
+            return self.put(target, ARITHMETIC[name](*halves).astype(jnp.bfloat16).view(np.uint32))
         values = [self.get(source, kind) for source in sources]
         if name in ("shl", "shr"):
             values[1] = self.get(sources[1], "u32").astype(values[0].dtype)
@@ -95,6 +98,20 @@ class Block:
             nearest = np.float32(result)
             result = np.where(nearest > result, np.nextafter(nearest, np.float32(-np.inf)), nearest)
         self.put(target, result >> int(kind[1:]) if "hi" in self.parts else bits_of(result, kind))
+
+    def lop3(self, target, *sources):
+        a, b, c = (self.get(source, "b32") for source in sources[:3])
+        rows = [row for row in range(8) if int(sources[3], 0) >> row & 1]
+        self.put(target, sum((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows))
+
+    def prmt(self, target, low, high, selector):
+        both, choices = self.get(low, "b32") | self.get(high, "b32") << 32, self.get(selector, "b32")
+        assert not (choices & 0x8888).any()
+        self.put(target, sum((both >> 8 * (choices >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)))
+
+    def prefetch(self, address):
+        buffer, indices = self.memory(address, 1, shared=False)
+        assert indices.max() < buffer.size
 
     def setp(self, target, a, b):
         self.put(target, COMPARISONS[self.parts[0]](self.get(a, self.parts[-1]), self.get(b, self.parts[-1])))

@@ -67,22 +67,23 @@ def test_named_shapes_use_tensor_cores_and_neither_spill_nor_expand(chip, case, 
     program, said = compiled(chip, case.run, *case.arguments), report()
     assert f".target {chip}" in said and re.findall(r"(\d+) bytes spill stores", said) == ["0"]
     if case.operation != "rms_norm":
-        assert ("wgmma.mma_async" if (chip, case.operation) == ("sm_90", "matmul") else "mma.sync") in said
+        assert ("wgmma.mma_async" if (chip, case.operation, case.rows) == ("sm_90", "matmul", 512) else "mma.sync") in said
         assert "serialized" not in said
     if case.operation == "matmul":
         qw = case.arguments[1]
-        assert program.memory_analysis().temp_size_in_bytes < (qw.nbytes / 4 if case.rows == 1 else qw.size)
+        assert program.memory_analysis().temp_size_in_bytes <= (0 if case.rows == 1 else qw.size)
         summary = ja.KernelHints().summary(
             qw.format, rows=case.rows, inputs=qw.shape[0], outputs=qw.shape[1], chip=chip
         )
-        assert summary.shared_bytes == pytest.approx(int(re.search(r"smem_scratch_bytes=(\d+)", said)[1]), rel=0.1)
+        shared = int(re.search(r"smem_scratch_bytes=(\d+)", said)[1])
+        assert summary.shared_bytes == pytest.approx(shared, rel=0.1)
         assert summary.registers == pytest.approx(int(re.search(r"Used (\d+) registers", said)[1]), rel=0.5)
 
 
 @each_chip
 @pytest.mark.parametrize("preset", ["low_latency", "balanced", "max_throughput"])
 def test_presets_compile_without_spills(chip, preset, report):
-    case = shapes.named("q4_k_gemm-q4_k-512")
+    case = shapes.named("feed_forward_gemm-int4-512")
     compiled(chip, functools.partial(case.run, hints=getattr(ja.KernelHints, preset)()), *case.arguments)
     assert re.findall(r"(\d+) bytes spill stores", report()) == ["0"]
 
@@ -90,23 +91,22 @@ def test_presets_compile_without_spills(chip, preset, report):
 @pytest.mark.parametrize(
     ("operation", "hints"),
     [
-        (
-            "matmul",
-            {"tile_rows": 16, "tile_columns": 128, "tile_inputs": 256, "stages": 1, "swizzle": 32, "occupancy": 1},
-        ),
+        ("one row", {"tile_rows": 16, "tile_columns": 16, "tile_inputs": 512, "stages": 1}),
+        ("rows", {"tile_rows": 16, "tile_columns": 64, "tile_inputs": 256, "stages": 1, "swizzle": 32, "occupancy": 1}),
         ("attention", {"tile_inputs": 64, "stages": 3, "swizzle": 64, "occupancy": 1}),
         ("rms_norm", {"load_width": 4}),
     ],
 )
 def test_each_hint_changes_the_instructions_on_sm_90(operation, hints, report):
     def instructions(**hints):
-        call = functools.partial(getattr(ja, operation), implementation="pallas", hints=ja.KernelHints(**hints))
+        call = functools.partial(getattr(ja, operation, ja.matmul), implementation="pallas", hints=ja.KernelHints(**hints))
         compiled("sm_90", call, *arguments)
         return tuple(re.findall(r"(?m)^\t[a-z@].*;$", report()))
 
     qw = jax.eval_shape(lambda: ja.quantize(jnp.zeros((8192, 4096)), "int4"))
     x, q, cache = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((1, 8192), (1, 1, 8, 64), (1, 4096, 8, 64)))
-    arguments = {"matmul": (x, qw), "attention": (q, cache, cache), "rms_norm": (x,)}[operation]
+    rows = jax.ShapeDtypeStruct((32, 8192), jnp.bfloat16)
+    arguments = {"one row": (x, qw), "rows": (rows, qw), "attention": (q, cache, cache), "rms_norm": (x,)}[operation]
     found = {instructions(), *(instructions(**{hint: value}) for hint, value in hints.items())}
     assert len(found) == len(hints) + 1 and all(found)
 
@@ -132,16 +132,16 @@ def emulated(monkeypatch, tmp_path):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     real, chip = mosaic.kernel, dataclasses.replace(chips.named("sm_80"), cores=2)
 
-    def kernel(body, name, out, interpret, **grid):
+    def kernel(body, name, out, interpret, blocks, *rest, **options):
         def call(*inputs):
-            compiled("sm_80", real(body, name, out, False, **grid), *inputs)
+            compiled("sm_80", real(body, name, out, False, blocks, *rest, **options), *inputs)
             code, log = (next(tmp_path.glob(pattern)).read_text() for pattern in ("*.ptx", "*.log"))
             # The kernel takes its buffers in the order of their use, and the launch numbers them in that of the call.
             shared = int(re.search(r"gpu.launch_func.*shared_memory_size %c(\d+)", log)[1])
             numbers = [int(n) for n in re.findall(r"%(\d+) :", re.search(r"gpu.launch_func.*args\((.*)", log)[1])]
             outputs = jax.tree.map(lambda like: np.full(like.shape, np.nan, like.dtype), out)
             buffers = [*map(np.array, inputs), *jax.tree.leaves(outputs)]
-            ptx.run(code, [buffers[sorted(numbers).index(n)] for n in numbers], *grid.values(), shared)
+            ptx.run(code, [buffers[sorted(numbers).index(n)] for n in numbers], blocks, shared)
             return jax.tree.map(jnp.asarray, outputs)
 
         return call
@@ -158,7 +158,9 @@ def emulated(monkeypatch, tmp_path):
     ("format", "rows", "inputs", "activations", "hints", "tolerance"),
     [
         ("q4_k", 1, 1280, "int8", {}, 0.004),
+        ("int8", 11, 600, "int8", {"tile_columns": 16}, 0.004),
         ("int4", 40, 1300, "int8", {}, 0.004),
+        ("q4_k", 17, 500, "int8", {"tile_columns": 64}, 0.004),
         ("ternary", 3, 2600, "float", {"swizzle": 32, "occupancy": 1}, 1e-6),
         ("int8", 9, 1024, "float", {"swizzle": 64, "tile_columns": 128, "occupancy": 1}, 1e-6),
     ],

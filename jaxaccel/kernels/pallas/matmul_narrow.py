@@ -96,7 +96,7 @@ def product(call: Call) -> jax.Array:
             inside = first_group(last) + activations.iota(1) < problem.groups
             x = jax.tree.map(lambda part: jnp.where(inside, part, jnp.zeros((), part.dtype)), x)
         for first_row, total in zip(first_rows, multiply(last, totals, (packed, x)), strict=True):
-            sums_ref[warpgroup, :, pl.ds(first_row, 8)] = total
+            sums_ref[warpgroup, :, pl.ds(first_row, 8), :width] = total
         for everyone in barrier:
             plgpu.barrier_arrive(everyone)
             plgpu.barrier_wait(everyone)
@@ -104,15 +104,15 @@ def product(call: Call) -> jax.Array:
         @pl.loop(0, divide(height - warpgroup + warpgroups - 1, warpgroups)[0])
         def add_up(turn: jax.Array) -> None:
             row = turn * warpgroups + warpgroup
-            parts = (sums_ref.at[other, warp, row] for other in range(warpgroups) for warp in range(4))
+            parts = (sums_ref.at[other, warp, row, :width] for other in range(warpgroups) for warp in range(4))
             total = sum(plgpu.load(part, layout=one_row, optimized=False) for part in parts)
             columns = pl.ds(column_tile * width, width)
-            out_ref[item, row_tile * height + row, columns] = (total * gain).astype(out_ref.dtype)
+            mosaic.store(out_ref.at[item, row_tile * height + row, columns], (total * gain).astype(out_ref.dtype))
 
     x = jnp.pad(call.x, ((0, 0), (0, rows - problem.rows), (0, inputs - problem.inputs)))
     out = varying_as(x, (problem.batch, rows, problem.columns), x.dtype)
     scratch = [
-        plgpu.SMEM((warpgroups, 4, schedule.tile_rows, width), jnp.float32),
+        plgpu.SMEM((warpgroups, 4, schedule.tile_rows, schedule.row_pitch), jnp.float32),
         [plgpu.Barrier(num_arrivals=warpgroups)] if warpgroups > 1 else [],
     ]
     run = mosaic.kernel(body, "packed_matmul", out, call.interpret, schedule.tiles, warpgroups, scratch)

@@ -109,7 +109,7 @@ def product(call: Call) -> jax.Array:
                 total, _ = pipeline((mosaic.filled((width, height), 0), load(0)))
             gain = plgpu.layout_cast(lax.broadcast_in_dim(gain, outputs.shape, (1,)), outputs.layout)
             result = (registers.in_column_order(outputs, total) * gain).astype(out_ref.dtype)
-            out_ref[item, split, pl.ds(row_tile * height, height), pl.ds(column, width)] = result
+            mosaic.store(out_ref.at[item, split, pl.ds(row_tile * height, height), pl.ds(column, width)], result)
 
         def tiles_of(term: int) -> plgpu.BlockSpec:
             row = (term * problem.batch + item) * rows + row_tile * height

@@ -35,10 +35,13 @@ def kernel(
     blocks: int,
     warpgroups: int = 1,
     scratch: Sequence[Any] = (),
+    reduces_across_warps: bool = False,
 ) -> Any:
     """Returns a function that launches `body`, whose axes are `"block"` and, if there are several, `"warpgroup"`."""
     # The other semantics infer layouts, and know no step between those of `load`.
     params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+    if not reduces_across_warps:
+        params = params.replace(reduction_scratch_bytes=0)
     body.__name__ = name
     threads: dict[str, Any] = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
     return plgpu.kernel(
@@ -142,6 +145,14 @@ class Warpgroup:
         if self.interpreted:
             return total + lax.dot(left, right, preferred_element_type=jnp.float32)
         return plgpu.mma(total, self.regroup(left, SUMS, LEFT), right)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    """Writes to global memory in pieces of any size. Newer versions of JAX refuse parts of a cache line by default."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def filled(shape: tuple[int, ...], value: float, layout: Any = SUMS) -> jax.Array:

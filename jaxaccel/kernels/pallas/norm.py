@@ -83,5 +83,6 @@ def _on_gpu(
         gain = plgpu.load(weight_ref, layout=layout, optimized=False)
         out_ref[row] = (wide * inverse((wide * wide).sum()) * gain).astype(x.dtype)
 
-    run = mosaic.kernel(body, "rms_norm", varying_as(x, (rows, features + padding), x.dtype), interpret, rows)
+    out = varying_as(x, (rows, features + padding), x.dtype)
+    run = mosaic.kernel(body, "rms_norm", out, interpret, rows, reduces_across_warps=True)
     return run(jnp.pad(x, ((0, 0), (0, padding))), jnp.pad(weight, (0, padding)))[:, :features]

@@ -17,6 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
+# Versions of JAX that refuse a write to a kernel's input assume one unless they are told.
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 _MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
 
 
@@ -48,7 +50,7 @@ class Registers:
             return [values.at[index + shift].get(mode="fill") for shift in shifts]
         result = plgpu.ShapeDtypeStruct(self.shape, ref.dtype, self.layout)
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout), return_type=[result] * len(shifts))
+        @plgpu.inline_mgpu(arg_types=(_READ_ONLY, self.layout), return_type=[result] * len(shifts))
         def load(_: Any, memory: Any, index: Any) -> list[Any]:
             kind = ir.VectorType.get((index.layout.vector_length,), memory.type.element_type)
             size = index.layout.vector_length * ref.dtype.itemsize
@@ -62,7 +64,7 @@ class Registers:
         if self.interpreted:
             return
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout))
+        @plgpu.inline_mgpu(arg_types=(_READ_ONLY, self.layout))
         def start(_: Any, memory: Any, index: Any) -> None:
             nothing = ir.Type.parse("!llvm.void")
             for address in _addresses(memory, index, shifts):

@@ -224,8 +224,13 @@ class NarrowSchedule(Schedule):
         return self.tile_inputs // SPAN
 
     @property
+    def row_pitch(self) -> int:
+        """Of the warps' sums in shared memory. It puts the rows of a quad in different banks."""
+        return self.tile_columns + 4
+
+    @property
     def shared_bytes(self) -> int:
-        return 4 * self.warpgroups * self.tile_rows * self.tile_columns * 4
+        return 4 * self.warpgroups * self.tile_rows * self.row_pitch * 4
 
     @property
     def registers(self) -> int:
