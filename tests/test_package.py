@@ -13,7 +13,7 @@ ROWS = [
     ["checkpoints"],
     ["models"],
     ["pipeline"],
-    ["tape", "training"],
+    ["calibration", "tape", "training"],
     ["tracing", "runtime"],
     ["kernels"],
     ["formats"],

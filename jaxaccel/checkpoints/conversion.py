@@ -11,6 +11,7 @@ import numpy as np
 from jaxaccel.checkpoints.source import Checkpoint
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.convert import dequantize
+from jaxaccel.pipeline.fitting import Calibrated
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.packing import pack, reasons
 from jaxaccel.pipeline.report import WeightReport
@@ -46,13 +47,20 @@ class Converter:
       device: where they are packed.
       placer: keeps each result, so that it is packed once. Without one, nothing is kept.
       advance: is told the size of each parameter that is converted.
+      calibrated: weights to take in place of packing them.
 
     Attributes:
       reports: for each piece, by path and the format that was asked for.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, graph: Graph, device: Any, placer: Placer | None, advance: Callable[[int], None]
+        self,
+        checkpoint: Checkpoint,
+        graph: Graph,
+        device: Any,
+        placer: Placer | None,
+        advance: Callable[[int], None],
+        calibrated: Calibrated | None = None,
     ) -> None:
         self.parameters = {parameter.path: parameter for parameter in graph.parameters}
         self.reports: dict[tuple[str, str | None], list[WeightReport]] = {}
@@ -61,6 +69,7 @@ class Converter:
         self._device = device
         self._placer = placer
         self._advance = advance
+        self._calibrated = calibrated or {}
         self._placed: dict[tuple[str, str | None], Any] = {}
 
     def placed(self, path: str, format: str | None, pieces: list[Any] | None = None) -> Any:
@@ -87,6 +96,17 @@ class Converter:
             pieces = self._read(path)
         return self.value(path, format, pieces) if self._stays(path, pieces, format) else _joined_floats(pieces)
 
+    def floats(self, path: str, format: str) -> np.ndarray | None:
+        """With `stored` and `twin`, this makes it a `fitting.Weights`."""
+        pieces = self._read(path)
+        return None if self._stays(path, pieces, format) else _joined_floats(pieces)
+
+    def stored(self, path: str, format: str | None) -> tuple[Any, int]:
+        return self.value(path, format), sum(report.bytes_after for report in self.reports[path, format])
+
+    def twin(self, path: str, format: str | None) -> str:
+        return path
+
     def _read(self, path: str) -> list[Any]:
         return self._checkpoint.read(path, self.parameters[path].shape)
 
@@ -99,7 +119,9 @@ class Converter:
         parameter = self.parameters[path]
         note = self._notes[path]  # It says why a weight is left in float.
         if not self._stays(path, pieces, format):
-            value, report = pack(parameter, _joined_floats(pieces), format or "float32", "" if format else note)
+            value, report = self._calibrated.get((path, format)) or pack(
+                parameter, _joined_floats(pieces), format or "float32", "" if format else note
+            )
             return [(value, dataclasses.replace(report, bytes_before=sum(piece.nbytes for piece in pieces)))]
         note = "" if _is_quantized(pieces) else note
         if self._device.platform != "cpu":  # where XLA multiplies plain floats well

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Generator, Mapping
@@ -11,13 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaccel.checkpoints import packed
+from jaxaccel.checkpoints import fitting, packed
 from jaxaccel.checkpoints.conversion import Converter, Placer, with_activations
 from jaxaccel.checkpoints.folder import has_safetensors, locate
 from jaxaccel.checkpoints.gguf import GGUF
 from jaxaccel.checkpoints.huggingface import HuggingFace
 from jaxaccel.checkpoints.probe import Probe
-from jaxaccel.checkpoints.source import Checkpoint, abstract_model
+from jaxaccel.checkpoints.source import Checkpoint, abstract_model, first_token
 from jaxaccel.display.progress import progress_bar
 from jaxaccel.display.terminal import warn
 from jaxaccel.formats import trees
@@ -64,7 +65,7 @@ class Loader:
         self._checkpoint = checkpoint
         self._progress = progress
         self._model = abstract_model(checkpoint.config)
-        graph = trace_graph(lambda model, ids: model(ids), self._model, jax.ShapeDtypeStruct((1, 2), jnp.int32))
+        graph = trace_graph(lambda model, *inputs: model(*inputs), self._model, jax.ShapeDtypeStruct((1, 2), jnp.int32))
         graph = graph.replace(settings={DECODER: dataclasses.asdict(checkpoint.config)})
         self.graph = pipeline(graph)
         if self.graph.program is not graph.program or self.graph.settings.get(DECODER) != graph.settings[DECODER]:
@@ -74,7 +75,7 @@ class Loader:
             )
         self.settings = stages.inference_settings(self.graph)
         self.report = Report((), None)
-        self._formats = self._plan()
+        self._formats: dict[str, str] = {}
 
     def model(self, device: Any, implementation: str | None, shelf: Shelf | None = None) -> Any:
         """Returns the model with its parameters on the device. With a shelf, the layers are on that."""
@@ -85,15 +86,22 @@ class Loader:
 
     def values(self, device: Any, placer: Placer | None = None) -> Generator[tuple[str, Any], None, None]:
         """Yields each parameter's path and value. Without a placer none is kept, so measuring packs them again."""
+        fitted = fitting.fit(self._checkpoint, self.graph, device, self._progress)
+        for event in fitted.graph.events[len(self.graph.events) :]:
+            warn(event.message, stacklevel=4)
+        self.graph = fitted.graph
+        self._formats = self._plan()
         unnamed = self._unnamed()
         passes = 2 if unnamed and not placer else 1
         total = passes * sum(math.prod(parameter.shape) for parameter in self.graph.parameters)
         weights: list[WeightReport] = []
         ignored = set()
         with progress_bar(f"Loading {self.settings.weights} weights", total, show=self._progress) as advance:
-            converter = Converter(self._checkpoint, self.graph, device, placer, advance)
+            converter = Converter(self._checkpoint, self.graph, device, placer, advance, fitted.calibrated)
             with jax.default_device(device):
                 changes, error = self._back_off(converter, unnamed, device) if unnamed else ({}, None)
+                if fitted.calibrated:
+                    error = fitted.error(lambda path: self._value(converter, path, changes))
             for path in converter.parameters:
                 format, activations = self._way(path, changes)
                 value = with_activations(converter.placed(path, format), activations)
@@ -102,7 +110,7 @@ class Loader:
                 weights += [dataclasses.replace(report, note=note or report.note) for report in reports]
                 ignored |= {format for report in reports if format in FITTED and report.format != format}
                 yield path, value
-        self.report = Report(tuple(weights), error)
+        self.report = Report(tuple(weights), error, held_out=len(fitted.held_out) if fitted.calibrated else 0)
         if ignored:
             warn(f"weights that are quantized already stay as they are, and are not made {min(ignored)}", stacklevel=4)
 
@@ -115,6 +123,10 @@ class Loader:
         if path in changes:
             return changes[path].format, changes[path].activations
         return self._formats.get(path), self.settings.activations
+
+    def _value(self, converter: Converter, path: str, changes: Mapping[str, Choice]) -> Any:
+        format, activations = self._way(path, changes)
+        return with_activations(converter.value(path, format), activations)
 
     def _unnamed(self) -> set[str]:
         """Returns the paths whose error must be measured. From version 2 on, a packed folder holds the outcome."""
@@ -129,10 +141,7 @@ class Loader:
         """Returns the choices that differ from the plan, and the error of the logits if it is all from these paths."""
         parameters = dict(converter.parameters)
         choices: dict[str, Choice] = {}
-
-        def planned(path: str, changes: Mapping[str, Choice]) -> Any:
-            format, activations = self._way(path, changes)
-            return with_activations(converter.value(path, format), activations)
+        planned = functools.partial(self._value, converter)
 
         def exact(path: str) -> Any:
             if path not in unnamed:
@@ -145,7 +154,7 @@ class Loader:
                 choices[path] = self._first_choice
             return with_activations(value, self.settings.activations or "float")
 
-        probe = Probe(self._model, exact, planned, _cache_dtype(device), _first_token(self._checkpoint))
+        probe = Probe(self._model, exact, planned, _cache_dtype(device), first_token(self._checkpoint))
         may_keep_floats = self.settings.activations is None
         chosen = backoff.back_off(choices, parameters, probe, _PROBE_TOLERANCE, may_keep_floats=may_keep_floats)
         changes = {path: choice for path, choice in chosen.items() if choice != self._first_choice}
@@ -159,23 +168,15 @@ class Loader:
         return {path: "float32" for path, own in decisions.items() if own.format == "float32"} | dict(self.graph.plan)
 
 
-def _first_token(checkpoint: Checkpoint) -> int | None:
-    """Returns the id of the tokenizer's CLS or BOS token, if it has one."""
-    try:
-        tokenizer = checkpoint.tokenizer()
-    except (ValueError, ImportError):  # The model still takes token ids, and says why when it is given a text.
-        return None
-    ids = () if tokenizer is None else (tokenizer.cls_token_id, tokenizer.bos_token_id)
-    return next((id for id in ids if id is not None and id < checkpoint.config.vocabulary), None)
-
-
 def _cache_dtype(device: Any) -> str:
     return "bfloat16" if device.platform == "tpu" else "float16"
 
 
-def write_packed(model: str | os.PathLike[str], folder: Path, weights: str) -> Report:
+def write_packed(model: str | os.PathLike[str], folder: Path, weights: str, **settings: Any) -> Report:
+    """Writes a packed folder, and returns its report. `settings` are those of `inference_pipeline`."""
+    pipeline = inference_pipeline(weights, **settings)
     checkpoint = open_checkpoint(model)
-    loader = Loader(checkpoint, inference_pipeline(weights), progress=True)
+    loader = Loader(checkpoint, pipeline, progress=True)
     # Closing ends the progress bar, which would else be drawn over an error.
     with contextlib.closing(loader.values(jax.devices("cpu")[0])) as values:
         packed.write(folder, checkpoint, values)

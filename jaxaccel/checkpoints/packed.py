@@ -20,7 +20,7 @@ from jaxaccel.formats.file import load_params, save_params
 from jaxaccel.models.config import Config, DecoderConfig, EncoderConfig
 
 INDEX = "jaxaccel.json"
-VERSION = 2
+VERSION = 3
 _CONFIGS = {"decoder": DecoderConfig, "encoder": EncoderConfig}
 
 

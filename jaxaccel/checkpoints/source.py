@@ -44,6 +44,16 @@ def abstract_model(config: Config) -> Decoder | Encoder:
     return Decoder(config) if isinstance(config, DecoderConfig) else Encoder(config)
 
 
+def first_token(checkpoint: Checkpoint) -> int | None:
+    """Returns the id of the tokenizer's CLS or BOS token, if it has one."""
+    try:
+        tokenizer = checkpoint.tokenizer()
+    except (ValueError, ImportError):  # The model still takes token ids, and says why when it is given a text.
+        return None
+    ids = () if tokenizer is None else (tokenizer.cls_token_id, tokenizer.bos_token_id)
+    return next((id for id in ids if id is not None and id < checkpoint.config.vocabulary), None)
+
+
 def as_end_tokens(name: str, ids: Any) -> frozenset[int]:
     """From a setting that holds an id, a list of them, or None."""
     listed = ids if isinstance(ids, list) else [] if ids is None else [ids]

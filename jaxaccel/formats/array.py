@@ -36,8 +36,12 @@ class Split:
         layers, inputs, outputs = (math.prod(self.sizes(a)) for a in (self.stack_axes, self.in_axes, self.out_axes))
         return layers, inputs, outputs
 
-    def abstract(self, format: str, dtype: Any) -> "QuantizedArray":
-        """The packed weight, with a `ShapeDtypeStruct` for each leaf."""
+    def from_matrices(self, matrices: jax.Array) -> jax.Array:
+        """Returns `[layers, inputs, outputs]` in the shape of the weight."""
+        return matrices.reshape(self.sizes(self.order)).transpose(np.argsort(self.order).tolist())
+
+    def abstract(self, format: str, dtype: Any, shape: tuple[int, ...] | None = None) -> "QuantizedArray":
+        """The packed weight, with a `ShapeDtypeStruct` for each leaf. `shape` is its own, if it is packed in another."""
         (_, inputs, outputs), stack, spec = self.matrices, self.sizes(self.stack_axes), FORMATS[format]
         panels = (*stack, panel_count(outputs))
         leaves: tuple[Any, Any, Any] = (
@@ -48,8 +52,9 @@ class Split:
         layer = tuple(sorted(self.in_axes + self.out_axes))
         offsets = tuple(axis - index for index, axis in enumerate(self.stack_axes))
         axes = tuple(map(layer.index, self.in_axes))
+        outer_shape = None if shape == self.shape else shape
         return QuantizedArray(
-            *leaves, format, self.sizes(layer), axes, np.dtype(dtype), offsets if any(offsets) else ()
+            *leaves, format, self.sizes(layer), axes, np.dtype(dtype), offsets if any(offsets) else (), outer_shape
         )
 
 
@@ -74,6 +79,8 @@ class QuantizedArray:
       outer_shape: for a weight that was reshaped before it was packed, the shape that it had.
       activations: `"int8"` or `"float"`, for the products with this weight that name neither.
       settings: for a weight that `accelerate` packed, those of its tree.
+      rotated: whether the codes stand for the weight after a Hadamard transform of its inputs, as calibration may
+        choose. Products then transform their activations to match, and `dequantize` and `lookup` undo it.
     """
 
     codes: jax.Array
@@ -87,6 +94,7 @@ class QuantizedArray:
     outer_shape: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
     activations: str = dataclasses.field(default="int8", metadata={"static": True})
     settings: TreeSettings | None = dataclasses.field(default=None, metadata={"static": True})
+    rotated: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def spec(self) -> Format:
@@ -159,7 +167,8 @@ class QuantizedArray:
 
     def __repr__(self) -> str:
         activations = "" if self.activations == "int8" else f", activations={self.activations!r}"
-        return f"QuantizedArray({self}, axes={self.axes}{activations})"
+        rotated = ", rotated=True" if self.rotated else ""
+        return f"QuantizedArray({self}, axes={self.axes}{activations}{rotated})"
 
 
 def is_packed(value: object) -> bool:

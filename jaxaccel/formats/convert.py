@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats import layout
+from jaxaccel.formats import hadamard, layout
 from jaxaccel.formats.array import QuantizedArray, Split, require_packed
 from jaxaccel.formats.fit import HEADROOM, fit
 from jaxaccel.formats.spec import FITTED, PANEL, panel_count
@@ -25,7 +25,7 @@ def quantize(
     Args:
       w: floats of any shape. By default the last two axes are `[in, out]`, as in Flax, and any before them are a
         stack of layers.
-      format: `"ternary"`, `"int4"`, `"q4_k"`, `"int8"` or `"int8_channel"`.
+      format: `"ternary"`, `"int4"`, `"q4_k"`, `"int5"`, `"int6"`, `"int8"` or `"int8_channel"`.
       axes: the axes of `w` that `matmul` will contract. Give `axes=1` for an `[out, in]` weight or an embedding
         table.
       stack_axes: the axes of `w` along which it is a stack of layers. There are none by default if `axes` is given.
@@ -135,7 +135,7 @@ def _is_ternary(w: jax.Array, split: Split) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(w: jax.Array, format: str, split: Split) -> tuple[QuantizedArray, jax.Array]:
-    like = dataclasses.replace(split.abstract(format, w.dtype), outer_shape=None if w.shape == split.shape else w.shape)
+    like = split.abstract(format, w.dtype, w.shape)
     if w.size == 0:
         return jax.tree.map(jnp.zeros_like, like), jnp.float32(0)
     read, spec, (layers, inputs, outputs) = _panel_reader(w, split), like.spec, split.matrices
@@ -175,4 +175,6 @@ def _dequantize(qw: QuantizedArray) -> jax.Array:
     codes, scales = (leaf.reshape(layers, *leaf.shape[-3:]) for leaf in (qw.codes, qw.scales))
     values = jax.vmap(jax.vmap(functools.partial(layout.unpack, qw.spec), out_axes=1))(codes, scales)
     matrices = lax.collapse(values, 2, 4)[:, :inputs, :outputs] * layout.power_of_two(qw.exponent).reshape(layers, 1, 1)
-    return matrices.reshape(split.sizes(split.order)).transpose(np.argsort(split.order).tolist()).reshape(qw.shape)
+    if qw.rotated:
+        matrices = hadamard.unrotate(matrices, axis=1)
+    return split.from_matrices(matrices).reshape(qw.shape)

@@ -24,7 +24,7 @@ from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.spec import FORMATS
 from jaxaccel.formats.variables import with_float_weights, with_plain_variables
 
-VERSION = 2
+VERSION = 3
 MOST_AXES = 64
 """Of a packed weight, as of a NumPy array."""
 _VERSION_KEY = "jaxaccel.version"
@@ -155,7 +155,7 @@ class _Writer:
         parts = {"values": leaf}
         if is_packed(leaf):
             leaf.check(caller)
-            entry = {field: getattr(leaf, field) for field in ("format", "activations", *_SHAPES)}
+            entry = {field: getattr(leaf, field) for field in ("format", "activations", "rotated", *_SHAPES)}
             entry["dtype"] = leaf.dtype.name
             parts = {field: getattr(leaf, field) for field in _LEAVES}
         elif isinstance(leaf, FloatWeight):
@@ -205,7 +205,7 @@ class _Reader:
 
     def _array(self, name: str, entry: dict[str, Any]) -> Any:
         if "format" in entry:
-            return self._packed(name, {"activations": "int8"} | entry)
+            return self._packed(name, {"activations": "int8", "rotated": False} | entry)
         values = self._tensor(f"{name}:values")
         if "key" in entry:
             return jax.random.wrap_key_data(values, impl=entry["key"])
@@ -227,6 +227,7 @@ class _Reader:
             format=entry["format"],
             dtype=jnp.dtype(entry["dtype"]),
             activations=entry["activations"],
+            rotated=entry["rotated"],
             settings=self._settings[entry["settings"]] if "settings" in entry else None,
             **fields,
         )
@@ -260,6 +261,7 @@ def _check_entry(name: str, entry: dict[str, Any]) -> None:
     expect("format", isinstance(entry["format"], str) and entry["format"] in FORMATS)
     expect("dtype", _names_floats(entry["dtype"]))
     expect("activations", entry["activations"] in ("int8", "float"))
+    expect("rotated", isinstance(entry["rotated"], bool))
     for field in _SHAPES:
         sizes = [] if field == "outer_shape" and entry[field] is None else entry[field]
         expect(field, isinstance(sizes, list) and len(sizes) <= MOST_AXES)

@@ -21,7 +21,12 @@ HEADROOM = 17
 _TERNARY_STEPS = 8
 
 # The code that a group's largest value is tried at. Past the last code it clips, and the others get finer steps.
-_PEAK_CODES = {4: np.linspace(6.75, 9.0, 10), 8: np.array([128.0, 127.0, 126.0, 125.0, 124.0, 123.0])}
+_PEAK_CODES = {
+    4: np.linspace(6.75, 9.0, 10),
+    5: np.linspace(14.0, 17.0, 10),
+    6: np.linspace(29.0, 33.0, 9),
+    8: np.array([128.0, 127.0, 126.0, 125.0, 124.0, 123.0]),
+}
 _RANGE_CODES = np.linspace(14.0, 16.5, 11)
 
 
@@ -33,7 +38,7 @@ def fit(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
     return steps.astype(jnp.int32).reshape(w.shape) + spec.offset, scales
 
 
-def _divide(a: jax.Array | float, b: jax.Array) -> jax.Array:
+def divide(a: jax.Array | float, b: jax.Array) -> jax.Array:
     """`a / b`, and 0 where b is 0, as it is for a block of zeros."""
     return jnp.where(b == 0, 0.0, a / jnp.where(b == 0, 1.0, b))
 
@@ -65,7 +70,7 @@ def _fit_ternary(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         # The mean is taken as a distance from the peak, which is exactly 0 for a column that is ternary already.
         kept = jnp.maximum(jnp.sign(jnp.abs(w) - scale / 2), 0.0)
         shortfall, count = (total.sum(0, keepdims=True) for total in _sums(kept * (peak - jnp.abs(w)), kept))
-        return peak - _divide(shortfall, count)
+        return peak - divide(shortfall, count)
 
     scale = repeat(_TERNARY_STEPS, lloyd_step, jnp.abs(w).mean(axis=(0, 1), keepdims=True))
     return jnp.where(jnp.abs(w) > scale / 2, jnp.sign(w), 0.0), layout.pack_column_scales(scale[0, 0])
@@ -75,14 +80,14 @@ def _fit_columns(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
     # Over a whole column the roundings average out, so that a search among scales would gain next to nothing.
     largest_code = spec.offset - 1
     scale = jnp.abs(w).max(axis=0, keepdims=True) / largest_code
-    return jnp.round(_divide(w, scale)), layout.pack_column_scales(scale[0])
+    return jnp.round(divide(w, scale)), layout.pack_column_scales(scale[0])
 
 
 def _fit_groups(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
     w = w.reshape(-1, GROUP, w.shape[1])
     low, high = w.min(axis=1, keepdims=True), w.max(axis=1, keepdims=True)
     # There is one more negative step than positive ones, so the scale takes the sign that gives it to the peak.
-    per_peak = _divide(-1.0, jnp.where(high > -low, high, low))
+    per_peak = divide(-1.0, jnp.where(high > -low, high, low))
 
     def steps(inverse_scale: jax.Array) -> jax.Array:
         return jnp.clip(jnp.round(w * inverse_scale), -spec.offset, spec.offset - 1)
@@ -93,20 +98,20 @@ def _fit_groups(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         # Sums of the small remainder, not of the weights: float32 could not tell int8 candidates apart by those.
         rest = w * inverse - q
         rr, rq, qq = _sums(rest * rest, rest * q, q * q)
-        scale, stretch = _divide(1.0, inverse), _divide(rq, qq)
+        scale, stretch = divide(1.0, inverse), divide(rq, qq)
         fitted = scale * (1 + stretch)
-        stored = _as_stored(fitted.astype(jnp.float16))
+        stored = as_stored(fitted.astype(jnp.float16))
         return (rr - stretch * rq) * scale * scale + qq * (stored - fitted) ** 2, stored
 
     scale = _best(trial, _PEAK_CODES[spec.bits])[0].astype(jnp.float16)
-    return steps(_divide(1.0, _as_stored(scale))), layout.pack_group_scales(scale[:, 0])
+    return steps(divide(1.0, as_stored(scale))), layout.pack_group_scales(scale[:, 0])
 
 
 def _fit_super_blocks(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
     w = w.reshape(-1, GROUP, w.shape[1])
     # GGML subtracts an unsigned minimum, so the lowest code cannot stand for a positive value.
     low = jnp.minimum(w.min(axis=1, keepdims=True), 0.0)
-    per_range = _divide(1.0, w.max(axis=1, keepdims=True) - low)
+    per_range = divide(1.0, w.max(axis=1, keepdims=True) - low)
     (sum_w,) = _sums(w)
 
     def steps(minimum: jax.Array, inverse_scale: jax.Array) -> jax.Array:
@@ -115,22 +120,22 @@ def _fit_super_blocks(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]
     def trial(range_code: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         q = steps(-low, per_range * range_code)
         sum_q, qq, wq = _sums(q, q * q, w * q)
-        slope = _divide(GROUP * wq - sum_w * sum_q, GROUP * qq - sum_q * sum_q)
+        slope = divide(GROUP * wq - sum_w * sum_q, GROUP * qq - sum_q * sum_q)
         minimum = jnp.maximum((slope * sum_q - sum_w) / GROUP, 0.0)
-        scale = jnp.maximum(_divide(wq + minimum * sum_q, qq), 0.0)
+        scale = jnp.maximum(divide(wq + minimum * sum_q, qq), 0.0)
         loss = scale * (scale * qq - 2 * wq - 2 * minimum * sum_q) + minimum * (GROUP * minimum + 2 * sum_w)
         return loss, scale, minimum
 
     def six_bits(values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         blocks = values.reshape(-1, SUPER_BLOCK // GROUP, values.shape[2])
         unit = (blocks.max(axis=1, keepdims=True) / 63).astype(jnp.float16)
-        codes = jnp.minimum(jnp.round(_divide(blocks, _as_stored(unit))), 63)
-        return codes, unit, (codes * _as_stored(unit)).reshape(values.shape)
+        codes = jnp.minimum(jnp.round(divide(blocks, as_stored(unit))), 63)
+        return codes, unit, (codes * as_stored(unit)).reshape(values.shape)
 
     (scale_codes, d, scale), (minimum_codes, dmin, minimum) = map(six_bits, _best(trial, _RANGE_CODES))
-    return steps(minimum, _divide(1.0, scale)), layout.pack_super_scales(scale_codes, minimum_codes, d, dmin)
+    return steps(minimum, divide(1.0, scale)), layout.pack_super_scales(scale_codes, minimum_codes, d, dmin)
 
 
-def _as_stored(half: jax.Array) -> jax.Array:
+def as_stored(half: jax.Array) -> jax.Array:
     # Through the bits, because XLA may drop a conversion to float16 and back.
     return layout.half_to_float(layout.pack_group_scales(half).astype(jnp.int32))

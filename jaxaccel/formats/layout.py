@@ -26,6 +26,11 @@ def _field_shifts(bits: int, shape: tuple[int, int, int]) -> jax.Array:
 
 def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
     """`int32[inputs, columns]` codes to `int32[inputs * bits / 32, columns]` words."""
+    if bits in (5, 6):
+        groups, columns = len(codes) // GROUP, codes.shape[1]
+        low = pack_codes(codes & 15, 4).reshape(groups, 4, columns)
+        high = pack_codes(codes >> 4, bits - 4).reshape(groups, bits - 4, columns)
+        return lax.collapse(jnp.concatenate([low, high], axis=1), 0, 2)
     shape = (codes.shape[0] * bits // 32, 32 // bits, codes.shape[1])
     return jnp.sum(codes.reshape(shape) << _field_shifts(bits, shape), axis=1, dtype=jnp.int32)
 
@@ -83,7 +88,7 @@ def unpack(spec: Format, words: jax.Array, scales: jax.Array) -> jax.Array:
         factor = factor.reshape(-1, 1, columns)
         return jnp.broadcast_to(factor, (len(factor), inputs // len(factor), columns)).reshape(inputs, columns)
 
-    scale, minimum = _factors(spec.scales, scales.astype(jnp.int32))
+    scale, minimum = factors(spec.scales, scales.astype(jnp.int32))
     return values * spread(scale) if minimum is None else values * spread(scale) - spread(minimum)
 
 
@@ -94,7 +99,7 @@ def _floats(spec: Format, words: jax.Array) -> jax.Array:
     return half_to_float(halves) if spec.floats == "float16" else lax.bitcast_convert_type(halves << 16, jnp.float32)
 
 
-def _factors(kind: Scales, rows: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+def factors(kind: Scales, rows: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """Scales and minima for equal runs of inputs, in order, with the columns last."""
     if kind is Scales.COLUMN:
         return lax.bitcast_convert_type(rows[0] | rows[1] << 16, jnp.float32), None

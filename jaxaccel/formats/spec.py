@@ -80,9 +80,11 @@ FORMATS = {
         Format("bf16", bits=16, offset=0, scales=Scales.COLUMN, floats="bfloat16"),
         Format("f32", bits=32, offset=0, scales=Scales.COLUMN, floats="float32"),
         Format("int8_channel", bits=8, offset=128, scales=Scales.COLUMN),
+        Format("int5", bits=5, offset=16, scales=Scales.GROUP),
+        Format("int6", bits=6, offset=32, scales=Scales.GROUP),
     )
 }
-FITTED = ("ternary", "int4", "q4_k", "int8", "int8_channel")
+FITTED = ("ternary", "int4", "q4_k", "int5", "int6", "int8", "int8_channel")
 """The formats that `quantize` makes. The others hold the tensors of GGUF files as they are."""
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxaccel.formats import layout
+from jaxaccel.formats import hadamard, layout
 from jaxaccel.formats.array import QuantizedArray, require_packed
 from jaxaccel.formats.spec import PANEL
 from jaxaccel.kernels import checks
@@ -43,6 +43,8 @@ def take_columns(qw: QuantizedArray, layers: jax.Array, columns: jax.Array) -> j
     ) -> jax.Array:
         words, rows = (leaf[layer, column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
         values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(exponent[layer])
+        if qw.rotated:
+            values = hadamard.unrotate(values)
         return jnp.where((column >= 0) & (column < outputs), values, jnp.nan)
 
     for _ in columns.shape:

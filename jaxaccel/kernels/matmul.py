@@ -1,7 +1,7 @@
 """`matmul`: float activations times a packed weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
+from jaxaccel.formats import hadamard
 from jaxaccel.formats.array import QuantizedArray, require_packed
 from jaxaccel.kernels import checks, matmul_xla
 from jaxaccel.kernels.cpu import library
@@ -84,7 +85,22 @@ def flat_matmul(
     """`matmul` with the features of x and of the result on one axis. `mode="transposed"` goes from out to in."""
     width = math.prod(qw.in_shape if mode == "transposed" else qw.out_shape)
     operands = x, qw.codes, qw.scales, qw.exponent, layer
-    return kernel(*operands, format=qw.format, mode=mode, width=width, implementation=implementation, hints=hints)
+    params = {"format": qw.format, "rotated": qw.rotated, "mode": mode, "width": width}
+    return kernel(*operands, implementation=implementation, hints=hints, **params)
+
+
+def _with_rotation(multiply: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Returns an implementation that also takes `rotated`, and leaves the Hadamard transform to XLA."""
+
+    def run(x: jax.Array, *weight: jax.Array, rotated: bool, mode: str, **params: Any) -> jax.Array:
+        if not rotated:
+            return multiply(x, *weight, mode=mode, **params)
+        wide = x.astype(jnp.float32)
+        if mode == "transposed":
+            return hadamard.unrotate(multiply(wide, *weight, mode=mode, **params)).astype(x.dtype)
+        return multiply(hadamard.rotate(wide), *weight, mode=mode, **params).astype(x.dtype)
+
+    return run
 
 
 def _native(x: jax.Array, *weight: jax.Array, format: str, mode: str, width: int) -> jax.Array:
@@ -95,9 +111,9 @@ def _native(x: jax.Array, *weight: jax.Array, format: str, mode: str, width: int
 # Operands: x, codes, scales, exponent, layer. The axes of `layer` are the leading axes of x.
 kernel = Kernel(
     "packed_matmul",
-    xla=matmul_xla.matmul,
-    cpu=_native,
-    pallas=pallas_matmul,
+    xla=_with_rotation(matmul_xla.matmul),
+    cpu=_with_rotation(_native),
+    pallas=_with_rotation(pallas_matmul),
     row_axes=lambda x, codes, scales, exponent, layer: (x - 1, 0, 0, 0, layer),
 )
 

@@ -39,6 +39,7 @@ def multiply(
     rows: int,
     inputs: int,
     format: str = "int8",
+    rotated: bool = False,
     keep_input: bool = False,
 ) -> list[jax.Array]:
     """Runs `before` on each row, rounds the result to int8 once, and multiplies it by each weight.
@@ -53,6 +54,7 @@ def multiply(
       rows: of the input and of the results.
       inputs: the width of the input.
       format: of all the weights.
+      rotated: whether all the weights are, so that each row is rotated before it is rounded.
       keep_input: whether to return the result of `before` too.
 
     Returns:
@@ -82,6 +84,5 @@ def multiply(
         buffers += [product.codes, product.scales, product.exponent, product.layer]
     widths = [product.width for product in products] + [inputs] * keep_input
     call = jax.ffi.ffi_call("jaxaccel_products", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
-    return list(
-        call(*buffers, format=format, inputs=np.int64(inputs), keep_input=keep_input, code=np.array(code, np.int32))
-    )
+    flags = {"keep_input": keep_input, "rotated": rotated}
+    return list(call(*buffers, format=format, inputs=np.int64(inputs), code=np.array(code, np.int32), **flags))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
+from jaxaccel.calibration.examples import Example, checked, hold_out
 from jaxaccel.display.terminal import printable, warn
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
@@ -16,10 +17,11 @@ from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.variables import with_float_weights, with_plain_variables
 from jaxaccel.pipeline import example, stages
 from jaxaccel.pipeline.batching import Batcher
+from jaxaccel.pipeline.fitting import Fitter
 from jaxaccel.pipeline.graph import Graph, Program
 from jaxaccel.pipeline.packed_tree import TreePacker, saved_settings
 from jaxaccel.pipeline.presets import inference_pipeline
-from jaxaccel.pipeline.report import Report
+from jaxaccel.pipeline.report import Report, pooled
 from jaxaccel.pipeline.settings import CASTS, Inference
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.tracing.calls import Statics
@@ -62,6 +64,7 @@ def accelerate(
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    calibration: Iterable[Any] | None = None,
     **settings: Any,
 ) -> tuple[Accelerated, Any]:
     """Packs the weights of `fn(params, *args, **kwargs)`, and makes a jitted function that runs on them.
@@ -76,7 +79,8 @@ def accelerate(
       kwargs: the example's keyword arguments.
       static_argnums: as for `jax.jit`, with `params` as number 0.
       static_argnames: as for `jax.jit`.
-      **settings: those of `stages.inference`, and `fuse=False` to run every equation on its own.
+      calibration: tuples of arguments like `example_args`, to round the weights against. See `stages.calibrate`.
+      **settings: those of `stages.inference`, such as `max_bytes`, and `fuse=False` to run every equation on its own.
 
     Returns:
       The function, and the packed parameters that it takes.
@@ -91,7 +95,7 @@ def accelerate(
     holds_arrays = not isinstance(fn, jax.tree_util.Partial) and any(map(trees.is_array, jax.tree.leaves(fn)))
     if isinstance(fn, nnx.Module | linen.Module) or (holds_arrays and not (example_args or kwargs)):
         raise TypeError(f"accelerate takes a function of the parameters, not a {type(fn).__name__}; {USAGE}")
-    pipeline = inference_pipeline(weights, **settings)
+    pipeline = inference_pipeline(weights, calibration=calibration, **settings)
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     return build(pipeline(trace_graph(fn, params, *example_args, kwargs=kwargs, **statics)), params)
 
@@ -115,8 +119,13 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     program = graph.program
     given = trees.arrays_by_path(with_float_weights(params))
     _check_fit(graph, given)
-    has_example = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((program.args, program.kwargs)))
-    if settings.tolerance is not None and not has_example:
+    own = Example("the example", program.args, program.kwargs)
+    has_example = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((own.args, own.kwargs)))
+    with_values = [own] if has_example else []
+    fit, held_out = hold_out(checked(graph.calibration.items, own, program.statics) if graph.calibration else [])
+    # Each group has an error, and the worst counts. A single calibration example has no part to hold out.
+    measured = [held_out] if held_out else [group for group in (with_values, fit) if group]
+    if settings.tolerance is not None and not measured:
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 
     patterns = graph.settings.get("fuse", {}).get("patterns", ())
@@ -138,18 +147,36 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
                 raise
             warn(f"batches run whole, though the parameters were packed with a batch_size: {error}", stacklevel=3)
 
-    def bind(values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
+    def bind(call: Example, values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
         changed = with_plain_variables(params, values)
         chosen = function if fused else plain
         if batcher:
-            return functools.partial(batcher.around(chosen), changed, (program.args, dict(program.kwargs)))
-        return functools.partial(chosen.pure, changed, *program.args, **program.kwargs)
+            return functools.partial(batcher.around(chosen), changed, (call.args, dict(call.kwargs)))
+        return functools.partial(chosen.pure, changed, *call.args, **call.kwargs)
 
-    outcome = example.choose(graph, settings, TreePacker(graph, given, carried), bind if has_example else None)
+    def bind_measured(values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
+        return lambda: [pooled([bind(call, values, fused)() for call in group]) for group in measured]
+
+    packer = TreePacker(graph, given, carried)
+    fitter = Fitter(graph, params, packer, progress=None)
+    if settings.max_bytes is not None:
+        fitter.choose_formats(fit or with_values)
+    if fit:
+        packer.adopt(fitter.calibrate(fit, held_out)[0])
+    graph = fitter.graph
+    timed = functools.partial(bind, own if has_example or not measured else measured[0][0])
+    error_of = bind_measured if fit else timed if has_example else None
+    outcome = example.choose(graph, settings, packer, error_of, timed)
+    report = dataclasses.replace(outcome.report, held_out=len(held_out))
+    if settings.max_bytes is not None and report.bytes_after > settings.max_bytes:
+        raise ValueError(
+            f"tolerance={settings.tolerance} was met only in {report.bytes_after} bytes, which is over "
+            f"max_bytes={settings.max_bytes}; raise one of them"
+        )
     for event in graph.events:
         if event.level in ("warning", "error"):
             warn(event.message, stacklevel=3)
-    outcome.report.warn(stacklevel=3)
+    report.warn(stacklevel=3)
     if outcome.is_blind:
         warn("the example's output does not depend on the packed weights, so it shows no error", stacklevel=3)
     # A call would otherwise delete the arrays that the packed tree shares with `params`.
@@ -162,7 +189,7 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     fusions = function.fusions(packed, *args, **kwargs) if patterns or 0 in donate.numbers else ()
     if 0 in donate.numbers and not function.donates:
         raise ValueError("of the parameters, only NNX variables that a call replaces can be donated, and it has none")
-    return Accelerated(function, batcher, graph, dataclasses.replace(outcome.report, fusions=fusions)), packed
+    return Accelerated(function, batcher, graph, dataclasses.replace(report, fusions=fusions)), packed
 
 
 def _donated(program: Program, settings: Inference) -> Statics:

@@ -21,7 +21,7 @@ from jaxaccel.pipeline.settings import Inference
 from jaxaccel.tracing.packed_ops import SwitchedWeight
 
 Bind = Callable[[Mapping[str, Any], bool], Callable[[], Any]]
-"""Takes parameters by path and whether to fuse, and returns the function's call on its example."""
+"""Takes parameters by path and whether to fuse, and returns the function's call on some examples."""
 
 _FLOAT_NOISE = 1e-6
 """Fusing alone may cause this error."""
@@ -38,11 +38,12 @@ class Outcome:
     is_blind: bool = False
 
 
-def choose(graph: Graph, settings: Inference, packer: TreePacker, bind: Bind | None) -> Outcome:
+def choose(graph: Graph, settings: Inference, packer: TreePacker, bind: Bind | None, timed: Bind) -> Outcome:
     """Packs by the graph's plan, and backs off where a tolerance holds.
 
     That of the settings holds for every weight. Without one, `DEFAULT_TOLERANCE` holds for what the weights whose
-    format nobody named add to the error. `bind` is None for an example that has only shapes.
+    format nobody named add to the error. `bind` gives the calls to measure the error on, and is None if there are only
+    shapes. `timed` gives the one whose speed is reported.
     """
     planned = _planned_choices(graph, settings, packer.given)
     adjustable = {path: planned[path] for path in _adjustable(graph, settings)}
@@ -64,7 +65,7 @@ def choose(graph: Graph, settings: Inference, packer: TreePacker, bind: Bind | N
         error = trial.whole_error(chosen)
         is_lossy = any(report.error > _FLOAT_NOISE for report in packer.reports(chosen, notes))
         is_blind = error < _FLOAT_NOISE and trial.has_floats and is_lossy
-        speedup = None if is_blind else trial.speedup(chosen)
+        speedup = None if is_blind else trial.speedup(chosen, timed)
     if (bind is None or is_blind) and settings.activations is None and settings.tolerance is None:
         unmeasured = [path for path in adjustable if chosen[path].rounds_activations]
         chosen = chosen | {path: dataclasses.replace(chosen[path], activations="float") for path in unmeasured}
@@ -135,11 +136,11 @@ class _ExampleTrial:
         """Returns the error with that of the named formats."""
         return output_error(self._output(choices), self._exact_output)
 
-    def speedup(self, choices: Mapping[str, Choice]) -> float | None:
+    def speedup(self, choices: Mapping[str, Choice], bind: Bind) -> float | None:
         """Returns that over plain `jit`, for choices that have run, if the floats are at hand."""
         if not self._is_plain:
             return None
-        return timing.speedup(self._bind(self._packer.values(choices), True), self._bind(self._exact, False))
+        return timing.speedup(bind(self._packer.values(choices), True), bind(self._exact, False))
 
     def error(self, choices: Mapping[str, Choice]) -> float:
         return output_error(self._output(choices), self._reference_output) if choices else 0.0

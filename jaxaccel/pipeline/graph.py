@@ -114,6 +114,13 @@ class Program:
     parameters: tuple[Parameter, ...] = ()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Calibration:
+    """The data of `stages.calibrate`: tuples of arguments, or for a text model strings."""
+
+    items: tuple[Any, ...]
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Graph(Tabular):
@@ -125,6 +132,7 @@ class Graph(Tabular):
       fingerprint: None until the stage of that name has run, and again once the nodes or settings change.
       program: the function itself, which is in neither the JSON nor the fingerprint.
       planned_for: the `weights`, `rules` and `exclude` from which `stages.inference` last wrote the formats.
+      calibration: the data of `stages.calibrate`, which is in neither the JSON nor the fingerprint.
     """
 
     nodes: tuple[Node, ...]
@@ -135,6 +143,7 @@ class Graph(Tabular):
     events: tuple[Event, ...] = ()
     fingerprint: str | None = None
     planned_for: tuple[Any, ...] | None = None
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "nodes", tuple(self.nodes))

@@ -21,6 +21,7 @@ def accelerate_module(
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    calibration: Iterable[Any] | None = None,
     **settings: Any,
 ) -> Module:
     """A copy of `module` with packed weights and a jitted `__call__`. The arguments are those of `accelerate`.
@@ -40,7 +41,7 @@ def accelerate_module(
         )
     trees.check_acyclic(module)
     plain = getattr(type(module), "_plain_class", type(module))
-    pipeline = inference_pipeline(weights, **settings)
+    pipeline = inference_pipeline(weights, calibration=calibration, **settings)
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     # The copy has the subclass from the start, so the program that is compiled for the report serves its calls.
     copy = nnx.clone(module)

@@ -12,8 +12,9 @@ from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.pipeline.backoff import Choice
+from jaxaccel.pipeline.fitting import Calibrated
 from jaxaccel.pipeline.graph import Graph, Parameter
-from jaxaccel.pipeline.packing import pack
+from jaxaccel.pipeline.packing import checked_floats, pack
 from jaxaccel.pipeline.planning import growth
 from jaxaccel.pipeline.report import WeightReport
 
@@ -32,6 +33,22 @@ class TreePacker:
         self.given = given
         self._settings = settings
         self._packed: dict[Any, tuple[Any, WeightReport]] = {}
+        self._first_paths: dict[Any, str] = {}
+
+    def floats(self, path: str, format: str) -> Any:
+        """With `stored` and `twin`, this makes it a `fitting.Weights`."""
+        return checked_floats(self.parameters[path], self.given[path])
+
+    def stored(self, path: str, format: str | None) -> tuple[Any, int]:
+        value, report = self._pack(path, Choice(format))
+        return value, report.bytes_after
+
+    def twin(self, path: str, format: str | None) -> str:
+        return self._first_paths.setdefault(self._key(path, Choice(format)), path)
+
+    def adopt(self, calibrated: Calibrated) -> None:
+        """Takes these weights in place of packing them."""
+        self._packed |= {self._key(path, Choice(format)): result for (path, format), result in calibrated.items()}
 
     def value(self, path: str, choice: Choice) -> Any:
         """Returns one weight, with no settings of its tree added."""

@@ -21,9 +21,7 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
     """`w` in this format, or as it is for None. `"auto"` is resolved here, where the values are."""
     result, error = w, 0.0
     if format is not None and not is_packed(w):
-        if isinstance(w, jax.ShapeDtypeStruct | jax.core.Tracer):
-            raise TypeError(f"{printable(parameter.path)} has a shape but no values, and packing needs them")
-        floats = jnp.asarray(as_computed(w))
+        floats = checked_floats(parameter, w)
         if format in CASTS:
             result, lost = _cast(floats, format)
             if not jnp.isfinite(lost):
@@ -40,6 +38,13 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
             note = note or "padding makes it larger"
     name = result.format if is_packed(result) else str(result.dtype)
     return result, WeightReport(parameter.path, parameter.shape, name, _nbytes(w), _nbytes(result), error, note)
+
+
+def checked_floats(parameter: Parameter, w: Any) -> jax.Array:
+    """Returns a weight that is not packed, as the function sees it."""
+    if isinstance(w, jax.ShapeDtypeStruct | jax.core.Tracer):
+        raise TypeError(f"{printable(parameter.path)} has a shape but no values, and packing needs them")
+    return jnp.asarray(as_computed(w))
 
 
 def reasons(graph: Graph) -> Mapping[str, str]:

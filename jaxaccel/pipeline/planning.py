@@ -7,6 +7,7 @@ import math
 import jax.numpy as jnp
 
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.spec import FITTED
 from jaxaccel.formats.trees import matching
 from jaxaccel.pipeline.graph import Graph, Parameter
 from jaxaccel.pipeline.settings import CASTS, Inference
@@ -14,7 +15,7 @@ from jaxaccel.tracing.views import nominal
 
 # A format that was asked for by name is used even where padding makes a small weight larger, up to this many bytes.
 _TOLERATED_GROWTH = 256 * 1024
-_TABLE_FORMATS = {"int4": "int8", "q4_k": "int8", "int8_channel": "int8", "ternary": "auto"}
+_TABLE_FORMATS = dict.fromkeys(FITTED, "int8") | {"ternary": "auto"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +35,12 @@ def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
     kinds = collections.defaultdict(set)
     for node in graph.nodes:
         kinds[node.path].add(node.kind)
-    return {p.path: _decide(p, kinds[p.path], settings.weights, rules.get(p.path)) for p in graph.parameters}
+    return {p.path: _decide(p, kinds[p.path], settings, rules.get(p.path)) for p in graph.parameters}
 
 
-def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str, str | None] | None) -> Decision:
+def _decide(parameter: Parameter, kinds: set[str], settings: Inference, rule: tuple[str, str | None] | None) -> Decision:
+    weights = settings.weights
+    has_budget = settings.max_bytes is not None
     if parameter.packed:
         reason = f"it is packed already, but is expanded for each call because {parameter.obstacle}"
         warning = None
@@ -48,7 +51,7 @@ def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str
         if rule[1] is None:
             return Decision(reason=f"the rule {rule[0]!r} excludes it")
         weights = rule[1]
-    elif parameter.settled and weights == "auto":
+    elif parameter.settled and weights == "auto" and not has_budget:
         is_cast = parameter.cast is not None and parameter.is_weight
         return Decision(parameter.cast) if is_cast else Decision(reason="it was left in float when its tree was packed")
     elif "lookup" in kinds:
@@ -66,7 +69,8 @@ def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str
         return Decision(reason=f"it is {weights} already") if is_done else Decision(weights)
     if parameter.split is None:
         return Decision(reason=parameter.obstacle)
-    if growth(parameter, weights) > (0 if weights == "auto" else _TOLERATED_GROWTH):
+    smallest = "int4" if has_budget and weights == "auto" else weights
+    if growth(parameter, smallest) > (0 if weights == "auto" else _TOLERATED_GROWTH):
         _, inputs, outputs = parameter.split.matrices
         return Decision(reason=f"padding would make its {inputs}x{outputs} matrix larger than it is")
     return Decision(weights)

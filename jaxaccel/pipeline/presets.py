@@ -1,7 +1,7 @@
 """Joining stages, and the usual chains of them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxaccel.pipeline import stages
@@ -33,10 +33,17 @@ def chain(*steps: Stage) -> Stage:
     return chained
 
 
-def inference_pipeline(weights: str = "auto", *, fuse: bool = True, **settings: Any) -> Stage:
-    """`validate`, `inference` with these settings, `fuse` with every pattern or none, `audit` and `fingerprint`."""
+def inference_pipeline(
+    weights: str = "auto", *, fuse: bool = True, calibration: Iterable[Any] | None = None, **settings: Any
+) -> Stage:
+    """`validate`, `inference` with these settings, `fuse` with every pattern or none, `audit` and `fingerprint`.
+
+    With `calibration`, `calibrate` on those examples comes after `fuse`.
+    """
     _check_names(stages.inference, settings)
-    planning = stages.inference(weights, **settings), stages.fuse(patterns_for(fuse))
+    planning = [stages.inference(weights, **settings), stages.fuse(patterns_for(fuse))]
+    if calibration is not None:
+        planning.append(stages.calibrate(calibration))
     return chain(stages.validate(), *planning, stages.audit(), stages.fingerprint())
 
 

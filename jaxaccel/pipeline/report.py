@@ -1,10 +1,12 @@
 """What packing did to each weight and to the output."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxaccel.display.table import Table, Tabular
@@ -35,16 +37,19 @@ class Report(Tabular):
 
     Attributes:
       weights: every parameter.
-      output_error: the relative error of the output on the example, or None if that had no values.
+      output_error: the relative error of the output on the held-out calibration examples, or else on the example. It is
+        None if that had no values.
       fusions: what was fused for the example, and what nearly was.
       speedup: the time of plain `jax.jit` on the example over ours, from a few calls. It is None if the example had
         no values, or the parameters were packed already.
+      held_out: how many calibration examples were kept from the rounding, to measure on.
     """
 
     weights: tuple[WeightReport, ...]
     output_error: float | None
     fusions: tuple[Fusion, ...] = ()
     speedup: float | None = dataclasses.field(default=None, compare=False)
+    held_out: int = 0
 
     @property
     def bytes_before(self) -> int:
@@ -64,6 +69,8 @@ class Report(Tabular):
         for fusion in self.fusions:
             outcome = f"Fused {fusion.pattern}" if fusion.is_fused else f"Did not fuse {fusion.pattern}"
             notes.append(f"{outcome}, {fusion.count}x: {fusion.note}.")
+        if self.held_out:
+            notes.append(f"The output's error is that on {self.held_out} held-out calibration examples.")
         if self.speedup is not None:
             notes.append(f"On the example it ran {self.speedup:.2f}x as fast as plain jax.jit.")
         error = "not measured" if self.output_error is None else f"{self.output_error:.2%}"
@@ -73,7 +80,8 @@ class Report(Tabular):
 
     def warn(self, stacklevel: int) -> None:
         """Warns if ordinary weights were rounded to ternary, or else if the output's error is large."""
-        output = "" if self.output_error is None else f"the output on the example is off by {self.output_error:.0%}"
+        data = "held-out examples" if self.held_out else "example"
+        output = "" if self.output_error is None else f"the output on the {data} is off by {self.output_error:.0%}"
         if worst := max((weight.error for weight in self.weights if weight.format == "ternary"), default=0):
             message = f"rounding to ternary changed weights by up to {worst:.0%}{output and ', and '}{output}"
             warn(f"{message}; only models that were trained as ternary survive it", stacklevel=stacklevel + 1)
@@ -85,6 +93,12 @@ def output_error(actual: Any, expected: Any) -> float:
     """The worst leaf's error: for floats the relative norm, and for anything else the share that differs."""
     pairs = zip(_arrays(actual), _arrays(expected), strict=True)
     return max((_leaf_error(a, b) for a, b in pairs if a is not None and b is not None), default=0.0)
+
+
+def pooled(results: Sequence[Any]) -> list[jax.Array]:
+    """Returns the results of several calls as one, in which each array holds the values of all."""
+    arrays = ([x for x in _arrays(result) if x is not None] for result in results)
+    return [jnp.concatenate([x.reshape(-1) for x in same if x is not None]) for same in itertools.zip_longest(*arrays)]
 
 
 def _arrays(result: Any) -> Sequence[Any]:

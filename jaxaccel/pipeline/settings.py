@@ -1,4 +1,4 @@
-"""The settings of the `inference`, `fuse` and `training` stages, and the checks on them."""
+"""The settings of the `inference`, `calibrate`, `fuse` and `training` stages, and the checks on them."""
 
 import dataclasses
 import numbers
@@ -37,6 +37,7 @@ class Inference:
     max_seq_len: int | None = None
     donate_argnums: tuple[int, ...] = ()
     donate_argnames: tuple[str, ...] = ()
+    max_bytes: int | None = None
 
     def __post_init__(self) -> None:
         check_weights("weights", self.weights)
@@ -47,7 +48,7 @@ class Inference:
             check_activations("inference", self.activations)
         if self.tolerance is not None and not (isinstance(self.tolerance, numbers.Real) and self.tolerance > 0):
             raise ValueError(f"tolerance must be a number above 0, not {self.tolerance!r}")
-        for name in ("batch_size", "max_seq_len"):
+        for name in ("batch_size", "max_seq_len", "max_bytes"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least=1)
         axes = self.batch_axes if isinstance(self.batch_axes, tuple) else (self.batch_axes,)
@@ -69,6 +70,8 @@ class Inference:
 
     def contradictions(self, is_decoder: bool) -> Iterable[str]:
         formats = {self.weights, *(weights for _, weights in self.rules)}
+        if self.max_bytes is not None and self.weights != "auto":
+            yield f"max_bytes chooses the formats, and weights={self.weights!r} names them; to fix some, use rules"
         if self.batch_axes is not None and self.batch_size is None:
             yield "batch_axes needs a batch_size"
         if (self.donate_argnums or self.donate_argnames) and (is_decoder or self.batch_size is not None):
@@ -79,6 +82,21 @@ class Inference:
             if getattr(self, name) is not None:
                 where = "a function of your own" if is_decoder else "the decoder of text_generation"
                 yield f"{name} applies only to {where}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibrate:
+    """See `stages.calibrate`."""
+
+    rotate: bool = True
+    max_tokens: int | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rotate, bool):
+            raise TypeError(f"rotate must be True or False, not {self.rotate!r}")
+        if self.max_tokens is not None:
+            check_count("max_tokens", self.max_tokens, least=2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,13 +140,18 @@ class Training:
 
 
 def contradictions(settings: Mapping[str, Any]) -> Iterable[str]:
-    for name, kind in (("inference", Inference), ("fuse", Fuse), ("training", Training)):
+    for name, kind in (("inference", Inference), ("calibrate", Calibrate), ("fuse", Fuse), ("training", Training)):
         if unknown := set(settings.get(name, ())) - {field.name for field in dataclasses.fields(kind)}:
             raise ValueError(f"the {name} stage has no setting {min(unknown)!r}")
     if "inference" in settings and "training" in settings:
         yield "a graph is set up for inference or for training, not for both"
     if "inference" in settings:
         yield from Inference(**settings["inference"]).contradictions(DECODER in settings)
+    if "calibrate" in settings:
+        if Calibrate(**settings["calibrate"]).max_tokens is not None and DECODER not in settings:
+            yield "max_tokens applies only to a text model"
+        if "training" in settings:
+            yield "calibration applies only to inference"
     if "fuse" in settings:
         patterns = Fuse(**settings["fuse"]).patterns
         if "training" in settings:
@@ -139,6 +162,6 @@ def contradictions(settings: Mapping[str, Any]) -> Iterable[str]:
         yield from Training(**settings["training"]).contradictions()
 
 
-def as_entry(settings: Inference | Fuse | Training) -> dict[str, Any]:
+def as_entry(settings: Inference | Calibrate | Fuse | Training) -> dict[str, Any]:
     """For `Graph.settings`, with NumPy's numbers made Python's so that they are JSON."""
     return {name: value.item() if hasattr(value, "item") else value for name, value in vars(settings).items()}

@@ -3,15 +3,17 @@
 import collections
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+from jaxaccel.calibration.examples import listed
 from jaxaccel.display.units import format_count
 from jaxaccel.formats import trees
 from jaxaccel.pipeline import planning, validation
 from jaxaccel.pipeline import settings as known
-from jaxaccel.pipeline.graph import BYTES, EXACT, FLOPS, FORMAT, REASON, Graph, as_json, with_events
+from jaxaccel.pipeline.graph import BYTES, EXACT, FLOPS, FORMAT, REASON, Calibration, Graph, as_json, with_events
 from jaxaccel.tape.record import totals_of
 
-__all__ = ["audit", "cost", "fingerprint", "fuse", "inference", "training", "validate"]
+__all__ = ["audit", "calibrate", "cost", "fingerprint", "fuse", "inference", "training", "validate"]
 
 Stage = Callable[[Graph], Graph]
 
@@ -41,6 +43,7 @@ def inference(
     max_seq_len: int | None = None,
     donate_argnums: int | Iterable[int] = (),
     donate_argnames: str | Iterable[str] = (),
+    max_bytes: int | None = None,
 ) -> Stage:
     """Plans a format for each weight, and sets up how the function will run. A later one replaces an earlier one.
 
@@ -62,14 +65,17 @@ def inference(
       donate_argnums: as for `jax.jit`, with the parameters as number 0. A donated cache is updated in place. Of
         the parameters, only the NNX variables that a call replaces are donated.
       donate_argnames: as for `jax.jit`.
+      max_bytes: the most that all the parameters may take. The builder gives each weight that no rule names the format,
+        from 4 bits to its own floats, that leaves the least error within this size.
     """
     axes = tuple(batch_axes) if isinstance(batch_axes, Sequence) else batch_axes
     rule_pairs, excluded = tuple((rules or {}).items()), trees.as_globs(exclude)
     numbers = tuple(donate_argnums) if isinstance(donate_argnums, Iterable) else (donate_argnums,)
     names = (donate_argnames,) if isinstance(donate_argnames, str) else tuple(donate_argnames)
-    settings = known.Inference(
-        weights, rule_pairs, excluded, activations, tolerance, batch_size, axes, kv_cache, max_seq_len, numbers, names
-    )
+    if isinstance(max_bytes, float) and max_bytes.is_integer():  # as 100e6 is
+        max_bytes = int(max_bytes)
+    running = batch_size, axes, kv_cache, max_seq_len, numbers, names
+    settings = known.Inference(weights, rule_pairs, excluded, activations, tolerance, *running, max_bytes)
 
     def stage(graph: Graph) -> Graph:
         decisions = planning.decide(graph, settings)
@@ -86,6 +92,34 @@ def inference(
             graph, (("inference.ignored", "warning", d.warning) for d in decisions.values() if d.warning)
         )
         return graph.with_event("inference.planned", "info", f"weights to convert: {summary}")
+
+    return stage
+
+
+def calibrate(
+    examples: Iterable[Any], *, rotate: bool = True, max_tokens: int | None = None, progress: bool | None = None
+) -> Stage:
+    """Makes the builder round each weight against the inputs that it multiplies. A later one replaces an earlier one.
+
+    One example in eight is held out, for `tolerance` and the report's error.
+
+    Args:
+      examples: tuples of the arguments after the parameters, like the function's own example but of any sizes. If that
+        has keyword arguments, a tuple may end with a dict of them. For a text model, they are strings.
+      rotate: whether a weight may be stored after a Hadamard transform of its inputs, where that loses less.
+      max_tokens: for a text model, how many tokens to take from all over the texts. The default is 32,768.
+      progress: whether to show a bar on standard error. By default a function has one if that is a terminal, and a
+        text model follows its loader.
+
+    Returns:
+      The stage.
+    """
+    settings = known.Calibrate(rotate, max_tokens, progress)
+    calibration = Calibration(listed(examples))
+
+    def stage(graph: Graph) -> Graph:
+        graph = _with_settings(graph, "calibrate", settings).replace(calibration=calibration)
+        return graph.with_event("calibrate.planned", "info", f"{len(calibration.items)} examples to calibrate on")
 
     return stage
 
@@ -218,7 +252,9 @@ def training_settings(graph: Graph) -> known.Training:
     return known.Training(**graph.settings["training"])
 
 
-def _with_settings(graph: Graph, name: str, settings: known.Inference | known.Fuse | known.Training) -> Graph:
+def _with_settings(
+    graph: Graph, name: str, settings: known.Inference | known.Calibrate | known.Fuse | known.Training
+) -> Graph:
     graph = graph.replace(settings={**graph.settings, name: known.as_entry(settings)})
     validation.check_settings(graph)
     return graph

@@ -44,6 +44,9 @@ def _idle_edits(graph: Graph) -> Iterator[str]:
     if tuple(graph.parameters) != graph.program.parameters:
         yield f"its parameters changed; {advice}"
 
+    if ("calibrate" in graph.settings) != (graph.calibration is not None):
+        yield "calibration needs both its data and its settings; run stages.calibrate"
+
     plan = graph.plan
     if "training" in graph.settings and plan:
         yield f"{min(plan)} has a format, and training keeps every weight in float"

@@ -31,13 +31,17 @@ def text_classification(
     rules: Mapping[str, str | None] | None = None,
     exclude: str | Iterable[str] = (),
     activations: str | None = None,
+    calibration: Iterable[str] | None = None,
+    max_bytes: int | None = None,
 ) -> "TextClassifier":
     """Loads a BERT, DistilBERT or RoBERTa classifier of whole texts. The arguments are those of `text_generation`.
 
     Returns:
       A `TextClassifier`, which needs none of the model's files any more.
     """
-    pipeline = inference_pipeline(weights, rules=rules or {}, exclude=exclude, activations=activations)
+    pipeline = inference_pipeline(
+        weights, calibration=calibration, rules=rules or {}, exclude=exclude, activations=activations, max_bytes=max_bytes
+    )
     executor = Executor(runtime)
     checkpoint = open_checkpoint(model)
     if not isinstance(checkpoint.config, EncoderConfig):

@@ -56,7 +56,8 @@ def text_generation(
       implementation: as for `matmul`.
       progress: whether to show a bar on standard error while loading.
       pipeline: stages of your own, in place of `inference_pipeline(weights, max_seq_len=max_seq_len, **settings)`.
-      **settings: `rules`, `exclude`, `activations` and `kv_cache`, as for `stages.inference`.
+      **settings: `rules`, `exclude`, `activations`, `max_bytes` and `kv_cache`, as for `stages.inference`, and
+        `calibration`, which is a list of texts to round the weights against.
 
     Returns:
       A `TextGenerator`, which needs none of the model's files any more.

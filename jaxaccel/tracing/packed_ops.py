@@ -16,6 +16,7 @@ from jaxaccel.kernels.lookup import take_columns
 from jaxaccel.kernels.matmul import flat_matmul
 from jaxaccel.tracing import uses
 from jaxaccel.tracing.jaxprs import Equation
+from jaxaccel.tracing.taps import TappedWeight
 from jaxaccel.tracing.views import Factor, View, clamp, digits, extent
 
 
@@ -31,6 +32,8 @@ def _matmul(x: jax.Array, weight: QuantizedArray, layer: jax.Array, mode: str) -
     def run(mode: str) -> jax.Array:
         return flat_matmul(x, weight, layer, mode, None)
 
+    if isinstance(weight, TappedWeight):
+        return weight.multiply(x, layer, mode == "transposed")
     if isinstance(weight, SwitchedWeight) and mode != "transposed":
         return lax.cond(weight.rounds, lambda: run("int8"), lambda: run("float"))
     return run(mode)
@@ -148,7 +151,8 @@ def _read_columns(view: View, axis: int, ids: jax.Array) -> jax.Array:
     indices = dict(zip(view.picked + view.axes[axis], view.indices + digits(spread, view.axes[axis]), strict=True))
     indices |= _every_index(every, ids.ndim)
     shape = (*ids.shape, *(factor.size for factor in every))
-    values = take_columns(view.source, *(_position(roles, role, indices, shape) for role in ("stack", "out")))
+    take = TappedWeight.take_columns if isinstance(view.source, TappedWeight) else take_columns
+    values = take(view.source, *(_position(roles, role, indices, shape) for role in ("stack", "out")))
     values = values.reshape(*shape, *(factor.size for factor in inner))
     values = _arrange(values, [*range(ids.ndim), *every, *inner], [*range(ids.ndim), *rest])
     return values.reshape(*ids.shape, *map(extent, view.without([axis]))).astype(view.dtype)
@@ -163,7 +167,8 @@ def expand(view: View, shape: Sequence[int]) -> jax.Array:
         return _read_columns(dataclasses.replace(view, axes=((), *view.axes)), 0, jnp.zeros((), jnp.int32))
     kept = view.factors(range(len(view.axes)))
     labels = _in_order(kept + view.picked + view.summed)
-    values = dequantize(view.source).reshape([factor.size for factor in labels])
+    whole = view.source.dequantize() if isinstance(view.source, TappedWeight) else dequantize(view.source)
+    values = whole.reshape([factor.size for factor in labels])
     fixed = dict(zip(view.picked, view.indices, strict=True))
     for factor, index in fixed.items():
         values = lax.dynamic_index_in_dim(values, index, labels.index(factor), keepdims=False)

@@ -64,6 +64,7 @@ def _products(random, size):
         weights += [*_weight(format, inputs, width, stack), ("int32", [], math.prod(stack) - 1)]
     results = [("float32", [rows, width]) for width in widths + [inputs] * keep_input]
     attributes = {"format": format, "inputs": np.int64(inputs), "keep_input": keep_input, "code": np.int32(code)}
+    attributes["rotated"] = random.random() < 0.5
     return operands + weights, results, attributes
 
 

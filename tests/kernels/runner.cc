@@ -19,14 +19,14 @@ std::vector<T> Read(int64_t count) {
   return values;
 }
 
-// format, rows, inputs, words of code, weights, each one's width, and each operand's rows and columns.
+// format, rows, inputs, words of code, weights, each one's width, each operand's rows and columns, and `rotated`.
 // The results lie one after the other, and the kept input is the last.
 bool ComputeProducts(const Pool& pool, const std::vector<int64_t>& n, std::vector<float>& out) {
   const int64_t rows = n[1], inputs = n[2], weights = n[4];
   const auto code = Read<int32_t>(n[3]);
   std::vector<std::vector<float>> arrays, results;
   std::vector<Operand> operands;
-  for (size_t i = 5 + weights; i < n.size(); i += 2) {
+  for (size_t i = 5 + weights; i + 1 < n.size(); i += 2) {
     operands.push_back({arrays.emplace_back(Read<float>(n[i] * n[i + 1])).data(), n[i + 1], n[i] == 1 ? 0 : n[i + 1]});
   }
   ProgramReader reader(code.data(), code.size(), operands.data(), operands.size());
@@ -44,6 +44,7 @@ bool ComputeProducts(const Pool& pool, const std::vector<int64_t>& n, std::vecto
     jobs.push_back({layer, rows, nullptr, results.emplace_back(rows * sizes.outputs).data(), nullptr});
   }
   jobs[0].kept_input = results.emplace_back(rows * inputs).data();
+  jobs[0].rotated = n.back();
   if (!RunProducts(pool, jobs.data(), weights, programs.data())) return false;
   for (const auto& result : results) out.insert(out.end(), result.begin(), result.end());
   return true;

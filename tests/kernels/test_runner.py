@@ -161,13 +161,13 @@ def test_ggml_types_match_float64(run, number):
 def products(run):
     """Returns what does the work of `multiply` with `keep_input`, through the runner."""
 
-    def multiply(operands, before, products, *, format, rows, inputs, keep_input):
+    def multiply(operands, before, products, *, format, rows, inputs, keep_input, rotated=False):
         columns, widths = [operand.shape[1] for operand in operands], [product.width for product in products]
         code = assemble(before, columns, inputs, after_product=False)
         for product in products:
             code += assemble(product.after, columns, product.width, after_product=True)
         shapes = [size for operand in operands for size in operand.shape]
-        numbers = list(SPECS).index(format), rows, inputs, len(code), len(products), *widths, *shapes
+        numbers = list(SPECS).index(format), rows, inputs, len(code), len(products), *widths, *shapes, rotated
         weights = [array for product in products for array in (product.codes, product.scales, product.exponent)]
         flat = run("products", numbers, (np.int32(code), *operands, *weights), -1)
         return [result.reshape(rows, -1) for result in np.split(flat, rows * np.cumsum(widths))]

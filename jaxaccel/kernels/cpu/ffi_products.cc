@@ -31,7 +31,8 @@ ffi::Error ReadLayer(const ffi::RemainingArgs& buffers, size_t first, const Geom
 
 // `buffers` are the operands and then each weight's. `results` are one for each weight, and then any kept input.
 ffi::Error ProductsCall(ffi::ThreadPool pool, ffi::RemainingArgs buffers, ffi::RemainingRets results,
-                        std::string_view format, int64_t inputs, bool keep_input, ffi::Span<const int32_t> code) {
+                        std::string_view format, int64_t inputs, bool keep_input, bool rotated,
+                        ffi::Span<const int32_t> code) {
   const int known = FindFormat(format);
   if (known < 0 || kFormats[known].element != Element::kCode) {
     return Invalid("products: '" + std::string(format) + "' is no format of integer codes");
@@ -86,6 +87,7 @@ ffi::Error ProductsCall(ffi::ThreadPool pool, ffi::RemainingArgs buffers, ffi::R
     if (error.failure()) return error;
   }
   jobs->kept_input = keep_input ? outs[weights] : nullptr;
+  jobs->rotated = rotated;
   return Outcome(RunProducts(threads, jobs, weights, programs));
 }
 
@@ -95,7 +97,7 @@ ffi::Error ProductsCall(ffi::ThreadPool pool, ffi::RemainingArgs buffers, ffi::R
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_products, ProductsCall,
                               Pooled().RemainingArgs().RemainingRets().Attr<std::string_view>("format")
-                                  .Attr<int64_t>("inputs").Attr<bool>("keep_input")
+                                  .Attr<int64_t>("inputs").Attr<bool>("keep_input").Attr<bool>("rotated")
                                   .Attr<ffi::Span<const int32_t>>("code"));
 
 #pragma GCC visibility pop

@@ -39,6 +39,8 @@ constexpr Format kFormats[] = {
     {"bf16", 16, 0, Scales::kColumn, Element::kBfloat16},
     {"f32", 32, 0, Scales::kColumn, Element::kFloat32},
     {"int8_channel", 8, 128, Scales::kColumn},
+    {"int5", 5, 16, Scales::kGroup},
+    {"int6", 6, 32, Scales::kGroup},
 };
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
 

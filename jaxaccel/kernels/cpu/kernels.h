@@ -21,6 +21,7 @@ struct Matmul {
   const Program* before = nullptr;  // computes each row, in place of x
   const Program* after = nullptr;   // computes the output from the product
   float* kept_input = nullptr;      // [rows, inputs], for the results of `before`
+  bool rotated = false;             // whether a row, of at most kMostInputs, is rotated before it is rounded
 };
 
 constexpr int kMaxTaskRows = 192;                     // a task's sums then stay in the L2 cache

@@ -265,8 +265,10 @@ __attribute__((noinline)) void RunOnRows(const Program& program, Range rows, int
 // The row that a product rounds. It may be put in `scratch`.
 JA_INLINE const float* InputRow(const Matmul& job, int64_t row, float* scratch) {
   const int64_t inputs = job.layer.inputs;
-  if (!job.before) return job.x + row * inputs;
-  float* out = job.kept_input ? job.kept_input + row * inputs : scratch;
-  RunOnRows(*job.before, {row, row + 1}, inputs, out);
-  return out;
+  float* computed = job.kept_input ? job.kept_input + row * inputs : scratch;
+  if (job.before) RunOnRows(*job.before, {row, row + 1}, inputs, computed);
+  const float* values = job.before ? computed : job.x + row * inputs;
+  if (!job.rotated) return values;
+  Rotate(values, scratch, inputs);
+  return scratch;
 }

@@ -14,6 +14,7 @@
 constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile
 
 #include "math-inl.h"
+#include "hadamard-inl.h"
 #include "program-inl.h"
 #include "norm-inl.h"
 #include "panel-inl.h"

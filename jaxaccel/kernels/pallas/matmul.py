@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxaccel.formats import layout
-from jaxaccel.formats.spec import FITTED, FORMATS, GROUP, PANEL, Scales
+from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Scales
 from jaxaccel.kernels.pallas import schedule as schedules
 from jaxaccel.kernels.pallas import unpack
 from jaxaccel.kernels.pallas.chips import Chip, Unserved
@@ -64,7 +64,7 @@ def matmul(
         return jnp.zeros_like(x, shape=shape)
     if mode == "transposed":
         raise Unserved("there is no kernel for a weight that is used transposed, as in a gradient")
-    if format not in FITTED:
+    if format not in schedules.SERVED:
         raise Unserved(f"there is no kernel for the format {format}")
     problem = problem_of(x, layer, format, mode, width)
     schedule = schedules.choose(chip, problem, hints)

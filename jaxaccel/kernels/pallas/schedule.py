@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.units import format_bytes
 from jaxaccel.formats.sizes import ceil_div, power_of_two_above
-from jaxaccel.formats.spec import FITTED, FORMATS, GROUP, PANEL, Format, Scales, panel_count
+from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format, Scales, panel_count
 from jaxaccel.kernels import checks
 from jaxaccel.kernels.pallas import cache, chips
 from jaxaccel.kernels.pallas.chips import Chip
 from jaxaccel.kernels.pallas.hints import KernelHints, Unfit, require, require_memory
 
+SERVED = ("ternary", "int4", "q4_k", "int8", "int8_channel")
+"""The formats that have a kernel. XLA runs the others."""
 DEPTH = 16
 """The groups in a span: the contraction of one tensor-core instruction, and one TPU tile of 16-bit scales."""
 SPAN = DEPTH * GROUP
@@ -212,8 +214,8 @@ def _preferred(chip: Chip, problem: Problem) -> Iterator[Schedule]:
 def summary(
     hints: KernelHints, format: str, rows: int, inputs: int, outputs: int, activations: str, chip: str | None
 ) -> Schedule:
-    if format not in FITTED:
-        raise ValueError(f"summary: unknown format {format!r}; choose from {', '.join(FITTED)}")
+    if format not in SERVED:
+        raise ValueError(f"summary: unknown format {format!r}; choose from {', '.join(SERVED)}")
     for name, size in (("rows", rows), ("inputs", inputs), ("outputs", outputs)):
         checks.check_count(name, size, least=1)
     checks.check_activations("summary", activations)

@@ -23,7 +23,7 @@ def find(graph: Graph) -> Iterator[Match | NearMiss]:
         if reason := _obstacle(node):
             yield NearMiss(NAME, reason)
         else:
-            groups[node.inputs[0], node.params["format"]].append(node)
+            groups[node.inputs[0], node.params["format"], node.params["rotated"]].append(node)
     most = programs.MOST_WEIGHTS
     parts = [group[first : first + most] for group in groups.values() for first in range(0, len(group), most)]
     for siblings in sorted(parts, key=lambda part: part[0].number):
@@ -87,7 +87,8 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
     if not _reads(after_nodes, core, x):
         longer = rows.before(x, before.matrix, before.labels, graph.taken)
         before = longer if longer.computes else before
-    if not before.nodes and not after_nodes and len(siblings) == 1:
+    rotated = siblings[0].params["rotated"]
+    if not (before.nodes or after_nodes or rotated) and len(siblings) == 1:
         return None
 
     translator = Translator(graph)
@@ -110,6 +111,7 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
             first,
             weights,
             format=siblings[0].params["format"],
+            rotated=rotated,
             rows=before.matrix.rows,
             inputs=before.matrix.width,
             keep_input=keeps_input,

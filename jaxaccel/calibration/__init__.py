@@ -1,0 +1,1 @@
+"""Rounding weights against the inputs that they multiply, and choosing formats within a size."""

@@ -1,0 +1,117 @@
+"""Rounding a matrix input by input, so that each makes up for the errors of those before (Frantar et al., 2022)."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxaccel.formats import layout
+from jaxaccel.formats.array import QuantizedArray, Split
+from jaxaccel.formats.fit import HEADROOM, as_stored, divide, fit
+from jaxaccel.formats.loops import repeat
+from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format, Scales, panel_count
+
+_TRIED_SCALES = 12
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+class Feedback(NamedTuple):
+    """How errors are passed on among the padded inputs.
+
+    Attributes:
+      order: the inputs in the order of rounding, in which those of a group stay together. The others use this order.
+      gains: strictly lower triangular. Row `i` says how much of each earlier error is added to input `i`.
+      costs: what the square of each input's own rounding adds to the error of the product.
+    """
+
+    order: jax.Array | np.ndarray
+    gains: jax.Array | np.ndarray
+    costs: jax.Array | np.ndarray
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def round_with_feedback(w: jax.Array, feedback: Feedback, format: str) -> QuantizedArray:
+    """Returns finite `float32[inputs, outputs]`, packed."""
+    spec = FORMATS[format]
+    inputs, outputs = w.shape
+    exponent = jnp.maximum(jnp.frexp(jnp.abs(w).max())[1] - HEADROOM, -126)
+    padding = (0, spec.padded_inputs(inputs) - inputs), (0, panel_count(outputs) * PANEL - outputs)
+    panels = jnp.pad(w * layout.power_of_two(-exponent), padding).reshape(len(feedback.order), -1, PANEL)
+    codes, scales = lax.map(functools.partial(_round_panel, spec, feedback), panels.swapaxes(0, 1))
+    like = Split(w.shape, (0,)).abstract(format, w.dtype)
+    return dataclasses.replace(like, codes=codes, scales=scales, exponent=exponent)
+
+
+def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the stored codes and scales. Those of a group are chosen when it is reached, and any others first."""
+    groups = len(w) // GROUP
+    group_order = jnp.asarray(feedback.order)[::GROUP] // GROUP
+    chooses_scales = spec.scales is Scales.GROUP
+    scales = minima = jnp.zeros((groups, PANEL), jnp.float32)
+    if not chooses_scales:
+        stored = fit(spec, w)[1]
+        scale, minimum = layout.factors(spec.scales, stored.astype(jnp.int32))
+        scales += scale.reshape(-1, PANEL)
+        minima += 0 if minimum is None else minimum.reshape(-1, PANEL)
+    ordered = w[feedback.order]
+
+    def round_group(number: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        errors, scales = state
+        group = group_order[number]
+        first = number * GROUP
+        own, gains, costs = (
+            lax.dynamic_slice_in_dim(x, first, GROUP) for x in (ordered, feedback.gains, feedback.costs)
+        )
+        targets = own + jnp.dot(gains, errors, precision="highest")
+        tried = _tried_scales(spec, targets) if chooses_scales else scales[group][None]
+        inner_gains = lax.dynamic_slice_in_dim(gains, first, GROUP, axis=1)
+        own_errors, scale = _round_group(spec, own, targets, inner_gains, costs, tried, minima[group])
+        return lax.dynamic_update_slice_in_dim(errors, own_errors, first, 0), scales.at[group].set(scale)
+
+    errors, scales = repeat(groups, round_group, (jnp.zeros_like(w), scales))
+    values = (ordered - errors)[jnp.argsort(feedback.order)].reshape(groups, GROUP, PANEL)
+    steps = _steps(spec, values + minima[:, None], divide(1.0, scales)[:, None])
+    words = layout.pack_codes(steps.astype(jnp.int32).reshape(w.shape) + spec.offset, spec.bits)
+    return words, layout.pack_group_scales(scales.astype(jnp.float16)) if chooses_scales else stored
+
+
+def _tried_scales(spec: Format, targets: jax.Array) -> jax.Array:
+    """Returns `[tries, columns]` scales for one group. Most leave room for what its own errors will add."""
+    low, high = targets.min(axis=0), targets.max(axis=0)
+    peak_codes = np.linspace(spec.offset - 2 * (spec.offset / 8) ** 0.75, spec.offset + 1, _TRIED_SCALES)
+    # There is one more negative step than positive ones, so the scale takes the sign that gives it to the peak.
+    scales = jnp.where(high > -low, high, low)[None] / -peak_codes.astype(np.float32)[:, None]
+    return as_stored(jnp.clip(scales, -_LARGEST_HALF, _LARGEST_HALF).astype(jnp.float16))
+
+
+def _round_group(
+    spec: Format,
+    w: jax.Array,
+    targets: jax.Array,
+    gains: jax.Array,
+    costs: jax.Array,
+    scales: jax.Array,
+    minimum: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Rounds a group with each of `[tries, columns]` scales. Returns the errors and the scale of each column's best."""
+    inverses = divide(1.0, scales)
+
+    def round_input(i: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        errors, loss = state
+        target = targets[i][None] + jnp.tensordot(gains[i], errors, 1, precision="highest")
+        value = _steps(spec, target + minimum[None], inverses) * scales - minimum[None]
+        return errors.at[i].set(w[i][None] - value), loss + costs[i] * jnp.square(target - value)
+
+    errors, loss = repeat(GROUP, round_input, (jnp.zeros((GROUP, *scales.shape), w.dtype), jnp.zeros_like(scales)))
+    best = jnp.argmin(loss, axis=0, keepdims=True)
+    return jnp.take_along_axis(errors, best[None], axis=1)[:, 0], jnp.take_along_axis(scales, best, axis=0)[0]
+
+
+def _steps(spec: Format, values: jax.Array, inverse_scales: jax.Array) -> jax.Array:
+    """Returns the nearest codes, less the format's offset."""
+    highest = 1 if spec.bits == 2 else 2**spec.bits - 1 - spec.offset
+    return jnp.clip(jnp.round(values * inverse_scales), -spec.offset, highest)

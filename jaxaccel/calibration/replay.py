@@ -1,0 +1,190 @@
+"""Running a jaxpr so that it pauses at each tap, with float weights and with packed ones side by side.
+
+`tracing/walker.py` cannot pause, so loops and branches that hold a tap run in Python here. The equations between two
+taps are one compiled program, which layers that are alike share.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+
+from jaxaccel.tracing import jaxprs, taps
+from jaxaccel.tracing.jaxprs import Equation
+
+
+class Pair(NamedTuple):
+    """A value as the float weights make it, and as the packed ones do. Until they differ, it is one object twice."""
+
+    exact: Any
+    packed: Any
+
+    @classmethod
+    def same(cls, value: Any) -> "Pair":
+        return cls(value, value)
+
+
+Time = tuple[int, ...]
+"""A place in a run: the numbers of the steps, branches and passes of loops around it. Later places are greater."""
+Run = Generator[tuple[Equation, list[Pair], Time], Pair, list[Pair]]
+"""Yields a tap with its operands and its time, is sent the tap's result, and returns the outputs."""
+
+
+def on_both(fn: Callable[..., Any], *operands: Pair) -> Pair:
+    """Returns `fn` of the exact operands and of the packed ones. It runs once if they are the same."""
+    exact = fn(*(operand.exact for operand in operands))
+    if all(operand.exact is operand.packed for operand in operands):
+        return Pair.same(exact)
+    return Pair(exact, fn(*(operand.packed for operand in operands)))
+
+
+def is_tap(eqn: Equation) -> bool:
+    return eqn.primitive in (taps.product, taps.lookup)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """A compiled `program` of several equations, or else the one equation `eqn`. `dead` is not read after it."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    dead: Sequence[Any]
+    eqn: Equation
+    program: Callable[..., list[Any]] | None
+
+
+class Replayer:
+    """Keeps the compiled programs. Loops and branches follow the exact values, so that both sides take the same way."""
+
+    def __init__(self) -> None:
+        self._steps: dict[Any, list[_Step]] = {}
+        self._programs: dict[Any, Callable[..., list[Any]]] = {}
+
+    def run(self, jaxpr: Any, inputs: Sequence[Pair], time: Time = ()) -> Run:
+        constants = map(Pair.same, getattr(jaxpr, "consts", ()))
+        jaxpr = jaxprs.opened(jaxpr)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(atoms: Iterable[Any]) -> list[Pair]:
+            return [Pair.same(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+        if jaxpr not in self._steps:
+            self._steps[jaxpr] = self._cut(jaxpr)
+        for number, step in enumerate(self._steps[jaxpr]):
+            results = yield from self._step(step, read(step.inputs), (*time, number))
+            values.update(zip(step.outputs, results, strict=True))
+            del results  # Many runs wait at once, so each holds only what it still needs.
+            for variable in step.dead:
+                del values[variable]
+        return read(jaxpr.outvars)
+
+    def _step(self, step: _Step, inputs: list[Pair], time: Time) -> Run:
+        if step.program:
+            return list(map(Pair, *on_both(step.program, *inputs)))
+        if is_tap(step.eqn):
+            return [(yield step.eqn, inputs, time)]
+        match jaxprs.control_flow(step.eqn) if _holds_tap(step.eqn) else None:
+            case jaxprs.Call(body=body):
+                return (yield from self.run(body, inputs, time))
+            case jaxprs.Cond(branches=branches):
+                branch = int(inputs[0].exact)
+                return (yield from self.run(branches[branch], inputs[1:], (*time, branch)))
+            case jaxprs.While() as loop:
+                return (yield from self._while_loop(loop, inputs, time))
+            case jaxprs.Scan() as loop:
+                return (yield from self._scan(loop, jaxprs.params(step.eqn)["reverse"], inputs, time))
+        # It has effects, such as making or writing a `Ref`, so each side needs its own.
+        return list(map(Pair, *(jaxprs.bind(step.eqn, [operand[side] for operand in inputs]) for side in (0, 1))))
+
+    def _while_loop(self, loop: jaxprs.While, inputs: list[Pair], time: Time) -> Run:
+        for_condition, for_body, carry = jaxprs.cut(inputs, loop.condition_constants, loop.body_constants)
+        for count in itertools.count():
+            (goes_on,) = yield from self.run(loop.condition, for_condition + carry, (*time, count, 0))
+            if not goes_on.exact:
+                break
+            carry = yield from self.run(loop.body, for_body + carry, (*time, count, 1))
+        return carry
+
+    def _scan(self, loop: jaxprs.Scan, reverse: bool, inputs: list[Pair], time: Time) -> Run:
+        constants, carry, stacks = jaxprs.cut(inputs, loop.constants, loop.carried)
+        direction = -1 if reverse else 1
+        results = []
+        for count, index in enumerate(range(loop.length)[::direction]):
+            slices = [on_both(_slice, stack, Pair.same(index)) for stack in stacks]
+            outputs = yield from self.run(loop.body, constants + carry + slices, (*time, count))
+            carry = outputs[: loop.carried]
+            results.append(outputs[loop.carried :])
+        stacked = [on_both(lambda *each: jnp.stack(each), *each) for each in zip(*results[::direction], strict=True)]
+        return carry + stacked
+
+    def _cut(self, jaxpr: Any) -> list[_Step]:
+        """Returns the steps of an open jaxpr."""
+        groups: list[list[Equation]] = []
+        for can_compile, eqns in itertools.groupby(jaxpr.eqns, _can_compile):
+            groups += [list(eqns)] if can_compile else [[eqn] for eqn in eqns]
+        steps = []
+        needed = set(_variables(jaxpr.outvars))
+        for group in reversed(groups):
+            made = dict.fromkeys(variable for eqn in group for variable in eqn.outvars)
+            read = dict.fromkeys(x for eqn in group for x in _variables(eqn.invars) if x not in made)
+            if _can_compile(group[0]):
+                inputs = list(read)
+                outputs = [variable for variable in made if variable in needed]
+                program = self._compiled(group, inputs, outputs)
+            else:
+                inputs = group[0].invars
+                outputs = group[0].outvars
+                program = None
+            dead = [variable for variable in {*read, *outputs} if variable not in needed]
+            steps.append(_Step(inputs, outputs, dead, group[0], program))
+            needed.update(read)
+        return steps[::-1]
+
+    def _compiled(self, eqns: list[Equation], inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
+        def run(*arrays: Any) -> list[Any]:
+            values = dict(zip(inputs, arrays, strict=True))
+            for eqn in eqns:
+                operands = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
+                with eqn.ctx.manager:
+                    values.update(zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True))
+            return [values[variable] for variable in outputs]
+
+        try:
+            return self._programs.setdefault(_structure(eqns, inputs, outputs), jax.jit(run))
+        except TypeError:  # Some primitive has a parameter that cannot be hashed.
+            return jax.jit(run)
+
+
+def _structure(eqns: list[Equation], inputs: list[Any], outputs: list[Any]) -> Any:
+    """Returns a key that is equal for equations that compute the same."""
+    numbers = {x: number for number, x in enumerate([*inputs, *(x for eqn in eqns for x in eqn.outvars)])}
+
+    def name(atom: Any) -> Any:
+        return atom.aval, np.asarray(atom.val).tobytes() if isinstance(atom, Literal) else numbers[atom]
+
+    work = tuple((eqn.primitive, tuple(eqn.params.items()), eqn.ctx, tuple(map(name, eqn.invars))) for eqn in eqns)
+    return work, tuple(map(name, outputs))
+
+
+def _variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def _holds_tap(eqn: Equation) -> bool:
+    return any(map(is_tap, jaxprs.within(eqn)))
+
+
+def _can_compile(eqn: Equation) -> bool:
+    gives_arrays = all(isinstance(variable.aval, jax.core.ShapedArray) for variable in eqn.outvars)
+    return gives_arrays and not (is_tap(eqn) or jaxprs.has_effects(eqn) or _holds_tap(eqn))
+
+
+@jax.jit
+def _slice(stack: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False)

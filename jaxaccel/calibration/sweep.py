@@ -1,0 +1,178 @@
+"""Packing a model's weights in the order of their use, with all examples run side by side.
+
+Each run waits at a matrix that is not packed yet. Once all wait, the earliest such matrix is rounded against their rows,
+and they go on with it packed. So the work is one pass over the model, and one matrix's statistics are held at a time.
+
+A matrix that one run uses several times cannot be waited for. It stays in float while the rows of all its uses are
+summed, and is packed at the end of the pass.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxaccel.calibration import solver
+from jaxaccel.calibration.examples import Example
+from jaxaccel.calibration.model import Kind, Layer, TappedModel, Use, apply
+from jaxaccel.calibration.replay import Pair, on_both
+from jaxaccel.calibration.statistics import Statistics
+from jaxaccel.display.terminal import printable
+from jaxaccel.formats.array import QuantizedArray
+
+MOST_INPUTS = 16384
+"""A matrix with more is rounded plainly, since its statistics grow with the square."""
+SHARED_BYTES = 1 << 30
+"""For the statistics of matrices with several uses. Those that do not fit wait for another pass."""
+
+
+class Packing(NamedTuple):
+    """A packed weight, the relative error of its values, and how many of its layers the data changed."""
+
+    weight: QuantizedArray
+    error: float
+    calibrated_layers: int
+
+
+class Sweep:
+    """Packs the tapped weights of a model.
+
+    Args:
+      model: the function.
+      formats: for each tapped path.
+      activations: as for `matmul`, of all the weights.
+      rotate: whether a weight may be rotated.
+      advance: is told the size of each matrix that is packed.
+    """
+
+    def __init__(
+        self,
+        model: TappedModel,
+        formats: Mapping[str, str],
+        activations: str,
+        rotate: bool,
+        advance: Callable[[int], None],
+    ) -> None:
+        self._packed: dict[Layer, QuantizedArray] = {}
+        self._model = model
+        self._formats = formats
+        self._activations = activations
+        self._rotate = rotate
+        self._advance = advance
+        self._rotated: dict[str, bool] = {}
+        self._squares: dict[Layer, Any] = {}
+        self._calibrated: collections.Counter[str] = collections.Counter()
+        self._counts: collections.Counter[tuple[str, Kind]] = collections.Counter()
+        self._shared: dict[Layer, Statistics] = {}
+        self._is_crowded = False
+
+    def run(self, examples: Sequence[Example]) -> dict[str, Packing]:
+        """Returns every weight by path, also those that the examples never reach."""
+        for example in examples:
+            self._counts |= self._model.counts(example)
+        for path, weight in self._model.weights.items():
+            if not self._counts[path, "product"] or weight.split.matrices[1] > MOST_INPUTS:
+                self._pack_rest(path)
+        self._run_once(examples)
+        while self._is_crowded:
+            self._run_once(examples)
+        for path in self._model.weights:
+            self._pack_rest(path)
+        return {path: self._packing(path) for path in self._model.weights}
+
+    def _answer(self, use: Use) -> Pair:
+        """Returns the result of a use, with the matrix in float on both sides if it is not packed yet."""
+        matrix = self._model.matrix(use.layer)
+        weight = Pair(matrix, self._packed.get(use.layer, matrix))
+        return on_both(lambda x, w: apply(use.kind, x, w), use.operand, weight)
+
+    def _packing(self, path: str) -> Packing:
+        """Returns a weight's layers as one stack."""
+        like = self._model.weights[path]
+        layers = self._model.layers(path)
+
+        def stacked(name: str) -> jax.Array:
+            leaves = [getattr(self._packed[layer], name) for layer in layers]
+            return jnp.stack(leaves).reshape(like.stack_shape + leaves[0].shape) if like.stack_shape else leaves[0]
+
+        leaves: dict[str, Any] = {name: stacked(name) for name in ("codes", "scales", "exponent")}
+        weight = like.split.abstract(self._formats[path], like.dtype, like.shape)
+        weight = dataclasses.replace(weight, **leaves, rotated=self._rotated[path])
+        lost, whole = (sum(squares) for squares in zip(*(self._squares[layer] for layer in layers), strict=True))
+        return Packing(weight, (lost / whole) ** 0.5 if whole else 0.0, self._calibrated[path])
+
+    def _run_once(self, examples: Sequence[Example]) -> None:
+        self._is_crowded = False
+        runs = {example: self._waits(example) for example in examples}
+        waiting = {example: use for example, run in runs.items() if (use := next(run, None))}
+        while waiting:
+            layer = min(waiting.values(), key=lambda use: use.time).layer
+            arrived = [example for example, use in waiting.items() if use.layer == layer]
+            statistics = Statistics(self._model.weights[layer.path].split.matrices[1])
+            for example in arrived:
+                _observe(statistics, waiting.pop(example), example)
+            self._pack(layer, statistics)
+            del statistics
+            waiting |= {example: use for example in arrived if (use := next(runs[example], None))}
+        while self._shared:
+            self._pack(*self._shared.popitem())
+
+    def _waits(self, example: Example) -> Iterator[Use]:
+        """Runs an example up to its last product, and yields each use that has to wait until its matrix is packed."""
+        products_left = sum(count for (_, kind), count in self._model.counts(example).items() if kind == "product")
+        run = self._model.start(example)
+        use = next(run, None)
+        while use:
+            if use.kind == "product":
+                products_left -= 1
+            if use.kind == "product" and use.layer not in self._packed:
+                if self._is_shared(use.layer.path):
+                    self._add_shared(use, example)
+                else:
+                    yield use
+            try:
+                use = run.send(self._answer(use)) if products_left else None
+            except StopIteration:
+                return
+
+    def _is_shared(self, path: str) -> bool:
+        return self._counts[path, "product"] > self._model.weights[path].split.matrices[0]
+
+    def _add_shared(self, use: Use, example: Example) -> None:
+        if use.layer not in self._shared:
+            inputs = [self._model.weights[layer.path].split.matrices[1] for layer in (*self._shared, use.layer)]
+            if self._shared and sum(map(Statistics.nbytes, inputs)) > SHARED_BYTES:
+                self._is_crowded = True
+                return
+            self._shared[use.layer] = Statistics(inputs[-1])
+        _observe(self._shared[use.layer], use, example)
+
+    def _pack_rest(self, path: str) -> None:
+        for layer in self._model.layers(path):
+            if layer not in self._packed:
+                self._pack(layer, None)
+
+    def _pack(self, layer: Layer, statistics: Statistics | None) -> None:
+        """The first layer of a stack to be packed decides for all whether they are rotated."""
+        path = layer.path
+        w = self._model.matrix(layer)
+        plain = solver.round_plainly(w, self._formats[path], path, self._rotated.get(path, False))
+        packed = plain
+        if statistics and (moments := statistics.moments()):
+            may_rotate = self._rotate and path not in self._rotated
+            has_other_uses = bool(self._counts[path, "lookup"] or self._counts[path, "transposed"])
+            packed = solver.solve(w, plain, *moments, may_rotate=may_rotate, has_other_uses=has_other_uses)
+        self._rotated[path] = packed.rotated
+        self._calibrated[path] += packed is not plain
+        self._squares[layer] = solver.squares(packed, w)
+        self._packed[layer] = dataclasses.replace(packed, activations=self._activations)
+        self._advance(w.size)
+
+
+def _observe(statistics: Statistics, use: Use, example: Example) -> None:
+    if not jnp.isfinite(use.operand.exact).all():
+        raise ValueError(f"on {example.name}, the inputs of {printable(use.layer.path)} hold NaN or Inf")
+    statistics.add(use.operand)

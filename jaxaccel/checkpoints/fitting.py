@@ -1,0 +1,78 @@
+"""`max_bytes` and calibration for a checkpoint, whose weights are read one at a time."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxaccel.calibration.examples import Example
+from jaxaccel.calibration.model import TappedModel, Use, apply
+from jaxaccel.calibration.replay import Pair
+from jaxaccel.checkpoints import corpus
+from jaxaccel.checkpoints.conversion import Converter
+from jaxaccel.checkpoints.source import Checkpoint, abstract_model, first_token
+from jaxaccel.formats.array import is_packed
+from jaxaccel.models.config import DecoderConfig
+from jaxaccel.pipeline.fitting import Calibrated, Fitter
+from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.settings import Calibrate
+
+DEFAULT_TOKENS = 32768
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitted:
+    """The graph with its final formats, the weights that were calibrated, and what is needed to measure them."""
+
+    graph: Graph
+    calibrated: Calibrated = dataclasses.field(default_factory=dict)
+    model: TappedModel | None = None
+    held_out: Sequence[Example] = ()
+
+    def error(self, value_of: Callable[[str], Any]) -> float:
+        """Returns the relative error of the logits on the held-out text, with each calibrated weight as it is given."""
+        model = self.model
+        assert model is not None
+
+        def answer(use: Use) -> Pair:
+            matrix = model.matrix(use.layer)
+            value = value_of(use.layer.path)
+            weights = matrix, value if is_packed(value) else matrix
+            return Pair(*(apply(use.kind, x, w) for x, w in zip(use.operand, weights, strict=True)))
+
+        lost = whole = 0.0
+        for example in self.held_out:
+            ((exact, packed),) = model.outputs(example, answer)
+            lost += float(jnp.square(packed - exact).sum())
+            whole += float(jnp.square(exact).sum())
+        return math.sqrt(lost / whole) if whole else 0.0
+
+
+def fit(checkpoint: Checkpoint, graph: Graph, device: Any, progress: bool) -> Fitted:
+    """Chooses formats if the graph has `max_bytes`, and calibrates if it has texts."""
+    has_budget = graph.settings["inference"].get("max_bytes") is not None
+    if graph.calibration is None and not has_budget:
+        return Fitted(graph)
+    config = checkpoint.config
+    if graph.calibration is None:
+        examples = corpus.random_examples(config, first_token(checkpoint))
+    else:
+        max_tokens = Calibrate(**graph.settings["calibrate"]).max_tokens or DEFAULT_TOKENS
+        examples, held_out = corpus.examples(checkpoint, graph.calibration.items, max_tokens)
+    fitter = Fitter(graph, abstract_model(config), Converter(checkpoint, graph, device, None, lambda _: None), progress)
+    with jax.default_device(device):
+        if has_budget:
+            is_decoder = isinstance(config, DecoderConfig)
+            fitter.choose_formats(examples, _root_of_probabilities if is_decoder else lambda logits: logits)
+        if graph.calibration is None:
+            return Fitted(fitter.graph)
+        calibrated, model = fitter.calibrate(examples, held_out)
+    return Fitted(fitter.graph, calibrated, model, held_out)
+
+
+def _root_of_probabilities(logits: jax.Array) -> jax.Array:
+    """For small changes, the squared error of this is half the KL divergence."""
+    return jnp.exp(jax.nn.log_softmax(logits) / 2)

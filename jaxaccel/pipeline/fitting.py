@@ -1,0 +1,185 @@
+"""The steps of a build that look at data: choosing formats for `max_bytes`, and rounding against calibration data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+
+from jaxaccel.calibration import budget
+from jaxaccel.calibration.examples import Example
+from jaxaccel.calibration.model import TappedModel
+from jaxaccel.calibration.sensitivity import Metric, sensitivities
+from jaxaccel.calibration.sweep import Packing, Sweep
+from jaxaccel.display.progress import progress_bar
+from jaxaccel.formats import trees
+from jaxaccel.formats.array import is_packed
+from jaxaccel.formats.convert import is_ternary
+from jaxaccel.formats.floats import as_computed
+from jaxaccel.formats.spec import FITTED
+from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, Parameter
+from jaxaccel.pipeline.report import WeightReport
+from jaxaccel.pipeline.settings import Calibrate, Inference
+from jaxaccel.tracing.taps import TappedWeight
+
+Calibrated = Mapping[tuple[str, str | None], tuple[Any, WeightReport]]
+"""What `pack` would return, by a weight's path and the format that the plan names for it."""
+
+_SENSITIVITY_EXAMPLES = 8
+
+
+class Weights(Protocol):
+    """The parameters of a function or of a checkpoint."""
+
+    def floats(self, path: str, format: str) -> Any:
+        """Returns the floats that this format would be fitted to, or None if the parameter stays as it is."""
+
+    def stored(self, path: str, format: str | None) -> tuple[Any, int]:
+        """Returns the parameter as it is stored without calibration, and its bytes."""
+
+    def twin(self, path: str, format: str | None) -> str:
+        """Returns the first path whose packed weight would be the very same."""
+
+
+class Fitter:
+    """Fits a graph's weights to data.
+
+    Args:
+      graph: after the stages.
+      params: a tree with the graph's paths, whose arrays are not used.
+      weights: their values.
+      progress: whether to show bars. None shows them in a terminal.
+
+    Attributes:
+      graph: with the formats that `choose_formats` chose.
+    """
+
+    def __init__(self, graph: Graph, params: Any, weights: Weights, progress: bool | None) -> None:
+        self.graph = graph
+        self._params = params
+        self._weights = weights
+        self._settings = Inference(**graph.settings["inference"])
+        self._calibrate = Calibrate(**graph.settings.get("calibrate", {}))
+        self._progress = progress if self._calibrate.progress is None else self._calibrate.progress
+        self._parameters = {parameter.path: parameter for parameter in graph.parameters}
+
+    def choose_formats(self, examples: Sequence[Example], metric: Metric = lambda output: output) -> None:
+        """Gives each weight whose format nobody named the one that is best within `max_bytes`.
+
+        Args:
+          examples: show how much each weight matters. Without any, all matter alike.
+          metric: what is compared of each output.
+        """
+        max_bytes = self._settings.max_bytes
+        assert max_bytes is not None
+        unnamed = [path for path, format in self.graph.plan.items() if format == "auto"]
+        floats = [path for path in unnamed if self._is_fitted(path, "int4")]
+        self._set_formats({path: "ternary" for path in floats if self._is_ternary(path, "int4")})
+        plan = self.graph.plan
+        twins = {path: self._weights.twin(path, "auto") for path in floats if plan[path] == "auto"}
+        sizes = {twin: self._sizes(twin, list(twins.values()).count(twin)) for twin in twins.values()}
+        fixed = sum(self._fixed_bytes(path, plan.get(path)) for path in self._parameters if path not in twins)
+        budget.check_size(fixed + sum(min(own.values()) for own in sizes.values()), max_bytes)
+
+        gains = dict.fromkeys(sizes, 1.0)
+        if examples and sizes:
+            some = examples[:: math.ceil(len(examples) / _SENSITIVITY_EXAMPLES)]
+            is_calibrated = self.graph.calibration is not None
+            with progress_bar("Weighing the layers", len(some), show=self._progress) as advance:
+                gains = sensitivities(self._tapped(twins), some, metric, is_calibrated, advance)
+        options = {
+            path: [budget.Option(f, size, gains[path] * budget.ERRORS.get(f or "", 0) ** 2) for f, size in own.items()]
+            for path, own in sizes.items()
+        }
+        formats = budget.allocate(options, max_bytes - fixed)
+        self._set_formats({path: formats[twin] for path, twin in twins.items()})
+
+    def calibrate(self, examples: Sequence[Example], held_out: Sequence[Example]) -> tuple[Calibrated, TappedModel]:
+        """Returns the weights, rounded against the examples, and the function with just those tapped."""
+        plan = self.graph.plan
+        fitted = (path for path, format in plan.items() if self._is_fitted(path, format))
+        twins = {
+            path: self._weights.twin(path, plan[path])
+            for path in fitted
+            if not (plan[path] in ("auto", "ternary") and self._is_ternary(path, plan[path]))
+        }
+        model = self._tapped(twins)
+        for example in held_out:  # One that does not fit is named before the long part.
+            model.counts(example)
+        if not twins:
+            message = "no weight is rounded against the calibration data, since none is being packed with a loss"
+            self.graph = self.graph.with_event("calibrate.nothing", "warning", message)
+            return {}, model
+        formats = {path: "int8" if plan[path] == "auto" else plan[path] for path in model.weights}
+        total = sum(weight.size for weight in model.weights.values())
+        with progress_bar("Calibrating", total, show=self._progress) as advance:
+            sweep = Sweep(model, formats, self._settings.activations or "int8", self._calibrate.rotate, advance)
+            packings = sweep.run(examples)
+        return {(path, plan[path]): self._reported(path, packings[path]) for path in packings}, model
+
+    def _is_fitted(self, path: str, format: str) -> bool:
+        """Whether packing it in this format has values to choose. One that the function rounds has none."""
+        parameter = self._parameters[path]
+        is_ours = format in ("auto", *FITTED) and not (parameter.packed or parameter.rounded or 0 in parameter.shape)
+        return is_ours and self._weights.floats(path, format) is not None
+
+    def _is_ternary(self, path: str, format: str) -> bool:
+        split = self._parameters[path].split
+        assert split is not None
+        return is_ternary(jnp.asarray(self._weights.floats(path, format)), split)
+
+    def _sizes(self, path: str, copies: int) -> dict[str | None, int]:
+        """Returns the bytes in each format. In float, the report counts an array once for each of its paths."""
+        parameter = self._parameters[path]
+        packed = {format: _packed_bytes(parameter, format) for format in budget.ERRORS}
+        return {**packed, None: copies * _float_bytes(parameter)}
+
+    def _fixed_bytes(self, path: str, format: str | None) -> int:
+        if format and self._weights.twin(path, format) != path:
+            return 0
+        if format in FITTED and self._is_fitted(path, format):
+            return _packed_bytes(self._parameters[path], format)
+        return self._weights.stored(path, format)[1]
+
+    def _set_formats(self, formats: Mapping[str, str | None]) -> None:
+        changes = {
+            path: {FORMAT: format, REASON: None if format else "max_bytes leaves room for its floats"}
+            for path, format in formats.items()
+        }
+        nodes = [node.with_metadata(changes[node.path]) if node.path in changes else node for node in self.graph.nodes]
+        self.graph = self.graph.replace(nodes=nodes, fingerprint=self.graph.fingerprint)
+
+    def _tapped(self, twins: Mapping[str, str]) -> TappedModel:
+        """Returns the function with these paths tapped, each under its twin's, and the others as they will run."""
+        plan = self.graph.plan
+        values = {}
+        for path, parameter in self._parameters.items():
+            if path in twins:
+                assert parameter.split is not None
+                values[path] = TappedWeight.of(twins[path], parameter.shape, parameter.dtype, parameter.split)
+            else:
+                value = as_computed(self._weights.stored(path, plan.get(path))[0])
+                is_cast = path in plan and not (is_packed(value) or isinstance(value, tuple))
+                values[path] = value.astype(parameter.dtype) if is_cast else value
+        program = self.graph.program
+        params = trees.with_arrays(self._params, values)
+        return TappedModel(program.fn, program.statics, params, lambda path: self._weights.floats(path, "int4"))
+
+    def _reported(self, path: str, packing: Packing) -> tuple[Any, WeightReport]:
+        parameter = self._parameters[path]
+        weight = packing.weight
+        layers = weight.split.matrices[0]
+        note = "calibrated" if packing.calibrated_layers else "rounded plainly, since the data showed no better way"
+        if 0 < packing.calibrated_layers < layers:
+            note += f" in {packing.calibrated_layers} of {layers} layers"
+        sizes = _float_bytes(parameter), weight.nbytes
+        return weight, WeightReport(path, parameter.shape, weight.format, *sizes, packing.error, note)
+
+
+def _packed_bytes(parameter: Parameter, format: str) -> int:
+    assert parameter.split is not None
+    return parameter.split.abstract(format, parameter.dtype).nbytes
+
+
+def _float_bytes(parameter: Parameter) -> int:
+    return math.prod(parameter.shape) * jnp.dtype(parameter.cast or parameter.dtype).itemsize
