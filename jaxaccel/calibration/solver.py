@@ -8,31 +8,26 @@ and whether the result is kept.
 
 import dataclasses
 import os
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 
-from jaxaccel.calibration.gptq import Feedback, round_with_feedback
+from jaxaccel.calibration.gptq import round_with_feedback
+from jaxaccel.calibration.hessian import Hessian, limited_threads
 from jaxaccel.calibration.statistics import Moments
 from jaxaccel.formats import hadamard
 from jaxaccel.formats.array import QuantizedArray, Split
 from jaxaccel.formats.convert import dequantize, quantize_as
 from jaxaccel.formats.spec import FORMATS, GROUP
 
-_DAMPINGS = (2.0, 0.3, 0.04, 0.005)
-"""They are tried in this order, for as long as each does better."""
-_PROBES = 64
-"""Columns of noise that stand for the rounding errors, when dampings are compared."""
 _LEAST_GAIN = 0.02
 """The share of plain rounding's squared error that another packing must save."""
 
 
 def round_plainly(w: jax.Array, format: str, name: str, rotated: bool = False) -> QuantizedArray:
     """Returns `float32[inputs, outputs]` packed without a look at any data. `name` is for errors."""
-    packed, _ = quantize_as(hadamard.rotate(w, 0) if rotated else w, format, Split(w.shape, (0,)), name)
+    packed, _ = quantize_as(_rotate(w) if rotated else w, format, Split(w.shape, (0,)), name)
     return dataclasses.replace(packed, rotated=rotated)
 
 
@@ -51,7 +46,7 @@ def solve(
         values then counts as much as that of the product.
     """
     fit, check = (_normalized(moments, has_other_uses) for moments in (fit, check))
-    if not all(jnp.isfinite(x).all() for x in (*fit, *check)):  # The rows are all zero, or too large to square.
+    if not all(np.isfinite(x).all() for x in (*fit, *check)):  # The rows are all zero, or too large to square.
         return plain
     best = plain
     own_loss, loss = _losses(plain, w, check)
@@ -59,7 +54,8 @@ def solve(
     for rotated in (True, False) if may_rotate and len(w) >= hadamard.BLOCK else (plain.rotated,):
         if best is not plain and not _has_flat_groups(w):
             break
-        packed = _calibrated(w, plain.format, fit, check, rotated)
+        with limited_threads(len(w)):
+            packed = _calibrated(w, plain.format, fit, check, rotated)
         if packed is not None and (loss := _losses(packed, w, check)[1]) < least_loss:
             best = packed
             least_loss = loss
@@ -67,87 +63,20 @@ def solve(
 
 
 def _calibrated(w: jax.Array, format: str, fit: Moments, check: Moments, rotated: bool) -> QuantizedArray | None:
-    """Returns None if no damping makes the Hessian positive definite."""
-    basis = _Basis(np.asarray(fit.hessian), FORMATS[format].padded_inputs(len(w)), rotated)
-    factor = _best_factor(basis, fit, check)
-    if factor is None:
+    """Returns None if rounding in its sums left the Hessian without a Cholesky factor."""
+    try:
+        hessian = Hessian(*(np.asarray(x.hessian) for x in (fit, check)), FORMATS[format].padded_inputs(len(w)), rotated)
+    except np.linalg.LinAlgError:
         return None
-    if jnp.any(fit.drift):
-        pull = basis.enter(np.asarray(jnp.dot(fit.drift, w, precision="highest")))
-        move = basis.leave(scipy.linalg.cho_solve((factor, True), pull, check_finite=False))
-        w = _moved(w, move.astype(np.float32), check)
-    # With `hessian = factor @ factor.T`, the error of the last input depends on no other, so rounding starts there.
-    pivots = np.diag(factor)
-    gains = np.triu((factor / pivots).astype(np.float32).T, 1)
-    feedback = Feedback(basis.order[::-1], gains[::-1, ::-1], np.square(pivots[::-1]).astype(np.float32))
-    packed = round_with_feedback(hadamard.rotate(w, 0) if rotated else w, feedback, format)
+    if np.asarray(fit.drift).any():
+        w = _moved(w, hessian.solve(np.asarray(jnp.dot(fit.drift, w, precision="highest"))), check)
+    packed = round_with_feedback(_rotate(w) if rotated else w, hessian.feedback(), format)
     return dataclasses.replace(packed, rotated=rotated)
 
 
-class _Basis:
-    """The inputs as they are rounded: rotated or not, padded, and in rising order of size, with groups kept together.
-
-    It works in float64, since a rotation spreads an input that may be thousands of times as large as the others.
-    """
-
-    def __init__(self, hessian: np.ndarray, padded_inputs: int, rotated: bool) -> None:
-        self._inputs = len(hessian)
-        self._rotated_inputs = self._inputs // hadamard.BLOCK * hadamard.BLOCK if rotated else 0
-        self.order = np.arange(padded_inputs, dtype=np.int32)
-        unordered = self.enter_both(hessian)
-        sizes = np.diag(unordered).reshape(-1, GROUP)
-        groups = np.argsort(sizes.sum(axis=1))
-        self.order = (groups[:, None] * GROUP + np.argsort(sizes[groups], axis=1)).astype(np.int32).reshape(-1)
-        self.hessian = unordered[self.order][:, self.order]
-
-    def enter(self, rows: np.ndarray) -> np.ndarray:
-        """Returns `[inputs, n]` as `[padded inputs, n]` in this basis."""
-        padded = np.zeros((len(self.order), rows.shape[1]))
-        padded[: self._inputs] = rows
-        return self._mixed(padded, hadamard.MATRIX.T)[self.order]
-
-    def enter_both(self, square: np.ndarray) -> np.ndarray:
-        return self.enter(self.enter(square).T)
-
-    def leave(self, rows: np.ndarray) -> np.ndarray:
-        """Returns what `enter` turns into these rows."""
-        return self._mixed(rows[np.argsort(self.order)], hadamard.MATRIX)[: self._inputs]
-
-    def _mixed(self, rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        whole = rows[: self._rotated_inputs]
-        whole[:] = (matrix.astype(np.float64) @ whole.reshape(-1, hadamard.BLOCK, rows.shape[1])).reshape(whole.shape)
-        return rows
-
-
-def _factors(basis: _Basis, fit: Moments) -> Iterator[np.ndarray]:
-    """Yields the Cholesky factor of the Hessian for each damping, until one has none."""
-    # Each input is damped by its own size, so that a few large ones do not drown the rest, and a dead one by a usual size.
-    sizes = np.diag(np.asarray(fit.hessian))
-    prior = basis.enter_both(np.diag(sizes + np.median(sizes[sizes > 0])))
-    padding = np.flatnonzero(np.diag(prior) == 0)
-    prior[padding, padding] = 1e-12
-    for damping in _DAMPINGS:
-        try:
-            # Its transpose is the same matrix, in the order that LAPACK overwrites.
-            yield scipy.linalg.cholesky((basis.hessian + damping * prior).T, True, overwrite_a=True, check_finite=False)
-        except np.linalg.LinAlgError:
-            return
-
-
-def _best_factor(basis: _Basis, fit: Moments, check: Moments) -> np.ndarray | None:
-    """Returns the factor whose feedback, from even rounding errors, would leave the least error on `check`."""
-    noise = np.random.default_rng(0).standard_normal((len(basis.order), _PROBES))
-    best = None
-    least_loss = np.inf
-    for factor in _factors(basis, fit):
-        scaled = np.diag(factor)[:, None] * noise
-        errors = basis.leave(scipy.linalg.solve_triangular(factor, scaled, "T", lower=True, check_finite=False))
-        errors = errors.astype(np.float32)
-        if (loss := np.vdot(errors, np.asarray(check.hessian) @ errors)) >= least_loss:
-            break
-        best = factor
-        least_loss = loss
-    return best
+@jax.jit
+def _rotate(w: jax.Array) -> jax.Array:
+    return hadamard.rotate(w, axis=0)
 
 
 @jax.jit

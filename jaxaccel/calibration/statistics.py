@@ -83,9 +83,8 @@ class _Sums:
 def _updated(moments: Moments, exact: jax.Array, packed: jax.Array | None) -> Moments:
     if packed is None:
         return Moments(moments.hessian + jnp.dot(exact.T, exact, precision="highest"), moments.drift)
-    packed = jnp.where(jnp.isfinite(packed), packed, exact)
-    # Without the barrier, XLA takes a slower product that reads its left operand by columns.
-    columns = jax.lax.optimization_barrier(packed.T)
-    hessian = jnp.dot(columns, packed, precision="highest")
-    drift = jnp.dot(columns, exact - packed, precision="highest")
+    # The barrier keeps this out of the transpose, where XLA runs it slowly.
+    packed = jax.lax.optimization_barrier(jnp.where(jnp.isfinite(packed), packed, exact))
+    hessian = jnp.dot(packed.T, packed, precision="highest")
+    drift = jnp.dot(packed.T, exact - packed, precision="highest")
     return Moments(moments.hessian + hessian, moments.drift + drift)

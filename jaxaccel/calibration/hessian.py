@@ -1,0 +1,119 @@
+"""The damped Hessian of one matrix's inputs, factored in the order and the basis in which they are rounded.
+
+This runs on the host in float64, since a rotation spreads an input that may be thousands of times as large as the others.
+"""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from jaxaccel.calibration.gptq import Feedback
+from jaxaccel.formats import hadamard
+from jaxaccel.formats.spec import GROUP
+
+_DAMPINGS = (2.0, 0.3, 0.04, 0.005)
+"""They are tried in this order, for as long as each does better."""
+_PROBES = 64
+"""Vectors of noise that stand for the rounding errors, when dampings are compared."""
+_THREADED_INPUTS = 4096
+
+
+def limited_threads(inputs: int) -> contextlib.AbstractContextManager[Any]:
+    """Keeps BLAS to one thread for all but large matrices. Its threads spin, so a busy core makes it 10x slower."""
+    return _thread_pools().limit(limits=1 if inputs < _THREADED_INPUTS else None, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+class Hessian:
+    """Its own basis is rotated or not, padded, and in rising order of size, with each group's inputs together.
+
+    Args:
+      fit: `[inputs, inputs]`, finite and not all zero.
+      check: the same of other rows. The damping is the one whose feedback would leave the least error on those.
+      padded_inputs: of the format.
+      rotated: whether the matrix is.
+    """
+
+    def __init__(self, fit: np.ndarray, check: np.ndarray, padded_inputs: int, rotated: bool) -> None:
+        self._inputs = len(fit)
+        self._padding = padded_inputs - len(fit)
+        self._rotated_inputs = len(fit) // hadamard.BLOCK * hadamard.BLOCK if rotated else 0
+        unordered = self._rotated(self._rotated(fit).T)
+        sizes = np.diag(unordered).reshape(-1, GROUP)
+        groups = np.argsort(sizes.sum(axis=1))
+        self._order = (groups[:, None] * GROUP + np.argsort(sizes[groups], axis=1)).astype(np.int32).reshape(-1)
+        self._places = np.argsort(self._order)
+        ordered = unordered.take(self._order, axis=0).take(self._order, axis=1)
+        del unordered
+
+        rows, columns, prior = self._prior(np.diag(fit))
+        least_loss = np.inf
+        for damping in _DAMPINGS:
+            damped = ordered.copy()
+            damped[rows, columns] += damping * prior
+            # Its transpose is the same matrix, in the order that LAPACK overwrites.
+            factor = scipy.linalg.cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
+            loss = self._expected_loss(factor, check)
+            if loss >= least_loss:
+                break
+            self._factor = factor
+            least_loss = loss
+
+    def solve(self, right: np.ndarray) -> np.ndarray:
+        """Returns the float32 `[inputs, n]` that the damped Hessian multiplies to `right`."""
+        own = self._rotated(right.T).take(self._order, axis=1)
+        return self._restored(scipy.linalg.cho_solve((self._factor, True), own.T, check_finite=False).T).T
+
+    def feedback(self) -> Feedback:
+        # With `hessian = factor @ factor.T`, the error of the last input depends on no other, so rounding starts there.
+        pivots = np.diag(self._factor)
+        gains = (self._factor / pivots).T[::-1, ::-1].astype(np.float32)
+        np.fill_diagonal(gains, 0)
+        return Feedback(self._order[::-1], gains, np.square(pivots[::-1]).astype(np.float32))
+
+    def _prior(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the rows, columns and values of what damping adds, in the Hessian's own basis.
+
+        Each input is damped by its own size, so that a few large ones do not drown the rest, and by a usual size, so
+        that a dead one keeps its weights.
+        """
+        diagonal = np.pad(sizes + np.median(sizes[sizes > 0]), (0, self._padding), constant_values=1e-12)
+        mixed = self._rotated_inputs
+        blocks = diagonal[:mixed].reshape(-1, hadamard.BLOCK).astype(np.float64)
+        values = np.einsum("ki,bk,kj->bij", hadamard.MATRIX, blocks, hadamard.MATRIX)
+        places = self._places[:mixed].reshape(blocks.shape)
+        rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None, :])
+        rest = self._places[mixed:]
+        return np.append(rows, rest), np.append(columns, rest), np.append(values, diagonal[mixed:])
+
+    def _expected_loss(self, factor: np.ndarray, check: np.ndarray) -> float:
+        noise = np.random.default_rng(0).standard_normal((_PROBES, len(factor))) * np.diag(factor)
+        errors = scipy.linalg.solve_triangular(factor, noise.T, "T", lower=True, check_finite=False)
+        errors = self._restored(errors.T).T
+        return float(np.sum(errors * (check @ errors), dtype=np.float64))
+
+    def _rotated(self, vectors: np.ndarray) -> np.ndarray:
+        """Returns `[n, inputs]` as float64 `[n, padded inputs]`, rotated if the matrix is."""
+        result = np.zeros((len(vectors), self._inputs + self._padding))
+        result[:, : self._inputs] = vectors
+        return self._mixed(result, hadamard.MATRIX)
+
+    def _restored(self, vectors: np.ndarray) -> np.ndarray:
+        """Returns vectors of the Hessian's own basis as float32 `[n, inputs]`."""
+        unordered = vectors.take(self._places, axis=1)
+        return self._mixed(unordered, hadamard.MATRIX.T)[:, : self._inputs].astype(np.float32)
+
+    def _mixed(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        if self._rotated_inputs:
+            whole = vectors[:, : self._rotated_inputs]
+            whole[:] = (whole.reshape(-1, hadamard.BLOCK) @ matrix.astype(np.float64)).reshape(whole.shape)
+        return vectors
