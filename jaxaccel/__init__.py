@@ -12,11 +12,11 @@ from jaxaccel.kernels.norm import rms_norm
 from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.tuning import autotune
 from jaxaccel.pipeline import stages
+from jaxaccel.pipeline.aware import quantization_aware, ternary_aware
 from jaxaccel.pipeline.build import accelerate, build_inference
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.modules import accelerate_module
 from jaxaccel.pipeline.presets import chain, inference_pipeline, training_pipeline
-from jaxaccel.pipeline.ternary import ternary_aware
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.pipeline.train import build_train_step
 from jaxaccel.runtime.config import Runtime
@@ -62,6 +62,7 @@ __all__ = [
     "matmul",
     "mixed_precision",
     "prefetch",
+    "quantization_aware",
     "quantize",
     "rms_norm",
     "save_params",

@@ -10,7 +10,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,7 +24,7 @@ from jaxaccel.command.tables import DEFAULT_COLUMN
 from jaxaccel.command.texts import Text, batches, describe, read_texts
 from jaxaccel.display.table import Table
 from jaxaccel.display.terminal import printable, printable_prose
-from jaxaccel.display.units import format_bytes
+from jaxaccel.display.units import format_bytes, parse_bytes
 from jaxaccel.pipeline.settings import WEIGHTS
 from jaxaccel.runtime.config import PLACEMENTS, Executor, Runtime
 from jaxaccel.runtime.devices import devices
@@ -70,14 +70,17 @@ def _parser() -> argparse.ArgumentParser:
 
     classify.add_argument("texts", nargs="*", metavar="TEXT")
     classify.add_argument("--file", help="UTF-8 with one text per line, or CSV or TSV; - for standard input")
-    classify.add_argument("--column", metavar="NAME", help=f"of a CSV or TSV file (default: {DEFAULT_COLUMN})")
-    classify.add_argument("--no-header", action="store_true", help="the table has none, so --column counts from 1")
-    classify.add_argument("--lines", action="store_true", help="take each line as a text, even in a table")
+    quantize.add_argument("--calibration", metavar="FILE", help="typical text to round against, as for classify --file")
+    for command in (classify, quantize):
+        command.add_argument("--column", metavar="NAME", help=f"of a CSV or TSV file (default: {DEFAULT_COLUMN})")
+        command.add_argument("--no-header", action="store_true", help="the table has none, so --column counts from 1")
+        command.add_argument("--lines", action="store_true", help="take each line as a text, even in a table")
     classify.add_argument("--json", action="store_true", help="write JSON Lines with every label, and no table")
     classify.add_argument("--truncate", action="store_true", help="cut texts that are too long for the model")
 
     quantize.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
     quantize.add_argument("out", metavar="OUT", type=Path, help="a folder that is new or empty")
+    quantize.add_argument("--max-bytes", metavar="SIZE", help="choose the best formats within this, such as 100MB")
     return parser
 
 
@@ -122,13 +125,8 @@ def _classify(args: argparse.Namespace) -> None:
     """Label texts."""
     if bool(args.texts) == (args.file is not None):
         raise ValueError("give either texts or --file")
-    is_table = args.column is not None or args.no_header
-    if (args.texts and (is_table or args.lines)) or (is_table and args.lines):
-        raise ValueError("--column and --no-header are for a --file that is a table, and --lines is for any other")
-    if args.texts:
-        pending = iter([list(enumerate(args.texts, 1))])
-    else:
-        pending = batches(read_texts(args.file, args.column, has_header=not args.no_header, as_lines=args.lines))
+    from_file = _texts_of(args.file, "--file", args)
+    pending = iter([list(enumerate(args.texts, 1))]) if from_file is None else batches(from_file)
     first = next(pending)  # A mistake in the file's start is named before the model is loaded.
     runtime = Runtime(args.device)
     classify = text_classification(args.model, args.weights, runtime=runtime, progress=is_terminal(sys.stderr))
@@ -142,6 +140,14 @@ def _classify(args: argparse.Namespace) -> None:
             rows = [(best.label, f"{best.score:.4f}", text) for text, (best, *_) in results]
             table = Table(args.model, columns, rows, numbers=(1,), most_rows=len(rows))
             write(table.text(heading=batch is first) + "\n")
+
+
+def _texts_of(file: str | None, option: str, args: argparse.Namespace) -> Iterator[Text] | None:
+    """Returns the texts of the file that `option` named, or None if it was not given."""
+    is_table = args.column is not None or args.no_header
+    if (file is None and (is_table or args.lines)) or (is_table and args.lines):
+        raise ValueError(f"--column and --no-header are for a {option} that is a table, and --lines is for any other")
+    return None if file is None else read_texts(file, args.column, has_header=not args.no_header, as_lines=args.lines)
 
 
 def _label_batch(
@@ -168,9 +174,16 @@ def _json_line(text: str, labels: Sequence[Label]) -> str:
 
 def _quantize(args: argparse.Namespace) -> None:
     """Write a packed folder that generate and classify open directly."""
-    report = write_packed(args.model, args.out, args.weights)
+    max_bytes = None if args.max_bytes is None else parse_bytes(args.max_bytes)
+    texts = _texts_of(args.calibration, "--calibration file", args)
+    calibration = None if texts is None else [text for _, text in texts]
+    if calibration is not None and not any(text.strip() for text in calibration):
+        raise ValueError(f"{describe(args.calibration)} has no text, so calibration has no examples")
+    report = write_packed(args.model, args.out, args.weights, calibration=calibration, max_bytes=max_bytes)
     report.warn(stacklevel=1)
-    write(f"{printable(str(args.out))}: {format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)}\n")
+    sizes = f"{format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)}"
+    error = f"; error of the logits on held-out text: {report.output_error:.2%}" if report.held_out else ""
+    write(f"{printable(str(args.out))}: {sizes}{error}\n")
 
 
 def _devices(args: argparse.Namespace) -> None:

@@ -1,9 +1,11 @@
 """Inputs, and answers computed in float64 NumPy."""
 
+import dataclasses
 import functools
 
 import jax
 import numpy as np
+import scipy.linalg
 
 import jaxaccel as ja
 
@@ -27,6 +29,14 @@ def weight(format, *shape):
     """A packed random weight, and its values."""
     qw = ja.quantize(normal(*shape, seed=1), format)
     return qw, np.asarray(ja.dequantize(qw), np.float64)
+
+
+def rotated_weight(format, inputs, outputs):
+    """The same bits as a rotated weight, and its values by the definition in the manual."""
+    qw, values = weight(format, inputs, outputs)
+    signs = [(-1) ** ((i // 8) & (i % 8)).bit_count() for i in range(64)]
+    blocks = [np.diag(signs) @ scipy.linalg.hadamard(64) / 8] * (inputs // 64)
+    return dataclasses.replace(qw, rotated=True), scipy.linalg.block_diag(*blocks, np.eye(inputs % 64)) @ values
 
 
 def error(actual, expected):

@@ -16,7 +16,7 @@ PIN, REFERENCE = ROOT / "tests" / "data" / "api.txt", ROOT / "docs" / "api.md"
 TOPICS = {
     "[Accelerating](accelerate.md)": "accelerate accelerate_module with_packed_weights",
     "[Training](training.md)": "compress_gradients worker_value_and_grad local_steps end_period wire_bytes "
-    "mixed_precision TernaryLinear ternary_aware",
+    "mixed_precision TernaryLinear quantization_aware ternary_aware",
     "[The tape](tape.md)": "trace_tape Tape",
     "[Text](text.md)": "text_generation text_classification",
     "[Saving](saving.md)": "save_params load_params",
@@ -31,7 +31,7 @@ CONSTRUCTED = (ja.KernelHints, ja.Runtime)
 INTERNAL = {
     *("Graph.program", "Parameter.split", "Totals.of", "KernelHints.given", "KernelHints.over"),
     *("QuantizedArray.check", "QuantizedArray.spec", "QuantizedArray.split", "Report.warn"),
-    *("Graph.planned_for", "Parameter.cast", "Parameter.settled"),
+    *("Graph.calibration", "Graph.planned_for", "Parameter.cast", "Parameter.settled"),
     *("FloatWeight.settings", "QuantizedArray.rounds_activations", "QuantizedArray.settings"),
     *("Table.has_total", "Table.most_rows", "Table.numbers"),
 }

@@ -66,6 +66,7 @@ class Hessian:
             if loss >= least_loss:
                 break
             self._factor = factor
+            self.damping = damping
             least_loss = loss
 
     def solve(self, right: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Streaming the texts of `classify --file`, from lines or from a column of a table."""
+"""Streaming the texts of `classify --file` and `quantize --calibration`, from lines or from a column of a table."""
 
 import contextlib
 import io

@@ -1,5 +1,23 @@
 """Numbers as people read them."""
 
+import fractions
+import re
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+def parse_bytes(text: str) -> int:
+    """Returns the whole bytes in a size whose unit is decimal, or with an `i` binary.
+
+    >>> parse_bytes("100MB"), parse_bytes("1.5 GiB"), parse_bytes("4096")
+    (100000000, 1610612736, 4096)
+    """
+    if not (found := _SIZE.fullmatch(text)):
+        raise ValueError(f"{text!r} is no size; write it as 100MB, 1.5GiB or 100000000")
+    number, prefix, binary = found.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(fractions.Fraction(number) * (1024 if binary else 1000) ** power)
+
 
 def format_bytes(count: float) -> str:
     """In decimal units.

@@ -1,4 +1,4 @@
-"""Rounding to ternary values, in a way that can be trained through.
+"""Rounding to the values of a packed format, in a way that can be trained through.
 
 It is a primitive, so that tracing can tell it from any function of a user's, under every transformation.
 """
@@ -12,26 +12,30 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.convert import dequantize, quantize_as
 
-primitive = Primitive("round_to_ternary")
+primitive = Primitive("round_to_format")
 
 
-def round_to_ternary(w: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Returns `-s`, 0 or `s`, with one `s` for each vector along `axes`. The gradient passes straight through.
+def round_to(w: jax.Array, format: str, axes: tuple[int, ...]) -> jax.Array:
+    """Returns the values that `w` has once it is packed along `axes`. The gradient passes straight through.
 
-    Values under 0.7 of the mean magnitude become 0, and `s` is the mean magnitude of the rest (Li et al., 2016).
+    For `"ternary"`, values under 0.7 of a vector's mean magnitude become 0, and the rest get their own mean magnitude
+    (Li et al., 2016). For any other format, the values are those that `quantize` fits.
     """
-    return primitive.bind(jnp.asarray(w), axes=axes)
+    return primitive.bind(jnp.asarray(w), format=format, axes=axes)
 
 
-def round_as(w: jax.Array, split: Split) -> jax.Array:
-    """Returns `w`, rounded so that `split` packs it to `"ternary"` without loss."""
-    return round_to_ternary(w.reshape(split.shape), split.in_axes).reshape(w.shape)
+def round_as(w: jax.Array, format: str, split: Split) -> jax.Array:
+    """Returns `round_to` for a weight that is packed by `split`."""
+    return round_to(w.reshape(split.shape), format, split.in_axes).reshape(w.shape)
 
 
-@functools.partial(jax.jit, static_argnames="axes")
-def arithmetic(w: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("format", "axes"))
+def arithmetic(w: jax.Array, *, format: str, axes: tuple[int, ...]) -> jax.Array:
     """Returns what the primitive computes."""
+    if format != "ternary":
+        return dequantize(quantize_as(w, format, Split(w.shape, axes), "the weight")[0]).astype(w.dtype)
     size = jnp.abs(w).astype(jnp.float32)
     kept = size > 0.7 * size.mean(axes, keepdims=True)
     count = kept.sum(axes, keepdims=True, dtype=jnp.float32)
@@ -39,12 +43,14 @@ def arithmetic(w: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
     return jnp.where(jnp.isfinite(w), jnp.where(kept, jnp.sign(w) * scale, 0), jnp.nan)
 
 
-def _batch(operands: Sequence[jax.Array], mapped: Sequence[int], *, axes: tuple[int, ...]) -> tuple[jax.Array, int]:
-    return round_to_ternary(operands[0], tuple(axis + (axis >= mapped[0]) for axis in axes)), mapped[0]
+def _batch(
+    operands: Sequence[jax.Array], mapped: Sequence[int], *, format: str, axes: tuple[int, ...]
+) -> tuple[jax.Array, int]:
+    return round_to(operands[0], format, tuple(axis + (axis >= mapped[0]) for axis in axes)), mapped[0]
 
 
 primitive.def_impl(arithmetic)
-primitive.def_abstract_eval(lambda w, *, axes: w)
+primitive.def_abstract_eval(lambda w, **_: w)
 mlir.register_lowering(primitive, mlir.lower_fun(arithmetic, multiple_results=False))
-ad.defjvp(primitive, lambda tangent, w, *, axes: tangent)
+ad.defjvp(primitive, lambda tangent, w, **_: tangent)
 batching.primitive_batchers[primitive] = _batch

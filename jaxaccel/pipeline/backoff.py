@@ -84,7 +84,7 @@ def back_off(
         return {(path, cause): min(trial.sensitivity(path, choice, cause), _LARGEST_ERROR) ** 2 for cause in found}
 
     def finer_format(path: str) -> str | None:
-        finer = None if parameters[path].packed else _FINER.get(chosen[path].format or "")
+        finer = None if parameters[path].packed or parameters[path].rounded else _FINER.get(chosen[path].format or "")
         # Floats are exact, so a finer format must be smaller than they are.
         return finer if finer and growth(parameters[path], finer) < 0 else None
 
@@ -96,7 +96,7 @@ def back_off(
             return dataclasses.replace(chosen[path], format=finer_format(path))
         if cause == "activations" and may_keep_floats:
             return dataclasses.replace(chosen[path], activations="float")
-        is_lossy = cause == "weight" and squares[path, cause] and not parameters[path].rounded
+        is_lossy = cause == "weight" and squares[path, cause]
         return dataclasses.replace(chosen[path], format=finer_format(path) if is_lossy else None)
 
     def next_step(goal: float) -> tuple[str, Cause]:

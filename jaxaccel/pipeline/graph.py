@@ -33,7 +33,7 @@ class Parameter:
       packed: its format, if it was packed already.
       split: the way to pack it that serves all its uses, or None.
       obstacle: why there is no such way.
-      rounded: whether the function rounds it to ternary before every use, as `TernaryLinear` does.
+      rounded: the format that the function rounds it to before it is used, as `quantization_aware` does, or None.
       settled: whether an earlier `accelerate` chose how it is stored and multiplied, so that `"auto"` keeps that.
       cast: the dtype that it is stored in, if that is not `dtype`.
     """
@@ -45,7 +45,7 @@ class Parameter:
     packed: str | None
     split: Split | None
     obstacle: str | None
-    rounded: bool = False
+    rounded: str | None = None
     settled: bool = False
     cast: str | None = None
 

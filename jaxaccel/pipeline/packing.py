@@ -28,11 +28,14 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
                 raise ValueError(f"{printable(parameter.path)} holds values that are non-finite in {format}")
         else:
             assert parameter.split is not None
-            if parameter.rounded:
-                floats = round_as(floats, parameter.split)
+            # Other formats are rounded by the very fit that packs them, which would not repeat itself on its own result.
+            is_as_trained = parameter.rounded == format != "ternary"
+            if parameter.rounded and not is_as_trained:
+                floats = round_as(floats, parameter.rounded, parameter.split)
             if format == "auto":
                 format = "ternary" if is_ternary(floats, parameter.split) else "int8"
             result, lost = quantize_as(floats, format, parameter.split, parameter.path)
+            lost = jnp.zeros_like(lost) if is_as_trained else lost
         error = float(lost)
         if is_packed(result) and _nbytes(result) > _nbytes(w):
             note = note or "padding makes it larger"

@@ -60,8 +60,8 @@ def _decide(parameter: Parameter, kinds: set[str], settings: Inference, rule: tu
 
     if parameter.rounded:
         if weights in CASTS:
-            return Decision(reason="a cast would change how the function rounds it to ternary")
-        weights = "ternary"
+            return Decision(reason=f"a cast would change how the function rounds it to {parameter.rounded}")
+        weights = parameter.rounded
     if weights in CASTS:
         if not parameter.is_weight or not (parameter.split or kinds - {"other"}):
             return Decision(reason=parameter.obstacle)

@@ -110,9 +110,10 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settl
     packed = leaf.format if is_packed(leaf) else None
     split, reason = (None, obstacle) if obstacle else _choose_split(leaf, steps)
     sources = [step.view.source for step in steps if step.view]
-    rounded = any(source.rounded is not None for source in sources)
-    if split and rounded and not all(s.rounded is not None and uses.has_inputs(split, s, s.rounded) for s in sources):
-        split, reason = None, "its uses do not all round it to ternary along the axes that they contract"
+    rounded = next((source.rounded.format for source in sources if source.rounded), None)
+    alike = (s.rounded and s.rounded.format == rounded and split and uses.packs_alike(split, s, s.rounded) for s in sources)
+    if split and rounded and not all(alike):
+        split, reason = None, f"its uses do not all round it to {rounded} along the axes that they contract"
     dtype = str(compute_dtype(leaf))
     cast = None if str(leaf.dtype) == dtype else str(leaf.dtype)
     return Parameter(path, tuple(leaf.shape), dtype, obstacle is None, packed, split, reason, rounded, settled, cast)

@@ -121,9 +121,9 @@ class _Rewriter(Rebuilder):
         views = [x if isinstance(x, View) else None for x in inputs]
         if views and views[0] and not any(views[1:]) and (followed := follow(eqn, views[0], inputs[1:])):
             return followed
-        if views and views[0] and (rounded := uses.rounded_factors(eqn, views[0])) is not None:
+        if views and views[0] and (rounded := uses.rounding_of(eqn, views[0])) is not None:
             source = views[0].source
-            if source.format == "ternary" and uses.has_inputs(source.split, source, rounded):
+            if source.format == rounded.format and uses.packs_alike(source.split, source, rounded):
                 return inputs
         for operand, view in enumerate(views):
             if view is None or not uses.serves(view.source.split, view, use := uses.classify(eqn, views, operand)):

@@ -8,7 +8,7 @@ import jax
 
 from jaxaccel.tracing import jaxprs, uses
 from jaxaccel.tracing.jaxprs import Equation
-from jaxaccel.tracing.views import REARRANGEMENTS, Factors, View, follow
+from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
 from jaxaccel.tracing.walker import Body, ScanStep, Site, Walker
 
 Around = tuple[tuple[Equation, int], ...]
@@ -17,12 +17,12 @@ _KINDS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Stands for a parameter in a `View`. If it was rounded to ternary first, `rounded` share a scale."""
+    """Stands for a parameter in a `View`. `rounded` says how the function rounded it first, if it did."""
 
     path: str
     shape: tuple[int, ...]
     dtype: Any
-    rounded: Factors | None = None
+    rounded: uses.Rounding | None = None
 
 
 @dataclasses.dataclass
@@ -123,7 +123,7 @@ class _Surveyor(Walker[_Value]):
         name = eqn.primitive.name
         views = [x.view for x in inputs]
         before = frozenset[int]().union(*(x.steps for x in inputs))
-        if views and views[0] and (rounded := uses.rounded_factors(eqn, views[0])) is not None:
+        if views and views[0] and (rounded := uses.rounding_of(eqn, views[0])) is not None:
             source = dataclasses.replace(views[0].source, rounded=rounded)
             return [_Value(before, view=dataclasses.replace(views[0], source=source))]
         if (

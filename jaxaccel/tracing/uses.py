@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxaccel.formats import rounding
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.spec import FORMATS, Scales
 from jaxaccel.kernels.checks import FLOAT_DTYPES
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import Factor, Factors, View, axis_factors, digits, extent, nominal
@@ -36,6 +37,14 @@ class Other:
     """The weight is needed as floats."""
 
     reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """The function rounds a weight to a format, with these factors as its inputs."""
+
+    format: str
+    inputs: Factors
 
 
 Use = Product | Rows | Other
@@ -67,11 +76,11 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
     return as_floats(view, f"it is used by {name}")
 
 
-def rounded_factors(eqn: Equation, view: View | None) -> Factors | None:
-    """If the equation rounds this view of a weight's own values to ternary, returns the factors that share a scale."""
+def rounding_of(eqn: Equation, view: View | None) -> Rounding | None:
+    """Returns how the equation rounds this view of a weight's own values, if it does."""
     if eqn.primitive is not rounding.primitive or view is None or view.summed or view.dtype != view.source.dtype:
         return None
-    return view.factors(eqn.params["axes"])
+    return Rounding(eqn.params["format"], view.factors(eqn.params["axes"]))
 
 
 def as_floats(view: View, reason: str) -> Use:
@@ -186,7 +195,10 @@ def serves(split: Split, view: View, use: Use) -> bool:
     return "out" in found and "in" not in found
 
 
-def has_inputs(split: Split, source: Any, inputs: Factors) -> bool:
-    """Whether these are exactly what the split contracts."""
+def packs_alike(split: Split, source: Any, rounding: Rounding) -> bool:
+    """Whether the split contracts exactly the rounding's inputs, and puts them in the same groups."""
+    inputs = rounding.inputs
+    if FORMATS[rounding.format].scales is not Scales.COLUMN and list(inputs) != sorted(inputs, reverse=True):
+        return False
     aligned = align(View(source, (), (inputs,), (), (), source.dtype), split)
     return aligned is not None and set(aligned[1].values()) <= {"in"} and extent(inputs) == split.matrices[1]

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from jaxaccel.formats.array import QuantizedArray
-from jaxaccel.formats.rounding import round_to_ternary
+from jaxaccel.formats.rounding import round_to
 from jaxaccel.kernels.matmul import matmul
 
 
@@ -26,7 +26,8 @@ class TernaryLinear(nnx.Linear):
             inputs, bias = self.promote_dtype((inputs, bias), dtype=self.dtype)
             y = matmul(inputs, kernel)
         else:
-            inputs, kernel, bias = self.promote_dtype((inputs, round_to_ternary(kernel, (0,)), bias), dtype=self.dtype)
+            rounded = round_to(kernel, "ternary", (0,))
+            inputs, kernel, bias = self.promote_dtype((inputs, rounded, bias), dtype=self.dtype)
             options = {"precision": self.precision, "out_sharding": out_sharding}
             if self.preferred_element_type is not None:
                 options["preferred_element_type"] = self.preferred_element_type

@@ -55,7 +55,7 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda index: index.update(version=3), "format version 3"),
+        (lambda index: index.update(version=4), "format version 4"),
         (lambda index: index.update(version=2), "lacks 'decoding'"),
         (lambda index: index.update(version=2, decoding={"suppress_tokens": 8}), "suppress_tokens must be a list"),
         (lambda index: index.update(version=2, decoding={"num_beams": 2}), "is damaged.*num_beams"),

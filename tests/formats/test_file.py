@@ -102,6 +102,14 @@ def test_a_file_of_version_2_opens_whole_and_runs_as_it_was_saved():
     assert "tensor<3x32xf32>" in fast.lower(packed, x).as_text()  # It was saved with batch_size=3.
 
 
+def test_a_file_of_version_3_opens_with_its_rotated_weights():
+    loaded = ja.load_params(SAVED / "params_v3.safetensors")
+    w = np.sin(np.arange(72 * 3) ** 2).reshape(72, 3)
+    for format, bound in {"int4": 0.13, "int5": 0.065, "int6": 0.033}.items():
+        assert loaded[format].format == format and loaded[format].rotated
+        assert error(ja.dequantize(loaded[format]), w) < bound
+
+
 _HASHABLE = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
     lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=2),
@@ -215,7 +223,7 @@ def with_tree(outline):
         (lambda p: p.write_bytes(b""), "cut short"),
         (lambda p: p.write_bytes(b"\x80\x04 a pickle, perhaps"), "no safetensors file"),
         (lambda p: save_file({"w": normal(2)}, p), "save_params did not write it"),
-        (lambda p: rewrite(p, lambda t, m: m.update({"jaxaccel.version": "3"})), "version 3.*newer"),
+        (lambda p: rewrite(p, lambda t, m: m.update({"jaxaccel.version": "4"})), "version 4.*newer"),
         (lambda p: rewrite(p, lambda t, m: t["packed/int8:codes"].put(0, 1)), "packed/int8:codes .* checksum"),
         (lambda p: rewrite(p, with_entry(activations="float")), "header does not match its checksum"),
         (lambda p: rewrite(p, with_entry(activations="int4")), "the activations of"),

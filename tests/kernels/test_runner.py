@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from jaxaccel.formats import ggml
 from jaxaccel.formats.spec import FORMATS as SPECS
 from jaxaccel.kernels.assembler import assemble
-from jaxaccel.kernels.programs import ELEMENTWISE
+from jaxaccel.kernels.programs import ELEMENTWISE, Step
 from tests import oracles
 from tests.kernels import programs, strided_cases
 from tests.kernels.cases import ggml_weight, largest_codes, rounded_by_rows
@@ -185,6 +185,15 @@ def test_programs_match_float64(run, call):
 def test_each_op_matches_jax_at_the_edges_and_float64_between(run, op):
     programs.check_edges(products(run), op)
     programs.check_accuracy(products(run), op)
+
+
+@pytest.mark.parametrize("format", ["int5", "int6", "int8_channel"])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 64), (35, 200), (2, 33)])
+def test_rotated_products_match_float64(run, format, rows, inputs):
+    x, (qw, values) = normal(rows, inputs), oracles.rotated_weight(format, inputs, 130)
+    options = {"format": format, "rows": rows, "inputs": inputs, "keep_input": True, "rotated": True}
+    y, kept = products(run)([x], (Step("operand", (0,)),), [programs.product(qw)], **options)
+    assert error(y, x @ values) < 0.01 and np.array_equal(kept, x)
 
 
 def test_appended_positions_match_float64(run):

@@ -1,4 +1,4 @@
-"""`ternary_aware`: any function, trained with the ternary weights that it will be packed to."""
+"""`quantization_aware`: any function, trained with the rounded weights that it will be packed to."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from jaxaccel.display.terminal import warn
 from jaxaccel.formats import trees
 from jaxaccel.formats.rounding import round_as
+from jaxaccel.formats.spec import FITTED
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.tracing.function import PackedFunction
 
@@ -13,8 +14,7 @@ from jaxaccel.tracing.function import PackedFunction
 def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) -> Callable[..., Any]:
     """`fn(params, *args, **kwargs)`, with its weights rounded as in `TernaryLinear`.
 
-    That holds for each weight that `accelerate` could pack, but for embedding tables and the paths that the globs in
-    `exclude` match. After training, pass this function, not `fn`, to `accelerate`.
+    This is `quantization_aware(fn, "ternary", exclude=exclude)`.
 
     >>> import jax, jax.numpy as jnp, jaxaccel as ja
     >>> model = ternary_aware(lambda params, x: x @ params["w"])
@@ -23,6 +23,27 @@ def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) 
     >>> packed["w"].format, fast.report.output_error < 1e-5
     ('ternary', True)
     """
+    return quantization_aware(fn, "ternary", exclude=exclude)
+
+
+def quantization_aware(
+    fn: Callable[..., Any], format: str, *, exclude: str | Iterable[str] = ()
+) -> Callable[..., Any]:
+    """`fn(params, *args, **kwargs)`, with its weights rounded to a packed format in every call.
+
+    That holds for each weight that `accelerate` could pack, but for embedding tables. Gradients pass straight through
+    the rounding. After training, pass this function, not `fn`, to `accelerate`: it packs the values that were trained.
+
+    Args:
+      fn: a function of the parameters.
+      format: any that `quantize` makes.
+      exclude: globs of the paths of weights that are not to be rounded.
+
+    Returns:
+      A function with the signature of `fn`.
+    """
+    if not isinstance(format, str) or format not in FITTED:
+        raise ValueError(f"quantization_aware: unknown format {format!r}; the formats are {', '.join(FITTED)}")
     globs = trees.as_globs(exclude)
 
     def rounded(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,8 +55,8 @@ def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) 
         left.update(*(trees.matching(glob, list(weights)) for glob in globs))
         splits = {p.path: p.split for p in graph.parameters if p.split and p.path not in left}
         if not splits:
-            warn("ternary_aware found no weight to round; stages.audit says why", stacklevel=2)
+            warn(f"found no weight to round to {format}; stages.audit says why", stacklevel=2)
         done = {p.path for p in graph.parameters if p.packed or p.rounded}
-        return {path: round_as(weights[path], split) for path, split in splits.items() if path not in done}
+        return {path: round_as(weights[path], format, split) for path, split in splits.items() if path not in done}
 
     return PackedFunction(fn, None, None, prepare=rounded).like(fn)
