@@ -22,6 +22,7 @@ set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/jaxaccel/kernels/cpu)
 
 add_library(kernels OBJECT ${cpu}/isa.cc ${cpu}/isa_portable.cc ${cpu}/ops.cc ${cpu}/parallel.cc)
 target_sources(kernels PRIVATE ${cpu}/program.cc ${cpu}/strided_attention.cc)
+target_sources(kernels PRIVATE ${cpu}/convolution.cc ${cpu}/grouped.cc ${cpu}/stack.cc)
 target_include_directories(kernels PUBLIC ${cpu})
 target_compile_options(kernels PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno)
 find_package(Threads REQUIRED)
@@ -62,7 +63,7 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(_native MODULE ${cpu}/ffi.cc ${cpu}/ffi_products.cc)
+add_library(_native MODULE ${cpu}/ffi.cc ${cpu}/ffi_products.cc ${cpu}/ffi_convolution.cc)
 target_sources(_native PRIVATE ${cpu}/ffi_attention.cc ${cpu}/ffi_cached_attention.cc)
 target_include_directories(_native SYSTEM PRIVATE ${jaxlib}/include)
 target_link_libraries(_native PRIVATE kernels)

@@ -26,31 +26,18 @@ ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ff
   if (out->element_count() == 0) return ffi::Error::Success();
   const int64_t x_width = x_dims.back(), out_width = out_dims.back();
   const Geometry geometry = MakeGeometry(known, transposed ? out_width : x_width, transposed ? x_width : out_width);
-  if (!HoldsLayers(geometry, exponent.dimensions(), codes.dimensions(), scales.dimensions())) {
-    return Invalid("matmul: the codes and scales are not those of " + std::string(format) + "[" +
-                   std::to_string(geometry.inputs) + ", " + std::to_string(geometry.outputs) + "]");
-  }
+  Stack stack;
+  if (ffi::Error error = ReadStack("matmul", geometry, codes, scales, exponent, stack); error.failure()) return error;
 
-  const int64_t layers = exponent.element_count(), calls = picks.element_count();
-  const int64_t rows = out->element_count() / out_width / calls;
-  for (int64_t call = 0; call < calls; ++call) {
-    const int64_t pick = picks.typed_data()[call];
-    if (pick < 0 || pick >= layers) {
-      if (pick_dims.size() == 0) return Invalid("matmul: the layer index is outside the stack");
-      // Under vmap a finished loop or an untaken branch still runs, with any index, and its result is dropped.
-      std::fill_n(out->typed_data() + call * rows * out_width, rows * out_width, NAN);
-      continue;
-    }
-    const int64_t columns = pick * geometry.panels * kPanel;
-    const Layer layer{geometry, reinterpret_cast<uint32_t*>(codes.typed_data()) + columns * geometry.code_rows,
-                      scales.typed_data() + columns * geometry.scale_rows,
-                      std::ldexp(1.0f, exponent.typed_data()[pick])};
-    if (!RunMatmul(Borrow(pool), mode, layer, rows, x.typed_data() + call * rows * x_width,
-                   out->typed_data() + call * rows * out_width)) {
-      return Outcome(false);
-    }
+  const int64_t runs = picks.element_count(), rows = out->element_count() / out_width / runs;
+  // Under vmap a finished loop or an untaken branch still runs, with any index, and its result is dropped.
+  if (pick_dims.size() > 0) {
+    return Outcome(RunGroupedMatmul(Borrow(pool, runs * rows <= kLingeringRows), mode, stack, picks.typed_data(), runs,
+                                    rows, x.typed_data(), out->typed_data()));
   }
-  return ffi::Error::Success();
+  WholeLayer layer;
+  if (ffi::Error error = OpenLayer("matmul", stack, *picks.typed_data(), layer); error.failure()) return error;
+  return Outcome(RunMatmul(Borrow(pool), mode, layer, rows, x.typed_data(), out->typed_data()));
 }
 
 ffi::Error AttentionCall(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::AnyBuffer k, ffi::AnyBuffer v,

@@ -4,31 +4,6 @@
 namespace jaxaccel {
 namespace {
 
-using Matrix = ffi::BufferR2<ffi::F32>;
-constexpr size_t kWeightBuffers = 4;  // codes, scales, exponent and the layer's index
-
-ffi::Error ReadLayer(const ffi::RemainingArgs& buffers, size_t first, const Geometry& sizes, Layer& layer) {
-  const auto codes = buffers.get<Ints>(first);
-  const auto scales = buffers.get<ffi::Buffer<ffi::U16>>(first + 1);
-  const auto exponent = buffers.get<Ints>(first + 2);
-  const auto index = buffers.get<ffi::BufferR0<ffi::S32>>(first + 3);
-  if (!codes.has_value() || !scales.has_value() || !exponent.has_value() || !index.has_value()) {
-    return Invalid("products: a weight must be int32 codes, uint16 scales, int32 exponents and one int32 layer index");
-  }
-  if (!HoldsLayers(sizes, exponent->dimensions(), codes->dimensions(), scales->dimensions())) {
-    return Invalid("products: the codes and scales are not those of " + std::string(kFormats[sizes.format].name) + "[" +
-                   std::to_string(sizes.inputs) + ", " + std::to_string(sizes.outputs) + "]");
-  }
-  const int64_t pick = *index->typed_data();
-  if (pick < 0 || pick >= static_cast<int64_t>(exponent->element_count())) {
-    return Invalid("products: the layer index is outside the stack");
-  }
-  const int64_t columns = pick * sizes.panels * kPanel;
-  layer = {sizes, reinterpret_cast<uint32_t*>(codes->typed_data()) + columns * sizes.code_rows,
-           scales->typed_data() + columns * sizes.scale_rows, std::ldexp(1.0f, exponent->typed_data()[pick])};
-  return ffi::Error::Success();
-}
-
 // `buffers` are the operands and then each weight's. `results` are one for each weight, and then any kept input.
 ffi::Error ProductsCall(ffi::ThreadPool pool, ffi::RemainingArgs buffers, ffi::RemainingRets results,
                         std::string_view format, int64_t inputs, bool keep_input, bool rotated,
@@ -38,7 +13,7 @@ ffi::Error ProductsCall(ffi::ThreadPool pool, ffi::RemainingArgs buffers, ffi::R
     return Invalid("products: '" + std::string(format) + "' is no format of integer codes");
   }
   const int64_t weights = static_cast<int64_t>(results.size()) - keep_input;
-  const int64_t operand_count = static_cast<int64_t>(buffers.size()) - weights * static_cast<int64_t>(kWeightBuffers);
+  const int64_t operand_count = static_cast<int64_t>(buffers.size()) - weights * kWeightBuffers;
   if (weights < !keep_input || weights > kMostWeights || operand_count < 0 || operand_count > kMostOperands ||
       inputs < 0 || inputs > kMostInputs) {
     return Invalid("products: the number of weights, operands or inputs is out of range");
@@ -61,13 +36,8 @@ ffi::Error ProductsCall(ffi::ThreadPool pool, ffi::RemainingArgs buffers, ffi::R
   if (is_empty) return ffi::Error::Success();
 
   Operand operands[kMostOperands];
-  for (int64_t i = 0; i < operand_count; ++i) {
-    const auto operand = buffers.get<Matrix>(i);
-    if (!operand.has_value() || (operand->dimensions()[0] != rows && operand->dimensions()[0] != 1)) {
-      return Invalid("products: an operand must be a float32 matrix with one row, or with those of the results");
-    }
-    const Dims dims = operand->dimensions();
-    operands[i] = {operand->typed_data(), dims[1], dims[0] == 1 ? 0 : dims[1]};
+  if (!ReadOperands(buffers, operand_count, rows, operands)) {
+    return Invalid("products: an operand must be a float32 matrix with one row, or with those of the results");
   }
 
   Program programs[kMostWeights + 1];
@@ -80,11 +50,12 @@ ffi::Error ProductsCall(ffi::ThreadPool pool, ffi::RemainingArgs buffers, ffi::R
   if (weights == 0) return Outcome(RunProgram(threads, programs[0], rows, inputs, outs[0]));
 
   Matmul jobs[kMostWeights];
+  WholeLayer layers[kMostWeights];
   for (int64_t i = 0; i < weights; ++i) {
-    jobs[i] = {{}, rows, nullptr, outs[i], nullptr};
     const Geometry sizes = MakeGeometry(known, inputs, widths[i]);
-    ffi::Error error = ReadLayer(buffers, operand_count + i * kWeightBuffers, sizes, jobs[i].layer);
+    ffi::Error error = ReadLayer("products", buffers, operand_count + i * kWeightBuffers, sizes, layers[i]);
     if (error.failure()) return error;
+    jobs[i] = {layers[i], rows, nullptr, outs[i], nullptr};
   }
   jobs->kept_input = keep_input ? outs[weights] : nullptr;
   jobs->rotated = rotated;

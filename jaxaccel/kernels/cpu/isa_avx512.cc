@@ -18,6 +18,12 @@ JA_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 
+#define JA_QUAD_PRODUCTS
+constexpr int kQuadShift = 0;
+JA_INLINE Ints AddQuadProducts(Ints sum, Ints x, Ints w) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)w);
+}
+
 template <int kBits>
 struct Dot {
   using Activation = int8_t;

@@ -18,6 +18,12 @@ JA_INLINE Floats LowHalves(Words bits) {
 }
 JA_INLINE void StoreHalves(uint16_t* to, Floats x) { Store(to, vcvt_f16_f32((float32x4_t)x)); }
 
+#define JA_QUAD_PRODUCTS
+constexpr int kQuadShift = 128;
+JA_INLINE Ints AddQuadProducts(Ints sum, Ints x, Ints w) {
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)w);
+}
+
 template <int kBits>
 struct Dot {
   using Activation = int8_t;

@@ -1,6 +1,7 @@
 // What each instruction set provides: pieces of arithmetic that neither allocate nor start threads.
 #pragma once
 
+#include "convolution.h"
 #include "format.h"
 #include "program.h"
 #include "strided_attention.h"
@@ -10,6 +11,11 @@ namespace jaxaccel {
 struct Range {
   int64_t begin, end;
 };
+
+// Piece `index`, when `total` things are cut into pieces of `size`.
+static constexpr Range Piece(int64_t index, int64_t size, int64_t total) {
+  return {index * size, Min((index + 1) * size, total)};
+}
 
 struct Matmul {
   Layer layer;
@@ -58,6 +64,18 @@ struct FormatKernels {
   using Part = void (*)(const Matmul&, int64_t part, Range rows, void* scratch);
   Part int8_panel;  // null for weights that are floats
   Part float_panel, transposed_block;
+  // For convolutions, as `filter-inl.h` describes them.
+  void (*gains)(const Layer&, int64_t panel, float* gains);
+  void (*to_floats)(const Layer&, int64_t panel, float* to, int64_t step);
+  void (*to_codes)(const Layer&, int64_t panel, uint32_t* to, float* gains);
+};
+
+// All but `convolve` are empty for a kernel that reads the image where it lies.
+struct ConvolutionKernels {
+  size_t activation_bytes;
+  void (*pad_rows)(const ConvolutionPlan&, Range rows);
+  size_t (*scratch_bytes)(const Convolution&);
+  void (*convolve)(const ConvolutionPlan&, Range pixels, Range columns, float* sums, void* scratch);
 };
 
 struct Kernels {
@@ -70,6 +88,10 @@ struct Kernels {
   void (*append)(const Attention&, const Append&, int64_t sequence, int64_t query, void* scratch);
   void (*run_on_rows)(const Program&, Range rows, int64_t width, float* out);
   void (*rms_norm)(const float* x, const float* weight, float* out, int64_t size, float epsilon);
+  void (*run_on_sums)(const Program&, int64_t rows, Range columns, const float* sums, const float* gains, float* out,
+                      int64_t out_step);
+  Extremes (*find_extremes)(const float* x, int64_t count);
+  ConvolutionKernels integer_convolution, float_convolution, depthwise;
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kNeon;

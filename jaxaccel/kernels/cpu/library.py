@@ -17,6 +17,7 @@ _TARGETS = (
     "jaxaccel_strided_attention",
     "jaxaccel_rms_norm",
     "jaxaccel_products",
+    "jaxaccel_convolution",
     "jaxaccel_cached_attention",
 )
 

@@ -5,9 +5,6 @@
 namespace jaxaccel {
 namespace {
 
-// The rows of piece `index`, when `total` rows are cut into pieces of `size`.
-Range Piece(int64_t index, int64_t size, int64_t total) { return {index * size, Min((index + 1) * size, total)}; }
-
 // The job and its own panel, when the panels of all the jobs are numbered through.
 std::pair<const Matmul*, int64_t> Locate(const Matmul* jobs, int64_t count, int64_t panel) {
   for (; count > 1 && panel >= jobs->layer.panels; --count) panel -= jobs++->layer.panels;
@@ -15,6 +12,13 @@ std::pair<const Matmul*, int64_t> Locate(const Matmul* jobs, int64_t count, int6
 }
 
 }  // namespace
+
+MatmulParts PartsOf(const FormatKernels& format, MatmulMode mode, const Geometry& sizes) {
+  constexpr int64_t kInputs = kTransposedGroups * kGroup;
+  if (mode == MatmulMode::kTransposed) return {format.transposed_block, CeilDiv(sizes.inputs, kInputs), kInputs, false};
+  const bool rounds = mode == MatmulMode::kInt8 && format.int8_panel;
+  return {rounds ? format.int8_panel : format.float_panel, sizes.panels, kPanel, rounds};
+}
 
 bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t rows, const float* x, float* out) {
   Matmul job{layer, rows, x, out, nullptr};
@@ -27,7 +31,8 @@ bool RunMatmuls(const Pool& pool, MatmulMode mode, Matmul* jobs, int64_t count) 
   if (rows == 0) return true;
   const Kernels& kernels = ActiveKernels();
   const FormatKernels& format = kernels.formats[layer.format];
-  const bool int8 = mode == MatmulMode::kInt8 && format.int8_panel, transposed = mode == MatmulMode::kTransposed;
+  const MatmulParts first = PartsOf(format, mode, layer);
+  const bool int8 = first.rounds;
   const Memory blocks = Allocate(int8 ? rows * layer.groups * format.block_bytes : 0);
   if (!blocks) return false;
   int64_t panels = 0, outputs = 0;
@@ -37,9 +42,7 @@ bool RunMatmuls(const Pool& pool, MatmulMode mode, Matmul* jobs, int64_t count) 
     outputs += job->layer.outputs;
   }
 
-  const FormatKernels::Part multiply =
-      int8 ? format.int8_panel : transposed ? format.transposed_block : format.float_panel;
-  const int64_t parts = transposed ? CeilDiv(layer.inputs, kTransposedGroups * kGroup) : panels;
+  const int64_t parts = mode == MatmulMode::kTransposed ? first.count : panels;
   // Rows are cut to fit the scratch, and further, down to 32, while that is needed to give each thread a few tasks.
   const int64_t wanted = Min(CeilDiv(4 * pool.threads, Max(parts, 1)), rows / 32);
   const int64_t task_rows = RoundUp(CeilDiv(rows, Max(CeilDiv(rows, kMaxTaskRows), wanted)), kernels.tile_rows);
@@ -51,7 +54,7 @@ bool RunMatmuls(const Pool& pool, MatmulMode mode, Matmul* jobs, int64_t count) 
                       if (task < quantizers) return format.quantize(*jobs, Piece(task, quantized_rows, rows), scratch);
                       task -= quantizers;
                       const auto [job, part] = Locate(jobs, count, task % parts);
-                      multiply(*job, part, Piece(task / parts, task_rows, rows), scratch);
+                      first.multiply(*job, part, Piece(task / parts, task_rows, rows), scratch);
                     },
                     [jobs, count](int64_t task) {
                       const auto [job, panel] = Locate(jobs, count, task);

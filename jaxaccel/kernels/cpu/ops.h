@@ -3,13 +3,26 @@
 
 #include "kernels.h"
 #include "parallel.h"
+#include "stack.h"
 
 namespace jaxaccel {
 
 enum class MatmulMode { kInt8, kFloat, kTransposed };
 
+// How the columns of a product are cut up, and what computes each part.
+struct MatmulParts {
+  FormatKernels::Part multiply;
+  int64_t count, width;
+  bool rounds;  // whether the rows must be quantized first
+};
+MatmulParts PartsOf(const FormatKernels& format, MatmulMode mode, const Geometry& sizes);
+
 [[nodiscard]] bool RunMatmul(const Pool& pool, MatmulMode mode, const Layer& layer, int64_t rows, const float* x,
                              float* out);
+// `runs` runs of rows, each with the layer that it picks. One that picks none of the stack's gets NaN.
+[[nodiscard]] bool RunGroupedMatmul(const Pool& pool, MatmulMode mode, const Stack& stack, const int32_t* picks,
+                                    int64_t runs, int64_t run_rows, const float* x, float* out);
+[[nodiscard]] bool RunConvolution(const Pool& pool, const Convolution& job);
 // Products that share their format, rows and input, which is the first one's and is rounded once. Sets their `blocks`.
 [[nodiscard]] bool RunMatmuls(const Pool& pool, MatmulMode mode, Matmul* jobs, int64_t count);
 // The same with int8 activations, between programs: the one before, and then one after each job.

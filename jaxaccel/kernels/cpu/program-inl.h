@@ -134,18 +134,6 @@ class Machine {
     }
   }
 
-  // The vector that begins at `first`, with zeros from `end` on.
-  static JA_INLINE Floats LoadSome(const float* from, int first, int end) {
-    if (first + kLanes <= end) return Load<Floats>(from + first);
-    return first < end ? LoadFew(from + first, end - first) : Floats{};
-  }
-
-  static __attribute__((noinline)) Floats LoadFew(const float* from, int count) {
-    Floats value{};
-    __builtin_memcpy(&value, from, count * sizeof(float));
-    return value;
-  }
-
   // Joins the first `columns` values of a block onto the lanes of `total`.
   template <int kVectors, class Join>
   static JA_INLINE void Gather(const Floats (&block)[kVectors], int columns, float neutral, float* total, Join join) {
@@ -260,6 +248,13 @@ __attribute__((noinline)) void RunAfter(const Matmul& job, int64_t panel, int co
 // `out` is where the first of the rows goes.
 __attribute__((noinline)) void RunOnRows(const Program& program, Range rows, int64_t width, float* out) {
   Machine(program, rows, 0, width, out, width).Run();
+}
+
+// `sums` are `[rows, columns]` without gaps. They and `gains` may be read for up to a block past their ends.
+__attribute__((noinline)) void RunOnSums(const Program& program, int64_t rows, Range columns, const float* sums,
+                                         const float* gains, float* out, int64_t out_step) {
+  const int64_t width = columns.end - columns.begin;
+  Machine(program, {0, rows}, columns.begin, width, out, out_step, {sums, width, kStrip, gains}).Run();
 }
 
 // The row that a product rounds. It may be put in `scratch`.

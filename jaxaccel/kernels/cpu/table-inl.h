@@ -5,6 +5,8 @@
 //   LowHalves                         the float16 in the low half of each lane
 //   StoreHalves                       floats to float16 in memory, rounded to nearest
 //   AddPairProducts                   with JA_PAIR_PRODUCTS: adds the products of each lane's two int16 to its int32
+//   AddQuadProducts                   with JA_QUAD_PRODUCTS: the same for four bytes, where the weights are signed and
+//                                     `kQuadShift` has been taken off the unsigned activations
 //   Dot<bits>                         the sum of code * activation over a group, four inputs (a quad) at a time:
 //     Activation, StoreActivations      how a group's int8 activations are kept
 //     Start                             the value that sums begin at, which cancels the offset of the codes
@@ -22,21 +24,34 @@ constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile
 #include "matmul_int8-inl.h"
 #include "matmul_channel-inl.h"
 #include "matmul_float-inl.h"
+#include "filter-inl.h"
+#include "convolution-inl.h"
+#include "depthwise-inl.h"
 #include "attention-inl.h"
 #include "attention_append-inl.h"
+
+template <class Arithmetic>
+constexpr ConvolutionKernels ConvolutionWith() {
+  using Own = Convolver<Arithmetic>;
+  return {sizeof(typename Arithmetic::Activation), PadRows<Arithmetic>, Own::ScratchBytes, Own::Convolve};
+}
 
 template <int kFormat = 0>
 constexpr Kernels MakeKernels() {
   if constexpr (kFormat == kFormatCount) {
-    return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, AppendPosition, RunOnRows, RmsNorm};
+    return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, AppendPosition, RunOnRows, RmsNorm, RunOnSums,
+            FindExtremes, ConvolutionWith<IntegerArithmetic>(), ConvolutionWith<FloatArithmetic>(),
+            {0, nullptr, nullptr, Depthwise::Convolve}};
   } else {
     Kernels kernels = MakeKernels<kFormat + 1>();
     FormatKernels& own = kernels.formats[kFormat];
     own.float_panel = MultiplyFloatPanel<kFormat>;
+    own.gains = FilterPanel<kFormat>::Gains;
+    own.to_floats = FilterPanel<kFormat>::ToFloats;
+    own.to_codes = FilterPanel<kFormat>::ToCodes;
     own.transposed_block = MultiplyTransposed<kFormat>;
     if constexpr (kFormats[kFormat].element == Element::kCode) {
-      constexpr bool kByRow = kFormats[kFormat].bits == 8 && kFormats[kFormat].scales == Scales::kColumn;
-      using Int8 = std::conditional_t<kByRow, ChannelMatmul<kFormat>, Int8Matmul<kFormat>>;
+      using Int8 = std::conditional_t<HasColumnCodes(kFormats[kFormat]), ChannelMatmul<kFormat>, Int8Matmul<kFormat>>;
       own.block_bytes = Int8::kBlockBytes, own.quantize = Int8::Quantize, own.int8_panel = Int8::MultiplyPanel;
     }
     return kernels;

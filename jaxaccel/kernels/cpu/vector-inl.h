@@ -22,6 +22,18 @@ JA_INLINE void Store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+__attribute__((noinline)) Floats LoadFew(const float* from, int count) {
+  Floats value{};
+  __builtin_memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+// The vector that begins at `first`, with zeros from `end` on.
+JA_INLINE Floats LoadSome(const float* from, int first, int end) {
+  if (first + kLanes <= end) return Load<Floats>(from + first);
+  return first < end ? LoadFew(from + first, end - first) : Floats{};
+}
+
 // Stores the first `count` lanes, where that may be more or fewer than there are.
 JA_INLINE void StoreSome(float* to, Floats value, int64_t count) {
   if (count >= kLanes) return Store(to, value);

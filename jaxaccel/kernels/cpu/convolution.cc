@@ -1,0 +1,194 @@
+// Cutting a convolution into tasks: preparing its filter and images, the sums, and the program after them.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "isa.h"
+#include "ops.h"
+
+namespace jaxaccel {
+namespace {
+
+// The rows or columns of the image, padding included, that any window reads.
+Range Reach(const Window& window) {
+  const int64_t last = (window.outputs - 1) * window.stride - window.padding + (window.taps - 1) * window.dilation;
+  const int64_t first = StartOf(window, 0).position;
+  return {first, first + (last - first * window.input_dilation) / window.input_dilation + 1};
+}
+
+// An image without negative values, such as a ReLU's, has all 255 steps above zero.
+ImageScale ScaleFor(Extremes extremes) {
+  // Zero must have a code of its own, which can cost a step.
+  const float steps = extremes.lowest < 0 ? 254 : 255;
+  const float scale = extremes.highest / steps - extremes.lowest / steps;
+  if (!(scale > 0x1p-126f)) return {scale == scale ? 0 : scale, 0, 0};
+  return {scale, 1 / scale, static_cast<int32_t>(std::ceil(-extremes.lowest / scale - 0.001f))};
+}
+
+class Driver {
+ public:
+  Driver(const Pool& pool, const Convolution& job) : pool_(pool), kernels_(ActiveKernels()) {
+    static_cast<Convolution&>(plan_) = job;
+  }
+
+  bool Run() {
+    const bool is_undilated = plan_.height.input_dilation == 1 && plan_.width.input_dilation == 1;
+    const bool is_depthwise = plan_.groups == plan_.channels && plan_.groups == plan_.outputs && is_undilated && !plan_.rounds;
+    arithmetic_ = is_depthwise ? &kernels_.depthwise : plan_.rounds ? &kernels_.integer_convolution : &kernels_.float_convolution;
+    return PrepareFilter() && (!plan_.rounds || FindScales()) && (is_depthwise || Pad()) && Multiply();
+  }
+
+ private:
+  int64_t Inputs() const { return plan_.height.taps * plan_.width.taps * (plan_.channels / plan_.groups); }
+
+  bool PrepareFilter() {
+    const int64_t panels = CeilDiv(plan_.outputs, kPanel);
+    gains_.assign((panels + 1) * kPanel, 1.0f);
+    plan_.weights = plan_.filter.floats;
+    plan_.float_step = plan_.outputs;
+    if (!plan_.filter.packed) return true;
+    const Layer& layer = *plan_.filter.packed;
+    const FormatKernels& format = kernels_.formats[layer.format];
+    for (int64_t panel = 0; panel < panels; ++panel) format.gains(layer, panel, &gains_[panel * kPanel]);
+    plan_.weights = layer.codes;
+    plan_.code_rows = layer.code_rows;
+    if (plan_.rounds && HasColumnCodes(kFormats[layer.format])) return true;
+
+    plan_.code_rows = CeilDiv(layer.inputs, 4);
+    filter_ = Allocate(4 * (plan_.rounds ? panels * plan_.code_rows * kPanel : layer.inputs * plan_.outputs));
+    plan_.weights = filter_.get();
+    const auto convert = [&](int64_t panel, void*) {
+      if (plan_.rounds) {
+        uint32_t* codes = static_cast<uint32_t*>(filter_.get()) + panel * plan_.code_rows * kPanel;
+        format.to_codes(layer, panel, codes, &gains_[panel * kPanel]);
+      } else {
+        format.to_floats(layer, panel, static_cast<float*>(filter_.get()) + panel * kPanel, plan_.outputs);
+      }
+    };
+    return filter_ && jaxaccel::Run(pool_, {panels, 0, 8 * layer.inputs * plan_.outputs, 0, convert});
+  }
+
+  bool FindScales() {
+    constexpr int64_t kPiece = 16384;
+    const int64_t size = plan_.height.inputs * plan_.width.inputs * plan_.channels, pieces = CeilDiv(size, kPiece);
+    std::vector<Extremes> found(plan_.images * pieces);
+    const auto search = [&](int64_t task, void*) {
+      const Range piece = Piece(task % pieces, kPiece, size);
+      found[task] = kernels_.find_extremes(plan_.x + task / pieces * size + piece.begin, piece.end - piece.begin);
+    };
+    if (!jaxaccel::Run(pool_, {plan_.images * pieces, 0, plan_.images * size * 4, 0, search})) return false;
+    for (int64_t image = 0; image < plan_.images; ++image) {
+      Extremes all{0, 0};
+      for (int64_t piece = 0; piece < pieces && all.lowest == all.lowest; ++piece) {
+        const Extremes own = found[image * pieces + piece];
+        all = {std::min(own.lowest, all.lowest), std::max(own.highest, all.highest)};  // NaN wins as the first.
+      }
+      scales_.push_back(ScaleFor(all));
+    }
+    plan_.scales = scales_.data();
+    return true;
+  }
+
+  bool Pad() {
+    const Range rows = Reach(plan_.height), columns = Reach(plan_.width);
+    const bool is_inside = rows.begin >= 0 && rows.end <= plan_.height.inputs && columns.begin >= 0 && columns.end <= plan_.width.inputs;
+    if (is_inside && !plan_.rounds) {
+      plan_.rows = plan_.height.inputs;
+      plan_.columns = plan_.width.inputs;
+      plan_.padded = const_cast<float*>(plan_.x);
+      return true;
+    }
+    plan_.first_row = rows.begin;
+    plan_.first_column = columns.begin;
+    plan_.rows = rows.end - rows.begin;
+    plan_.columns = columns.end - columns.begin;
+    const int64_t count = plan_.images * plan_.rows, row_size = plan_.columns * plan_.channels;
+    // An entry may read a few values past the last channel, with weights of zero.
+    padded_ = Allocate(count * row_size * arithmetic_->activation_bytes + 4);
+    plan_.padded = padded_.get();
+    const int64_t task_rows = CeilDiv(16384, row_size);
+    const auto pad = [&](int64_t task, void*) { arithmetic_->pad_rows(plan_, Piece(task, task_rows, count)); };
+    return padded_ && jaxaccel::Run(pool_, {CeilDiv(count, task_rows), 0, count * row_size * 4, 0, pad});
+  }
+
+  // A program works on blocks of up to a panel's width. So where pixels are narrow, it takes several as one row, and
+  // what is the same for each pixel is repeated.
+  void JoinPixels() {
+    const Program& after = *plan_.after;
+    const int64_t outputs = plan_.outputs;
+    operands_.assign(after.operands, after.operands + plan_.operand_count);
+    const auto can_join = [&](const Operand& x) { return x.columns == outputs || (x.columns == 1 && x.row_step == 0); };
+    if (task_columns_ < outputs || !std::all_of(operands_.begin(), operands_.end(), can_join)) return;
+    joined_ = std::min(kPanel / std::gcd<int64_t>(outputs, kPanel), task_pixels_);
+    const auto repeated = [&](const float* values) {
+      std::vector<float> result(joined_ * outputs + kPanel);
+      for (int64_t i = 0; i < joined_; ++i) std::copy_n(values, outputs, &result[i * outputs]);
+      return result;
+    };
+    gains_ = repeated(gains_.data());
+    for (Operand& x : operands_) {
+      if (x.row_step == 0 && x.columns == outputs) x.data = repeats_.emplace_back(repeated(x.data)).data();
+    }
+  }
+
+  bool Multiply() {
+    const int64_t pixels = plan_.images * plan_.height.outputs * plan_.width.outputs, outputs = plan_.outputs;
+    task_columns_ = outputs < 2 * kPanel ? outputs : kPanel;
+    // A task lists its weights once for all its pixels, so it has many, as long as each thread gets a few tasks.
+    const auto tasks_of = [&](int64_t columns, int64_t most) { return CeilDiv(outputs, columns) * CeilDiv(pixels, most); };
+    int64_t most = std::min<int64_t>(kMostTaskPixels, kTaskSums / task_columns_);
+    while (most > 96 && tasks_of(task_columns_, most) < 4 * pool_.threads) most /= 2;
+    const int64_t pieces = CeilDiv(pixels, most), parts = CeilDiv(outputs, task_columns_);
+    task_pixels_ = std::min<int64_t>(RoundUp(CeilDiv(pixels, pieces), 8), kMostTaskPixels);
+    JoinPixels();
+
+    const size_t sum_bytes = RoundUp((task_pixels_ * task_columns_ + 2 * kPanel) * sizeof(float), 64);
+    const double cost = 1.0 * pixels * outputs * (Inputs() + 16) / 4;
+    const auto multiply = [&](int64_t task, void* scratch) {
+      const Range rows = Piece(task / parts, task_pixels_, pixels), columns = Piece(task % parts, task_columns_, outputs);
+      float* sums = static_cast<float*>(scratch);
+      arithmetic_->convolve(plan_, rows, columns, sums, static_cast<char*>(scratch) + sum_bytes);
+      const int64_t whole = (rows.end - rows.begin) / joined_ * joined_;
+      Finish(rows.begin, whole / joined_, joined_, columns, sums);
+      Finish(rows.begin + whole, 1, rows.end - rows.begin - whole, columns, sums + whole * (columns.end - columns.begin));
+    };
+    const size_t own_bytes = arithmetic_->scratch_bytes ? arithmetic_->scratch_bytes(plan_) : 0;
+    return jaxaccel::Run(pool_, {CeilDiv(pixels, task_pixels_) * parts, 0, static_cast<int64_t>(std::min(cost, 1e18)),
+                                 sum_bytes + own_bytes, multiply});
+  }
+
+  // Runs the program on `rows` rows of `joined` pixels each.
+  void Finish(int64_t first_pixel, int64_t rows, int64_t joined, Range columns, const float* sums) const {
+    if (rows == 0 || joined == 0) return;
+    Operand operands[kMostOperands];
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Operand& x = operands_[i];
+      operands[i] = {x.data + first_pixel * x.row_step, x.columns, x.row_step * joined};
+    }
+    Program program = *plan_.after;
+    program.operands = operands;
+    const int64_t width = joined * (columns.end - columns.begin);
+    kernels_.run_on_sums(program, rows, {columns.begin, columns.begin + width}, sums, &gains_[columns.begin],
+                         plan_.out + first_pixel * plan_.outputs + columns.begin, joined * plan_.outputs);
+  }
+
+  static constexpr int64_t kTaskSums = 32768;  // They stay in the L2 cache.
+
+  const Pool& pool_;
+  const Kernels& kernels_;
+  ConvolutionPlan plan_{};
+  const ConvolutionKernels* arithmetic_ = nullptr;
+  Memory filter_, padded_;
+  std::vector<float> gains_;
+  std::vector<ImageScale> scales_;
+  std::vector<Operand> operands_;
+  std::vector<std::vector<float>> repeats_;
+  int64_t task_pixels_ = 0, task_columns_ = 0, joined_ = 1;
+};
+
+}  // namespace
+
+bool RunConvolution(const Pool& pool, const Convolution& job) { return Driver(pool, job).Run(); }
+
+}  // namespace jaxaccel
