@@ -68,9 +68,12 @@ def byte_pair_tokenizer(folder: Path, pre: str) -> Callable[[gguf.GGUFWriter], N
     return add
 
 
-def cached(folder: Path, model: str, kind: str) -> Path:
-    """`"smollm2"`, or `"1b"` with random weights, in F16 or as llama.cpp quantizes that. It is made only once."""
-    path, draft = folder / f"{model}-{kind}.gguf", folder / "draft"
+def cached(folder: Path, model: str, kind: str, importance: Callable[[], dict[str, np.ndarray]] | None = None) -> Path:
+    """`"smollm2"`, or `"1b"` with random weights, in F16 or as llama.cpp quantizes that. It is made only once.
+
+    `importance` returns an importance matrix for llama.cpp: a weight for each input, by the name of a tensor.
+    """
+    path, draft = folder / f"{model}-{kind}{'-imatrix' if importance else ''}.gguf", folder / "draft"
     if path.exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
@@ -88,6 +91,10 @@ def cached(folder: Path, model: str, kind: str) -> Path:
 
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
+        if importance:
+            rows = {name.encode(): np.ctypeslib.as_ctypes(np.array(x, np.float32)) for name, x in importance().items()}
+            entries = [(name, row, len(row)) for name, row in rows.items()]
+            options.imatrix = (llama_cpp.llama_model_imatrix_data * (len(rows) + 1))(*entries)  # An empty one ends it.
         if llama_cpp.llama_model_quantize(bytes(cached(folder, model, "F16")), bytes(draft), ctypes.byref(options)):
             raise SystemExit(f"llama.cpp could not make {path}")
     return draft.replace(path)

@@ -57,10 +57,10 @@ def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Ar
         scale, minimum = layout.factors(spec.scales, stored.astype(jnp.int32))
         scales += scale.reshape(-1, PANEL)
         minima += 0 if minimum is None else minimum.reshape(-1, PANEL)
-    ordered = w[feedback.order]
+    ordered = (w + jnp.repeat(minima, GROUP, axis=0))[feedback.order]
 
-    def round_group(number: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        errors, scales = state
+    def round_group(number: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        errors, steps, scales = state
         group = group_order[number]
         first = number * GROUP
         own, gains, costs = (
@@ -69,13 +69,13 @@ def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Ar
         targets = own + jnp.dot(gains, errors, precision="highest")
         tried = _tried_scales(spec, targets) if chooses_scales else scales[group][None]
         inner_gains = lax.dynamic_slice_in_dim(gains, first, GROUP, axis=1)
-        own_errors, scale = _round_group(spec, own, targets, inner_gains, costs, tried, minima[group])
-        return lax.dynamic_update_slice_in_dim(errors, own_errors, first, 0), scales.at[group].set(scale)
+        own_steps, scale = _round_group(spec, own, targets, inner_gains, costs, tried)
+        errors = lax.dynamic_update_slice_in_dim(errors, own - own_steps * scale[None], first, 0)
+        return errors, lax.dynamic_update_slice_in_dim(steps, own_steps, first, 0), scales.at[group].set(scale)
 
-    errors, scales = repeat(groups, round_group, (jnp.zeros_like(w), scales))
-    values = (ordered - errors)[jnp.argsort(feedback.order)].reshape(groups, GROUP, PANEL)
-    steps = _steps(spec, values + minima[:, None], divide(1.0, scales)[:, None])
-    words = layout.pack_codes(steps.astype(jnp.int32).reshape(w.shape) + spec.offset, spec.bits)
+    _, steps, scales = repeat(groups, round_group, (jnp.zeros_like(w), jnp.zeros_like(w), scales))
+    codes = jnp.zeros(w.shape, jnp.int32).at[feedback.order].set(steps.astype(jnp.int32) + spec.offset)
+    words = layout.pack_codes(codes, spec.bits)
     return words, layout.pack_group_scales(scales.astype(jnp.float16)) if chooses_scales else stored
 
 
@@ -84,34 +84,33 @@ def _tried_scales(spec: Format, targets: jax.Array) -> jax.Array:
     low, high = targets.min(axis=0), targets.max(axis=0)
     peak_codes = np.linspace(spec.offset - 2 * (spec.offset / 8) ** 0.75, spec.offset + 1, _TRIED_SCALES)
     # There is one more negative step than positive ones, so the scale takes the sign that gives it to the peak.
-    scales = jnp.where(high > -low, high, low)[None] / -peak_codes.astype(np.float32)[:, None]
-    return as_stored(jnp.clip(scales, -_LARGEST_HALF, _LARGEST_HALF).astype(jnp.float16))
+    return jnp.where(high > -low, high, low)[None] / -peak_codes.astype(np.float32)[:, None]
 
 
 def _round_group(
-    spec: Format,
-    w: jax.Array,
-    targets: jax.Array,
-    gains: jax.Array,
-    costs: jax.Array,
-    scales: jax.Array,
-    minimum: jax.Array,
+    spec: Format, w: jax.Array, targets: jax.Array, gains: jax.Array, costs: jax.Array, scales: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Rounds a group with each of `[tries, columns]` scales. Returns the errors and the scale of each column's best."""
+    """Rounds one group with each of `[tries, columns]` scales.
+
+    Returns:
+      For each column's best try, its codes less the format's offset, and its scale as it will be stored.
+    """
     inverses = divide(1.0, scales)
-
-    def round_input(i: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        errors, loss = state
-        target = targets[i][None] + jnp.tensordot(gains[i], errors, 1, precision="highest")
-        value = _steps(spec, target + minimum[None], inverses) * scales - minimum[None]
-        return errors.at[i].set(w[i][None] - value), loss + costs[i] * jnp.square(target - value)
-
-    errors, loss = repeat(GROUP, round_input, (jnp.zeros((GROUP, *scales.shape), w.dtype), jnp.zeros_like(scales)))
-    best = jnp.argmin(loss, axis=0, keepdims=True)
-    return jnp.take_along_axis(errors, best[None], axis=1)[:, 0], jnp.take_along_axis(scales, best, axis=0)[0]
-
-
-def _steps(spec: Format, values: jax.Array, inverse_scales: jax.Array) -> jax.Array:
-    """Returns the nearest codes, less the format's offset."""
     highest = 1 if spec.bits == 2 else 2**spec.bits - 1 - spec.offset
-    return jnp.clip(jnp.round(values * inverse_scales), -spec.offset, highest)
+    # An error is `w - scale * step`, so the feedback within the group has a part from `w` and a part from the steps.
+    wanted = targets + jnp.dot(gains, w, precision="highest")
+
+    def round_input(i: jax.Array, steps: jax.Array) -> jax.Array:
+        target = wanted[i][None] * inverses - jnp.tensordot(gains[i], steps, 1, precision="highest")
+        return steps.at[i].set(jnp.clip(jnp.round(target), -spec.offset, highest))
+
+    steps = repeat(GROUP, round_input, jnp.zeros((GROUP, *scales.shape), w.dtype))
+    if spec.scales is not Scales.GROUP:
+        return steps[:, 0], scales[0]
+    # With the steps known, each scale is fitted again by least squares.
+    given = steps + jnp.tensordot(gains, steps, 1, precision="highest")
+    weights = costs[:, None, None]
+    fitted = divide((weights * given * wanted[:, None]).sum(axis=0), (weights * given * given).sum(axis=0))
+    fitted = as_stored(jnp.clip(fitted, -_LARGEST_HALF, _LARGEST_HALF).astype(jnp.float16))
+    best = jnp.argmin((weights * jnp.square(wanted[:, None] - fitted[None] * given)).sum(axis=0), 0, keepdims=True)
+    return jnp.take_along_axis(steps, best[None], axis=1)[:, 0], jnp.take_along_axis(fitted, best, axis=0)[0]

@@ -1,6 +1,6 @@
 """The damped Hessian of one matrix's inputs, factored in the order and the basis in which they are rounded.
 
-This runs on the host in float64, since a rotation spreads an input that may be thousands of times as large as the others.
+This runs on the host in float64, since a rotation mixes inputs whose sizes may differ a thousandfold.
 """
 
 import contextlib
@@ -14,10 +14,6 @@ from jaxaccel.calibration.gptq import Feedback
 from jaxaccel.formats import hadamard
 from jaxaccel.formats.spec import GROUP
 
-_DAMPINGS = (2.0, 0.3, 0.04, 0.005)
-"""They are tried in this order, for as long as each does better."""
-_PROBES = 64
-"""Vectors of noise that stand for the rounding errors, when dampings are compared."""
 _THREADED_INPUTS = 4096
 
 
@@ -37,49 +33,48 @@ class Hessian:
     """Its own basis is rotated or not, padded, and in rising order of size, with each group's inputs together.
 
     Args:
-      fit: `[inputs, inputs]`, finite and not all zero.
-      check: the same of other rows. The damping is the one whose feedback would leave the least error on those.
+      moments: `[inputs, inputs]`, finite and not all zero.
       padded_inputs: of the format.
       rotated: whether the matrix is.
     """
 
-    def __init__(self, fit: np.ndarray, check: np.ndarray, padded_inputs: int, rotated: bool) -> None:
-        self._inputs = len(fit)
-        self._padding = padded_inputs - len(fit)
-        self._rotated_inputs = len(fit) // hadamard.BLOCK * hadamard.BLOCK if rotated else 0
-        unordered = self._rotated(self._rotated(fit).T)
+    def __init__(self, moments: np.ndarray, padded_inputs: int, rotated: bool) -> None:
+        self._inputs = len(moments)
+        self._padding = padded_inputs - len(moments)
+        self._rotated_inputs = len(moments) // hadamard.BLOCK * hadamard.BLOCK if rotated else 0
+        unordered = self._rotated(self._rotated(moments).T)
         sizes = np.diag(unordered).reshape(-1, GROUP)
         groups = np.argsort(sizes.sum(axis=1))
         self._order = (groups[:, None] * GROUP + np.argsort(sizes[groups], axis=1)).astype(np.int32).reshape(-1)
         self._places = np.argsort(self._order)
-        ordered = unordered.take(self._order, axis=0).take(self._order, axis=1)
-        del unordered
+        self._ordered = unordered.take(self._order, axis=0).take(self._order, axis=1)
+        self._damped_entries = self._prior(np.diag(moments))
 
-        rows, columns, prior = self._prior(np.diag(fit))
-        least_loss = np.inf
-        for damping in _DAMPINGS:
-            damped = ordered.copy()
-            damped[rows, columns] += damping * prior
-            # Its transpose is the same matrix, in the order that LAPACK overwrites.
-            factor = scipy.linalg.cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
-            loss = self._expected_loss(factor, check)
-            if loss >= least_loss:
-                break
-            self._factor = factor
-            self.damping = damping
-            least_loss = loss
+    def factor(self, damping: float) -> np.ndarray:
+        """Returns the Cholesky factor that the other methods take. It raises `LinAlgError` if there is none."""
+        rows, columns, prior = self._damped_entries
+        damped = self._ordered.copy()
+        damped[rows, columns] += damping * prior
+        # Its transpose is the same matrix, in the order that LAPACK overwrites.
+        factor: np.ndarray = scipy.linalg.cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
+        return factor
 
-    def solve(self, right: np.ndarray) -> np.ndarray:
+    def solve(self, factor: np.ndarray, right: np.ndarray) -> np.ndarray:
         """Returns the float32 `[inputs, n]` that the damped Hessian multiplies to `right`."""
         own = self._rotated(right.T).take(self._order, axis=1)
-        return self._restored(scipy.linalg.cho_solve((self._factor, True), own.T, check_finite=False).T).T
+        return self._restored(scipy.linalg.cho_solve((factor, True), own.T, check_finite=False).T).T
 
-    def feedback(self) -> Feedback:
+    def feedback(self, factor: np.ndarray) -> Feedback:
         # With `hessian = factor @ factor.T`, the error of the last input depends on no other, so rounding starts there.
-        pivots = np.diag(self._factor)
-        gains = (self._factor / pivots).T[::-1, ::-1].astype(np.float32)
+        pivots = np.diag(factor)
+        gains = (factor / pivots).T[::-1, ::-1].astype(np.float32)
         np.fill_diagonal(gains, 0)
         return Feedback(self._order[::-1], gains, np.square(pivots[::-1]).astype(np.float32))
+
+    def typical_errors(self, factor: np.ndarray, count: int) -> np.ndarray:
+        """Returns `[inputs, count]` errors of weights, as this feedback makes them from seeded rounding noise."""
+        noise = np.random.default_rng(0).standard_normal((count, len(factor))) * np.diag(factor)
+        return self._restored(scipy.linalg.solve_triangular(factor, noise.T, "T", lower=True, check_finite=False).T).T
 
     def _prior(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the rows, columns and values of what damping adds, in the Hessian's own basis.
@@ -95,12 +90,6 @@ class Hessian:
         rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None, :])
         rest = self._places[mixed:]
         return np.append(rows, rest), np.append(columns, rest), np.append(values, diagonal[mixed:])
-
-    def _expected_loss(self, factor: np.ndarray, check: np.ndarray) -> float:
-        noise = np.random.default_rng(0).standard_normal((_PROBES, len(factor))) * np.diag(factor)
-        errors = scipy.linalg.solve_triangular(factor, noise.T, "T", lower=True, check_finite=False)
-        errors = self._restored(errors.T).T
-        return float(np.sum(errors * (check @ errors), dtype=np.float64))
 
     def _rotated(self, vectors: np.ndarray) -> np.ndarray:
         """Returns `[n, inputs]` as float64 `[n, padded inputs]`, rotated if the matrix is."""

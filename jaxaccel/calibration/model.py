@@ -34,12 +34,16 @@ class Layer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """What a run asks for: `apply(kind, operand, matrix)`, with the matrix of `layer`."""
+    """What a run asks for: `apply(kind, operand, matrix)`, with the matrix of `layer`.
+
+    `residual` is an earlier value that the result is added to, so that the product can make up for its errors too.
+    """
 
     layer: Layer
     kind: Kind
     operand: Pair
     time: Time
+    residual: Pair | None = None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -73,9 +77,7 @@ class TappedModel:
       matrix: returns a `Layer` as `float32[inputs, outputs]`.
     """
 
-    def __init__(
-        self, fn: Callable[..., Any], statics: calls.Statics, params: Any, read: Callable[[str], Any]
-    ) -> None:
+    def __init__(self, fn: Callable[..., Any], statics: calls.Statics, params: Any, read: Callable[[str], Any]) -> None:
         self._fn = fn
         self._statics = statics
         self._params = params
@@ -100,11 +102,11 @@ class TappedModel:
         result: Any = None
         while True:
             try:
-                eqn, (operand, layers), time = run.send(result)
+                eqn, operands, time = run.send(result)
             except StopIteration as stop:
                 return list(stop.value)
             del result
-            result = yield from _by_layer(eqn, operand, np.asarray(layers.exact), time)
+            result = yield from _by_layer(eqn, time, *operands)
 
     def outputs(self, example: Example, answer: Callable[[Use], Pair]) -> list[Pair]:
         """Runs an example to its end, with `answer` giving the result of each use."""
@@ -137,15 +139,17 @@ class TappedModel:
         return self._jaxprs[key], inputs
 
 
-def _by_layer(eqn: Equation, operand: Pair, layers: np.ndarray, time: Time) -> Generator[Use, Pair, Pair]:
+def _by_layer(
+    eqn: Equation, time: Time, operand: Pair, picks: Pair, residual: Pair | None = None
+) -> Generator[Use, Pair, Pair]:
     """Turns a tap, which may use several layers of a stack, into one use of each."""
-    is_lookup = eqn.primitive is taps.lookup
+    layers = np.asarray(picks.exact)
     kind = _kind(eqn)
     path = eqn.params["path"]
     if not layers.size:
         return Pair.same(jnp.zeros(eqn.outvars[0].aval.shape, jnp.float32))
-    if layers.ndim == 0 or (is_lookup and layers.min() == layers.max()):
-        return (yield Use(Layer(path, int(layers.flat[0])), kind, operand, time))
+    if layers.ndim == 0 or (kind == "lookup" and layers.min() == layers.max()):
+        return (yield Use(Layer(path, int(layers.flat[0])), kind, operand, time, residual))
     results = []
     for number, index in enumerate(np.ndindex(layers.shape)):
         part = on_both(lambda x, index: x[index], operand, Pair.same(index))

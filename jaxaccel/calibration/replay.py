@@ -4,6 +4,7 @@
 taps are one compiled program, which layers that are alike share.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -33,7 +34,10 @@ class Pair(NamedTuple):
 Time = tuple[int, ...]
 """A place in a run: the numbers of the steps, branches and passes of loops around it. Later places are greater."""
 Run = Generator[tuple[Equation, list[Pair], Time], Pair, list[Pair]]
-"""Yields a tap with its operands and its time, is sent the tap's result, and returns the outputs."""
+"""Yields a tap with its operands and its time, is sent the tap's result, and returns the outputs.
+
+The operands of a product end with its residual, if it has one: an earlier value that its result is added to.
+"""
 
 
 def on_both(fn: Callable[..., Any], *operands: Pair) -> Pair:
@@ -126,9 +130,11 @@ class Replayer:
     def _cut(self, jaxpr: Any) -> list[_Step]:
         """Returns the steps of an open jaxpr."""
         groups: list[list[Equation]] = []
-        for can_compile, eqns in itertools.groupby(jaxpr.eqns, _can_compile):
-            groups += [list(eqns)] if can_compile else [[eqn] for eqn in eqns]
+        for can_compile, run in itertools.groupby(jaxpr.eqns, _can_compile):
+            eqns = list(run)
+            groups += [eqns] if can_compile else [[eqn] for eqn in eqns]
         steps = []
+        residuals = _residuals(jaxpr)
         needed = set(_variables(jaxpr.outvars))
         for group in reversed(groups):
             made = dict.fromkeys(variable for eqn in group for variable in eqn.outvars)
@@ -138,8 +144,8 @@ class Replayer:
                 outputs = [variable for variable in made if variable in needed]
                 program = self._compiled(group, inputs, outputs)
             else:
-                inputs = group[0].invars
                 outputs = group[0].outvars
+                inputs = [*group[0].invars, *(residual for x in outputs for residual in residuals.get(x, ()))]
                 program = None
             dead = [variable for variable in {*read, *outputs} if variable not in needed]
             steps.append(_Step(inputs, outputs, dead, group[0], program))
@@ -170,6 +176,34 @@ def _structure(eqns: list[Equation], inputs: list[Any], outputs: list[Any]) -> A
 
     work = tuple((eqn.primitive, tuple(eqn.params.items()), eqn.ctx, tuple(map(name, eqn.invars))) for eqn in eqns)
     return work, tuple(map(name, outputs))
+
+
+def _residuals(jaxpr: Any) -> dict[Any, list[Any]]:
+    """Returns for a product's result the earlier value that it is added to, if nothing else reads that result."""
+    readers = collections.defaultdict(list)
+    made_at = {variable: number for number, eqn in enumerate(jaxpr.eqns) for variable in eqn.outvars}
+    for eqn in jaxpr.eqns:
+        for variable in _variables(eqn.invars):
+            readers[variable].append(eqn)
+    outputs = set(_variables(jaxpr.outvars))
+
+    def find(value: Any) -> list[Any]:
+        product = made_at[value]
+        size = value.aval.size
+        while value not in outputs and len(readers[value]) == 1:
+            (eqn,) = readers[value]
+            name = eqn.primitive.name
+            if name not in ("add", "convert_element_type", "reshape") or eqn.params.get("dimensions"):
+                break
+            if eqn.outvars[0].aval.size != size or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+                break
+            for other in _variables(eqn.invars):
+                if other.aval.size == size and made_at.get(other, -1) < product:
+                    return [other]
+            value = eqn.outvars[0]
+        return []
+
+    return {eqn.outvars[0]: find(eqn.outvars[0]) for eqn in jaxpr.eqns if eqn.primitive is taps.product}
 
 
 def _variables(atoms: Iterable[Any]) -> list[Any]:

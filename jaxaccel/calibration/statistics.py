@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxaccel.calibration.replay import Pair, on_both
+from jaxaccel.calibration.replay import Pair
 
 _CHECK_PERIOD = 8
 """One use in so many goes to the check."""
@@ -15,36 +16,48 @@ _LEAST_ROWS = 256
 
 
 class Moments(NamedTuple):
-    """For the rows `x` of the float model, and `p` of the model as it is packed so far.
+    """For the rows `p` of the model as it is packed so far.
 
     Attributes:
       hessian: `p.T @ p`.
-      drift: `p.T @ (x - p)`.
+      pull: `p.T @ missing`, where `missing` is what `p @ w` would have to gain for the float model's result.
+      rows: how many there were.
     """
 
-    hessian: jax.Array
-    drift: jax.Array
+    hessian: np.ndarray
+    pull: np.ndarray
+    rows: int
+
+
+class _Rows(NamedTuple):
+    """Some rows, with the float model's less these, and the same difference of the residual. None stands for zeros."""
+
+    packed: jax.Array
+    drift: jax.Array | None
+    residual_drift: jax.Array | None
 
 
 class Statistics:
-    """Moments to round against, and those of other rows to check the result on."""
+    """Moments to round `float32[inputs, outputs]` against, and those of other rows to check the result on."""
 
-    def __init__(self, inputs: int) -> None:
-        self._fit = _Sums(inputs)
-        self._check = _Sums(inputs)
+    def __init__(self, w: jax.Array) -> None:
+        self._fit = _Sums(w)
+        self._check = _Sums(w)
         self._uses = 0
 
     @staticmethod
-    def nbytes(inputs: int) -> int:
-        return 4 * inputs * inputs * 4
+    def nbytes(inputs: int, outputs: int) -> int:
+        return 4 * inputs * (4 * inputs + 3 * outputs)
 
-    def add(self, rows: Pair) -> None:
-        """Takes the `[..., inputs]` operand of one use."""
-        rows = on_both(lambda x: x.reshape(-1, x.shape[-1]), rows)
+    def add(self, operand: Pair, residual: Pair | None) -> None:
+        """Takes the `[..., inputs]` operand of one use, and any value that its product is added to."""
+        if residual is not None and residual.exact is residual.packed:
+            residual = None
+        rows = _as_rows(operand.exact, None if operand.exact is operand.packed else operand.packed, residual)
         if self._uses == 0:  # There may be no more, so it serves both purposes.
-            cut = len(rows.exact) * 3 // 4 or 1
-            self._fit.add(on_both(lambda x: x[:cut], rows))
-            self._check.add(on_both(lambda x: x[cut:], rows))
+            first, last = _cut(rows)
+            self._fit.add(first)
+            self._check.add(last)
         else:
             (self._check if self._uses % _CHECK_PERIOD == 3 else self._fit).add(rows)
         self._uses += 1
@@ -52,39 +65,87 @@ class Statistics:
     def moments(self) -> tuple[Moments, Moments] | None:
         """Returns those for the fit and for the check, or None if either has no rows."""
         fit, check = self._fit.total(), self._check.total()
-        return (fit, check) if fit and check else None
+        return (fit, check) if fit.rows and check.rows else None
+
+
+class _Totals(NamedTuple):
+    """The pull is `of_inputs @ w + of_outputs`. Each update adds to the one that takes less work."""
+
+    hessian: jax.Array
+    of_inputs: jax.Array
+    of_outputs: jax.Array
 
 
 class _Sums:
-    def __init__(self, inputs: int) -> None:
-        self._inputs = inputs
-        self._moments: Moments | None = None
-        self._waiting: list[Pair] = []
+    def __init__(self, w: jax.Array) -> None:
+        self._w = w
+        self._totals = _zeros(w)
+        self._rows = 0
+        self._waiting: list[_Rows] = []
         self._waiting_rows = 0
 
-    def add(self, rows: Pair) -> None:
+    def add(self, rows: _Rows) -> None:
+        if self._waiting and jax.tree.structure(rows) != jax.tree.structure(self._waiting[0]):
+            self._flush()
         self._waiting.append(rows)
-        self._waiting_rows += len(rows.exact)
+        self._waiting_rows += len(rows.packed)
         if self._waiting_rows >= _LEAST_ROWS:
-            self.total()
+            self._flush()
 
-    def total(self) -> Moments | None:
+    def total(self) -> Moments:
+        self._flush()
+        return Moments(np.asarray(self._totals.hessian), np.asarray(_pull(self._totals, self._w)), self._rows)
+
+    def _flush(self) -> None:
         if self._waiting_rows:
-            shape = self._inputs, self._inputs
-            exact, packed = on_both(lambda *parts: jnp.concatenate(parts), *self._waiting)
-            moments = self._moments or Moments(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
-            self._moments = _updated(moments, exact, None if packed is exact else packed)
+            self._totals = _updated(self._totals, self._waiting, self._w)
+        self._rows += self._waiting_rows
         self._waiting = []
         self._waiting_rows = 0
-        return self._moments
+
+
+_dot = functools.partial(jnp.dot, precision="highest")
+
+
+@jax.jit
+def _as_rows(exact: jax.Array, packed: jax.Array | None, residual: Pair | None) -> _Rows:
+    """Differences that are not finite, as those of a mask are, count as none."""
+
+    def difference(exact: jax.Array, packed: jax.Array) -> jax.Array:
+        change = (exact.astype(jnp.float32) - packed.astype(jnp.float32)).reshape(len(rows), -1)
+        return jnp.where(jnp.isfinite(change), change, 0)
+
+    rows = exact.reshape(-1, exact.shape[-1])
+    drift = None if packed is None else difference(exact, packed)
+    return _Rows(rows if drift is None else rows - drift, drift, difference(*residual) if residual else None)
+
+
+@jax.jit
+def _cut(rows: _Rows) -> tuple[_Rows, _Rows]:
+    count = len(rows.packed) * 3 // 4 or 1
+    return jax.tree.map(lambda x: x[:count], rows), jax.tree.map(lambda x: x[count:], rows)
+
+
+@jax.jit
+def _zeros(w: jax.Array) -> _Totals:
+    square = jnp.zeros((len(w), len(w)), w.dtype)
+    return _Totals(square, square, jnp.zeros_like(w))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _updated(moments: Moments, exact: jax.Array, packed: jax.Array | None) -> Moments:
-    if packed is None:
-        return Moments(moments.hessian + jnp.dot(exact.T, exact, precision="highest"), moments.drift)
-    # The barrier keeps this out of the transpose, where XLA runs it slowly.
-    packed = jax.lax.optimization_barrier(jnp.where(jnp.isfinite(packed), packed, exact))
-    hessian = jnp.dot(packed.T, packed, precision="highest")
-    drift = jnp.dot(packed.T, exact - packed, precision="highest")
-    return Moments(moments.hessian + hessian, moments.drift + drift)
+def _updated(totals: _Totals, parts: list[_Rows], w: jax.Array) -> _Totals:
+    packed, drift, missing = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
+    hessian, of_inputs, of_outputs = totals
+    inputs, outputs = w.shape
+    if drift is not None and inputs < outputs * (2 if missing is None else 1):
+        of_inputs += _dot(packed.T, drift)
+    elif drift is not None:
+        missing = _dot(drift, w) + (0 if missing is None else missing)
+    if missing is not None:
+        of_outputs += _dot(packed.T, missing)
+    return _Totals(hessian + _dot(packed.T, packed), of_inputs, of_outputs)
+
+
+@jax.jit
+def _pull(totals: _Totals, w: jax.Array) -> jax.Array:
+    return _dot(totals.of_inputs, w) + totals.of_outputs

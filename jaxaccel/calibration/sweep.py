@@ -1,7 +1,7 @@
 """Packing a model's weights in the order of their use, with all examples run side by side.
 
-Each run waits at a matrix that is not packed yet. Once all wait, the earliest such matrix is rounded against their rows,
-and they go on with it packed. So the work is one pass over the model, and one matrix's statistics are held at a time.
+Each run waits at a matrix that is not packed yet. Once all wait, the earliest such matrix is rounded against their
+rows, and they go on with it packed. So the work is one pass, and one matrix's statistics are held at a time.
 
 A matrix that one run uses several times cannot be waited for. It stays in float while the rows of all its uses are
 summed, and is packed at the end of the pass.
@@ -111,7 +111,7 @@ class Sweep:
         while waiting:
             layer = min(waiting.values(), key=lambda use: use.time).layer
             arrived = [example for example, use in waiting.items() if use.layer == layer]
-            statistics = Statistics(self._model.weights[layer.path].split.matrices[1])
+            statistics = Statistics(self._model.matrix(layer))
             for example in arrived:
                 _observe(statistics, waiting.pop(example), example)
             self._pack(layer, statistics)
@@ -143,12 +143,13 @@ class Sweep:
 
     def _add_shared(self, use: Use, example: Example) -> None:
         if use.layer not in self._shared:
-            inputs = [self._model.weights[layer.path].split.matrices[1] for layer in (*self._shared, use.layer)]
-            if self._shared and sum(map(Statistics.nbytes, inputs)) > SHARED_BYTES:
+            shapes = [self._model.weights[layer.path].split.matrices[1:] for layer in (*self._shared, use.layer)]
+            if self._shared and sum(Statistics.nbytes(*shape) for shape in shapes) > SHARED_BYTES:
                 self._is_crowded = True
                 return
-            self._shared[use.layer] = Statistics(inputs[-1])
-        _observe(self._shared[use.layer], use, example)
+            self._shared[use.layer] = Statistics(self._model.matrix(use.layer))
+        # Each of its uses would make up for the same error of the residual.
+        _observe(self._shared[use.layer], dataclasses.replace(use, residual=None), example)
 
     def _pack_rest(self, path: str) -> None:
         for layer in self._model.layers(path):
@@ -175,4 +176,4 @@ class Sweep:
 def _observe(statistics: Statistics, use: Use, example: Example) -> None:
     if not jnp.isfinite(use.operand.exact).all():
         raise ValueError(f"on {example.name}, the inputs of {printable(use.layer.path)} hold NaN or Inf")
-    statistics.add(use.operand)
+    statistics.add(use.operand, use.residual)

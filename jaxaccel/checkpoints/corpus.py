@@ -39,7 +39,9 @@ def examples(checkpoint: Checkpoint, texts: Sequence[Any], max_tokens: int) -> t
         parts = hold_out(_windows(tokenizer, config, "\n".join(texts).strip("\n"), max_tokens))
         calls = [[(ids[None],) for ids in part] for part in parts]
     else:
-        calls = [_batches(part, config.longest) for part in hold_out(_texts(tokenizer, config.longest, texts, max_tokens))]
+        calls = [
+            _batches(part, config.longest) for part in hold_out(_texts(tokenizer, config.longest, texts, max_tokens))
+        ]
     if (largest := max(call[0].max() for call in itertools.chain(*calls))) >= config.vocabulary:
         raise ValueError(f"the calibration text has the token {largest}, and the model has only {config.vocabulary}")
     fit, held_out = ([Example("the calibration text", call) for call in part] for part in calls)
@@ -82,7 +84,9 @@ def _texts(tokenizer: Any, longest: int, texts: Sequence[str], max_tokens: int) 
     """Returns the ids of two or more texts. Of one that is too long for the model, its start is taken."""
     some = _spread([text for text in texts if text.strip()], max(max_tokens // 4, 2))
     if len(some) < 2:
-        raise ValueError("a classifier needs two or more calibration texts: some to round against and one to measure on")
+        raise ValueError(
+            "a classifier needs two or more calibration texts: some to round against and one to measure on"
+        )
     ids = tokenizer(some, truncation=True, max_length=longest, verbose=False)["input_ids"]
     return _spread(ids, max(len(ids) * max_tokens // sum(map(len, ids)), 2))
 

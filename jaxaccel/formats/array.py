@@ -41,7 +41,7 @@ class Split:
         return matrices.reshape(self.sizes(self.order)).transpose(np.argsort(self.order).tolist())
 
     def abstract(self, format: str, dtype: Any, shape: tuple[int, ...] | None = None) -> "QuantizedArray":
-        """The packed weight, with a `ShapeDtypeStruct` for each leaf. `shape` is its own, if it is packed in another."""
+        """The packed weight, with a `ShapeDtypeStruct` for each leaf. `shape` is its own, if that is another."""
         (_, inputs, outputs), stack, spec = self.matrices, self.sizes(self.stack_axes), FORMATS[format]
         panels = (*stack, panel_count(outputs))
         leaves: tuple[Any, Any, Any] = (

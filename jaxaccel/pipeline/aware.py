@@ -26,9 +26,7 @@ def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) 
     return quantization_aware(fn, "ternary", exclude=exclude)
 
 
-def quantization_aware(
-    fn: Callable[..., Any], format: str, *, exclude: str | Iterable[str] = ()
-) -> Callable[..., Any]:
+def quantization_aware(fn: Callable[..., Any], format: str, *, exclude: str | Iterable[str] = ()) -> Callable[..., Any]:
     """`fn(params, *args, **kwargs)`, with its weights rounded to a packed format in every call.
 
     That holds for each weight that `accelerate` could pack, but for embedding tables. Gradients pass straight through

@@ -28,7 +28,7 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
                 raise ValueError(f"{printable(parameter.path)} holds values that are non-finite in {format}")
         else:
             assert parameter.split is not None
-            # Other formats are rounded by the very fit that packs them, which would not repeat itself on its own result.
+            # But for ternary, the function rounds by the very fit that packs. A second fit would change the values.
             is_as_trained = parameter.rounded == format != "ternary"
             if parameter.rounded and not is_as_trained:
                 floats = round_as(floats, parameter.rounded, parameter.split)

@@ -38,7 +38,9 @@ def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
     return {p.path: _decide(p, kinds[p.path], settings, rules.get(p.path)) for p in graph.parameters}
 
 
-def _decide(parameter: Parameter, kinds: set[str], settings: Inference, rule: tuple[str, str | None] | None) -> Decision:
+def _decide(
+    parameter: Parameter, kinds: set[str], settings: Inference, rule: tuple[str, str | None] | None
+) -> Decision:
     weights = settings.weights
     has_budget = settings.max_bytes is not None
     if parameter.packed:

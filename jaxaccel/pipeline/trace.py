@@ -111,7 +111,9 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settl
     split, reason = (None, obstacle) if obstacle else _choose_split(leaf, steps)
     sources = [step.view.source for step in steps if step.view]
     rounded = next((source.rounded.format for source in sources if source.rounded), None)
-    alike = (s.rounded and s.rounded.format == rounded and split and uses.packs_alike(split, s, s.rounded) for s in sources)
+    alike = (
+        s.rounded and s.rounded.format == rounded and split and uses.packs_alike(split, s, s.rounded) for s in sources
+    )
     if split and rounded and not all(alike):
         split, reason = None, f"its uses do not all round it to {rounded} along the axes that they contract"
     dtype = str(compute_dtype(leaf))

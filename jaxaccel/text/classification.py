@@ -40,7 +40,12 @@ def text_classification(
       A `TextClassifier`, which needs none of the model's files any more.
     """
     pipeline = inference_pipeline(
-        weights, calibration=calibration, rules=rules or {}, exclude=exclude, activations=activations, max_bytes=max_bytes
+        weights,
+        calibration=calibration,
+        rules=rules or {},
+        exclude=exclude,
+        activations=activations,
+        max_bytes=max_bytes,
     )
     executor = Executor(runtime)
     checkpoint = open_checkpoint(model)

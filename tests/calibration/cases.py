@@ -31,7 +31,7 @@ def float64(fn, params, *args):
 
 
 def against_plain(fn, params, data=DATA, unseen=(UNSEEN,), weights="int4", **settings):
-    """Returns the calibrated error on unseen inputs over that of plain rounding, and the calibrated function and tree."""
+    """Returns the error on unseen inputs over that of plain rounding, and the calibrated function and tree."""
     expected = float64(fn, params, *unseen)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is off by")

@@ -39,7 +39,9 @@ def test_calibration_halves_the_error_and_reports_that_of_held_out_data(calibrat
     ratio, fast, packed = calibrated
     assert ratio < 0.5 and all(w.format == "int4" and w.rotated for w in packed.values())
     (held_out,) = DATA[-1]
-    assert fast.report.output_error == pytest.approx(error(fast(packed, held_out), float64(mlp, PARAMS, held_out)), 1e-3)
+    assert fast.report.output_error == pytest.approx(
+        error(fast(packed, held_out), float64(mlp, PARAMS, held_out)), 1e-3
+    )
     assert fast.report.weights[0].error == pytest.approx(error(ja.dequantize(packed["a"]), PARAMS["a"]), 1e-3)
     assert fast.report.held_out == 1 and "held-out" in str(fast.report)
 
@@ -62,15 +64,18 @@ def test_the_result_saves_and_loads_like_any_other(calibrated, tmp_path):
     np.testing.assert_array_equal(again(loaded, UNSEEN), fast(packed, UNSEEN))
 
 
-def test_a_layer_makes_up_for_the_errors_before_it():
-    """The first is wide, so nearly all of its error can be told from its result."""
-    data = [(normal(ROWS, WIDTH, seed=seed) * np.float32(np.arange(WIDTH) < 16),) for seed in range(6)]
-
-    def fn(params, x):
-        return x @ params["a"] @ params["b"]
-
-    ratio, _, packed = against_plain(fn, PARAMS | {"a": ja.dequantize(ja.quantize(matrix(0), "int4"))}, data[1:], data[0])
-    assert packed["b"].format == "int4" and ratio < 0.5
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pytest.param(lambda p, x: x @ p["a"] @ p["b"], id="in its inputs"),
+        pytest.param(lambda p, x: x @ p["a"] + (x @ p["b"] + 1), id="in its residual", marks=slow),
+    ],
+)
+def test_a_layer_makes_up_for_the_errors_before_it(fn):
+    """White inputs leave feedback nothing to gain, and the finer second layer can undo the first one's errors."""
+    params = {"a": np.linalg.qr(matrix(0))[0], "b": matrix(1)}
+    data = [(normal(ROWS, WIDTH, seed=seed),) for seed in range(6)]
+    assert against_plain(fn, params, data[1:], data[0], rules={"b": "int8"})[0] < 0.5
 
 
 def scanned(params, x):
@@ -144,7 +149,9 @@ def test_shared_weights_that_do_not_fit_in_memory_together_take_more_passes(monk
 
 
 @slow
-@pytest.mark.parametrize("fn", [lambda w, x: jnp.tanh(x @ w.T) @ w, lambda w, x: (x + w[jnp.arange(ROWS) % WIDTH]) @ w.T])
+@pytest.mark.parametrize(
+    "fn", [lambda w, x: jnp.tanh(x @ w.T) @ w, lambda w, x: (x + w[jnp.arange(ROWS) % WIDTH]) @ w.T]
+)
 def test_a_tied_weight_serves_its_other_use_too(fn):
     ratio, _, packed = against_plain(fn, matrix(0), rules={"*": "int4"})
     assert ratio < 1 and error(ja.dequantize(packed), matrix(0)) < 0.1
@@ -192,7 +199,11 @@ UNIFORM = np.random.default_rng(0).uniform(-1, 1, (WIDTH, WIDTH)).astype(np.floa
 HARD = {
     "dead channels": (matrix(0), [(x * ALIVE,) for (x,) in DATA], UNSEEN * ALIVE),
     "few rows": (matrix(0), [(correlated(seed, 8),) for seed in range(3)], UNSEEN),
-    "few rows of noise": (matrix(0), [(normal(8, WIDTH, seed=seed),) for seed in range(3)], normal(ROWS, WIDTH, seed=9)),
+    "few rows of noise": (
+        matrix(0),
+        [(normal(8, WIDTH, seed=seed),) for seed in range(3)],
+        normal(ROWS, WIDTH, seed=9),
+    ),
     "one row": (matrix(0), [(correlated(0, 1),)], UNSEEN),
     "zeros": (matrix(0), [(0 * x,) for (x,) in DATA], UNSEEN),
     "uniform weights": (UNIFORM, [(normal(ROWS, WIDTH, seed=seed),) for seed in range(3)], normal(ROWS, WIDTH, seed=9)),

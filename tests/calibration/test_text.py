@@ -110,5 +110,7 @@ def test_bad_texts_are_named(generator, texts, kind, message):
 )
 def test_the_command_names_bad_input_and_writes_nothing(generator, tmp_path, capsys, content, options, message):
     (tmp_path / "text").write_bytes(content)
-    assert main(["quantize", str(generator), str(tmp_path / "out"), f"--calibration={tmp_path / 'text'}", *options]) == 1
+    assert (
+        main(["quantize", str(generator), str(tmp_path / "out"), f"--calibration={tmp_path / 'text'}", *options]) == 1
+    )
     assert message in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["text"]
