@@ -1,7 +1,7 @@
 """Pretrained encoders in users' own code: plain `jit`, jaxaccel, and the int8 of OpenVINO and ONNX Runtime.
 
-The peers run if torch, onnx, openvino, nncf and onnxruntime are installed. Errors are those of the last hidden states,
-against plain `jit`, on other inputs than anyone calibrated on.
+The peers run if torch, onnx, openvino, nncf and onnxruntime are installed, and for ResNets timm. Errors are those of
+the last hidden states or logits, against plain `jit`, on other inputs than anyone calibrated on.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ import transformers
 from sklearn.datasets import load_sample_images
 
 import jaxaccel as ja
-from benchmarks import harness, pretrained
+from benchmarks import harness, pretrained, vision
 from jaxaccel.pipeline.report import output_error
 
 Inputs = tuple[np.ndarray, ...]
@@ -68,6 +68,11 @@ CASES = {
         "sentence-transformers/all-MiniLM-L6-v2", pretrained.minilm_in_equinox, functools.partial(passages, 128)
     ),
     "whisper": Case("openai/whisper-tiny", pretrained.whisper_in_jax, sounds),
+    **{
+        f"resnet{depth}_{layout.lower()}": Case(f"timm/resnet{depth}.a1_in1k", functools.partial(vision.resnet, layout), crops)
+        for depth in (18, 50)
+        for layout in ("NHWC", "NCHW")
+    },
 }
 
 
@@ -78,7 +83,13 @@ def export_for_peers(case: Case, calibration: list[Inputs], path: Path) -> None:
     import torch
     from onnxruntime.quantization import quantize_dynamic
 
-    model = transformers.AutoModel.from_pretrained(case.name)
+    is_convolutional = case.name.startswith("timm/")
+    if is_convolutional:
+        import timm
+
+        model = timm.create_model(case.name.removeprefix("timm/"), pretrained=True)
+    else:
+        model = transformers.AutoModel.from_pretrained(case.name)
 
     class HiddenStates(torch.nn.Module):
         def __init__(self) -> None:
@@ -92,10 +103,11 @@ def export_for_peers(case: Case, calibration: list[Inputs], path: Path) -> None:
     example = tuple(torch.from_numpy(np.concatenate([x, x])) for x in calibration[0])
     floats = path.with_suffix(".float.onnx")
     axes = {name: {0: "batch"} for name in names}
-    torch.onnx.export(HiddenStates().eval(), example, floats, input_names=names, dynamic_axes=axes, dynamo=False)
+    module = model if is_convolutional else HiddenStates()
+    torch.onnx.export(module.eval(), example, floats, input_names=names, dynamic_axes=axes, dynamo=False)
     quantize_dynamic(floats, path.with_suffix(".onnx"), op_types_to_quantize=["MatMul"], per_channel=True)
     data = nncf.Dataset([dict(zip(names, inputs, strict=True)) for inputs in calibration])
-    quantized = nncf.quantize(openvino.convert_model(floats), data, model_type=nncf.ModelType.TRANSFORMER)
+    quantized = nncf.quantize(openvino.convert_model(floats), data, model_type=None if is_convolutional else nncf.ModelType.TRANSFORMER)
     openvino.save_model(quantized, path.with_suffix(".xml"), compress_to_fp16=False)
     floats.unlink()
 
@@ -137,7 +149,7 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for key in args.models:
-        case, path = CASES[key], args.folder / key
+        case, path = CASES[key], args.folder / key.split("_")[0]
         every = case.make_inputs(case.name, args.text.read_text(), CALIBRATION_INPUTS + max(args.batches))
         calibration = [tuple(x[number : number + 1] for x in every) for number in range(CALIBRATION_INPUTS)]
         if has_peers and not path.with_suffix(".xml").exists():

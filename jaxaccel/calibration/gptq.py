@@ -43,7 +43,8 @@ def round_with_feedback(w: jax.Array, feedback: Feedback, format: str) -> Quanti
     panels = jnp.pad(w * layout.power_of_two(-exponent), padding).reshape(len(feedback.order), -1, PANEL)
     codes, scales = lax.map(functools.partial(_round_panel, spec, feedback), panels.swapaxes(0, 1))
     like = Split(w.shape, (0,)).abstract(format, w.dtype)
-    return dataclasses.replace(like, codes=codes, scales=scales, exponent=exponent)
+    columns = like.codes.shape[-1]
+    return dataclasses.replace(like, codes=codes[..., :columns], scales=scales[..., :columns], exponent=exponent)
 
 
 def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ summed, and is packed at the end of the pass.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +44,7 @@ class Sweep:
       model: the function.
       formats: for each tapped path.
       activations: as for `matmul`, of all the weights.
-      rotate: whether a weight may be rotated.
+      rotate: the paths of the weights that may be rotated.
       advance: is told the size of each matrix that is packed.
     """
 
@@ -53,7 +53,7 @@ class Sweep:
         model: TappedModel,
         formats: Mapping[str, str],
         activations: str,
-        rotate: bool,
+        rotate: Collection[str],
         advance: Callable[[int], None],
     ) -> None:
         self._packed: dict[Layer, QuantizedArray] = {}
@@ -163,7 +163,7 @@ class Sweep:
         plain = solver.round_plainly(w, self._formats[path], path, self._rotated.get(path, False))
         packed = plain
         if statistics and (moments := statistics.moments()):
-            may_rotate = self._rotate and path not in self._rotated
+            may_rotate = path in self._rotate and path not in self._rotated
             has_other_uses = bool(self._counts[path, "lookup"] or self._counts[path, "transposed"])
             packed = solver.solve(w, plain, *moments, may_rotate=may_rotate, has_other_uses=has_other_uses)
         self._rotated[path] = packed.rotated

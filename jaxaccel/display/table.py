@@ -34,7 +34,10 @@ def _for_stdout(cell: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """A long table shows its first and last rows. The columns in `numbers` are set to the right."""
+    """A long table shows its first and last rows. The columns in `numbers` are set to the right.
+
+    `summary` comes under the title, and `notes` under the rows.
+    """
 
     title: str
     columns: Sequence[str]
@@ -43,6 +46,7 @@ class Table:
     numbers: Sequence[int] = ()
     has_total: bool = False
     most_rows: int = 60
+    summary: Sequence[str] = ()
 
     def text(self, heading: bool = True) -> str:
         """Returns the table for standard output. Without `heading`, its rows continue an earlier table."""
@@ -56,7 +60,7 @@ class Table:
             return space + cell if column in self.numbers else cell + space
 
         lines = ["  ".join(itertools.starmap(padded, enumerate(row))).rstrip() for row in cells]
-        lines = [printable(self.title), *lines] if heading else lines[2:]
+        lines = [*map(printable, (self.title, *self.summary)), *lines] if heading else lines[2:]
         return encodable("\n".join([*lines, *map(printable, self.notes)]))
 
     def html(self) -> str:
@@ -74,7 +78,9 @@ class Table:
             rows.append(
                 "".join(element(tag, c, s, i in self.numbers) for i, (c, s) in enumerate(zip(row, styles, strict=True)))
             )
-        caption = element("caption", self.title, "caption-side: top; font-weight: bold;")
+        heading = html.escape(printable(self.title))
+        heading += "".join(element("div", line, "font-weight: normal;") for line in self.summary)
+        caption = f'<caption style="text-align: left; caption-side: top; font-weight: bold;">{heading}</caption>'
         table = (
             f'<table style="border-collapse: collapse">{caption}{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
         )

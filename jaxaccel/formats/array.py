@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from jaxaccel.formats.settings import TreeSettings
-from jaxaccel.formats.spec import FORMATS, PANEL, Format, panel_count
+from jaxaccel.formats.spec import FORMATS, PANEL, Format, panel_count, stored_columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Split:
         (_, inputs, outputs), stack, spec = self.matrices, self.sizes(self.stack_axes), FORMATS[format]
         panels = (*stack, panel_count(outputs))
         leaves: tuple[Any, Any, Any] = (
-            jax.ShapeDtypeStruct((*panels, spec.code_rows(inputs), PANEL), np.int32),
-            jax.ShapeDtypeStruct((*panels, spec.scale_rows(inputs), PANEL), np.uint16),
+            jax.ShapeDtypeStruct((*panels, spec.code_rows(inputs), stored_columns(outputs)), np.int32),
+            jax.ShapeDtypeStruct((*panels, spec.scale_rows(inputs), stored_columns(outputs)), np.uint16),
             jax.ShapeDtypeStruct(stack, np.int32),
         )
         layer = tuple(sorted(self.in_axes + self.out_axes))
@@ -67,8 +67,8 @@ class QuantizedArray:
     Stack axes lead each leaf and are not part of the static data, so `scan` and `vmap` can slice them.
 
     Attributes:
-      codes: `int32[*stack, panels, words, 128]`.
-      scales: `uint16[*stack, panels, rows, 128]`.
+      codes: `int32[*stack, panels, words, 128]`. With up to 96 outputs, the last axis may have just those.
+      scales: `uint16[*stack, panels, rows, 128]`, or as narrow as `codes`.
       exponent: `int32[*stack]`. A layer's values are multiplied by `2 ** exponent`, which keeps float16 scales
         in range whatever the size of the weights.
       format: the name of the format.
@@ -152,13 +152,24 @@ class QuantizedArray:
     def check(self, caller: str) -> None:
         """Raises unless the leaves have the shapes and dtypes that the static data calls for."""
         expected = self.split.abstract(self.format, self.dtype)
+        is_padded = self.codes.shape[-1:] == (PANEL,)
         for name in ("codes", "scales", "exponent"):
             leaf, like = getattr(self, name), getattr(expected, name)
+            if is_padded and name != "exponent":
+                like = like.update(shape=(*like.shape[:-1], PANEL))
             if leaf.shape != like.shape or leaf.dtype != like.dtype:
                 raise ValueError(
                     f"{caller}: the {name} of {self} must be {like.dtype}{list(like.shape)}, "
                     f"not {leaf.dtype}{list(leaf.shape)}; only its stack axes may be sliced or split"
                 )
+
+    def __jax_array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"the packed weight {self} is used as an array. Call the function through ja.with_packed_weights(fn), or "
+            "name a module's method in accelerate_module(..., methods=); ja.dequantize gives the floats"
+        )
+
+    __array__ = __getitem__ = __matmul__ = __rmatmul__ = __jax_array__
 
     def __str__(self) -> str:
         # JAX fills the leaves with placeholders that have no shape, for example in a tree of shardings.

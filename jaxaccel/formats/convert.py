@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats import hadamard, layout
+from jaxaccel.formats import blocks, hadamard, layout
 from jaxaccel.formats.array import QuantizedArray, Split, require_packed
-from jaxaccel.formats.fit import HEADROOM, fit
+from jaxaccel.formats.fit import exponent_for, pack_block
 from jaxaccel.formats.spec import FITTED, PANEL, panel_count
 
 
@@ -55,7 +56,7 @@ def quantize_as(w: jax.Array, format: str, split: Split, name: str) -> tuple[Qua
             f"{printable(name)} is sharded over {len(w.sharding.device_set)} devices, and a packed weight cannot be; "
             "replicate it with jax.device_put first, or keep it in floats, which may have 16 bits"
         )
-    packed, error = _quantize(lax.stop_gradient(w), format, split)
+    packed, error = _quantize_small(w, format, split) if _is_small(w) else _quantize(lax.stop_gradient(w), format, split)
     if not isinstance(error, jax.core.Tracer) and np.isnan(error):
         raise ValueError(f"{printable(name)} {w.dtype}{list(w.shape)} holds non-finite values (NaN or Inf)")
     return packed, error
@@ -69,7 +70,25 @@ def dequantize(qw: QuantizedArray) -> jax.Array:
 
 def is_ternary(w: jax.Array, split: Split) -> bool:
     """Whether each column holds only `-s`, 0 and `s`, so that `"ternary"` stores it without loss."""
-    return w.size == 0 or bool(_is_ternary(w, split))
+    if not _is_small(w):
+        return w.size == 0 or bool(_is_ternary(w, split))
+    matrices = blocks.as_matrices(np.asarray(w), split)
+    # Most weights fail in their first column.
+    sizes = (np.abs(some) for some in (matrices[:1, :, :1], matrices))
+    return all(((size == 0) | (size == size.max(axis=1, keepdims=True))).all() for size in sizes)
+
+
+def _is_small(w: jax.Array) -> bool:
+    """Whether a weight has few values, and they are at hand on one CPU device."""
+    if isinstance(w, jax.core.Tracer) or not 0 < w.size <= blocks.MOST_VALUES:
+        return False
+    return isinstance(w.sharding, jax.sharding.SingleDeviceSharding) and w.device.platform == "cpu"
+
+
+def _quantize_small(w: jax.Array, format: str, split: Split) -> tuple[Any, Any]:
+    with jax.ensure_compile_time_eval():
+        packed, error = blocks.quantize_in_blocks(np.asarray(w), format, split)
+        return jax.device_put(packed, w.sharding if w.committed else None), np.float32(error)
 
 
 def _checked_split(
@@ -146,19 +165,18 @@ def _quantize(w: jax.Array, format: str, split: Split) -> tuple[QuantizedArray, 
         # As integers, magnitudes keep their order and NaN is the largest.
         return jnp.max(lax.bitcast_convert_type(read(number), jnp.int32) & 0x7FFFFFFF)
 
-    peak_exponent = (lax.map(peak_bits, numbers).reshape(layers, panels).max(axis=1) >> 23) - 127
-    finite = peak_exponent < 128
-    exponent = jnp.maximum(peak_exponent + 1 - HEADROOM, -126)
+    peaks = lax.map(peak_bits, numbers).reshape(layers, panels).max(axis=1)
+    finite = peaks < 0x7F800000
+    exponent = exponent_for(peaks)
+    columns = like.codes.shape[-1]
 
     def pack_panel(number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         block = read(number) * layout.power_of_two(-exponent[number // panels])
         block = jnp.pad(block, ((0, spec.padded_inputs(inputs) - inputs), (0, 0)))
-        codes, scales = fit(spec, block)
-        words = layout.pack_codes(codes, spec.bits)
-        lost = (layout.unpack(spec, words, scales) - block)[:inputs]
+        words, scales, squares = pack_block(spec, block, jnp.arange(len(block)) < inputs, len(block))
         # All ones is a NaN in each way of storing scales.
         scales = jnp.where(finite[number // panels], scales, np.uint16(0xFFFF))
-        return words, scales, jnp.stack([jnp.sum(lost * lost), jnp.sum(block * block)])
+        return words[:, :columns], scales[:, :columns], squares.sum(axis=0)
 
     codes, scales, squares = lax.map(pack_panel, numbers)
     share = jnp.exp2(2 * (exponent - exponent.max()).astype(jnp.float32))

@@ -4,7 +4,9 @@ Each fit takes `float32[padded inputs, columns]` with magnitudes under `2 ** HEA
 the stored scales. Codes are always chosen last, against the scale as it was rounded for storage.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +32,32 @@ _PEAK_CODES = {
 _RANGE_CODES = np.linspace(14.0, 16.5, 11)
 
 
-def fit(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+def exponent_for(peak_bits: Any, xp: Any = jnp) -> Any:
+    """Returns the power of two to divide a layer by, from the bits of its largest magnitude in float32."""
+    return xp.maximum((peak_bits >> 23) - 126 - HEADROOM, -126)
+
+
+def pack_block(
+    spec: Format, w: jax.Array, is_real: jax.Array, length: jax.Array | int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the words and scales of some rows, and for each group the sums of its squared errors and values.
+
+    Args:
+      spec: the format.
+      w: whole columns, or for a format with scales per group, any whole groups or super-blocks.
+      is_real: for each row, whether it is no padding.
+      length: of a stored column, which `w` may exceed with rows of zeros.
+    """
+    codes, scales = fit(spec, w, length)
+    words = layout.pack_codes(codes, spec.bits)
+    lost = jnp.where(is_real[:, None], layout.unpack(spec, words, scales) - w, 0)
+    return words, scales, jnp.stack([jnp.square(x).reshape(-1, GROUP * w.shape[1]).sum(axis=1) for x in (lost, w)], axis=1)
+
+
+def fit(spec: Format, w: jax.Array, length: jax.Array | int | None = None) -> tuple[jax.Array, jax.Array]:
     """Returns `int32[padded inputs, columns]` codes and `uint16[scale rows, columns]` scales."""
-    by_column = _fit_ternary if spec.bits == 2 else _fit_columns
+    ternary = functools.partial(_fit_ternary, length=len(w) if length is None else length)
+    by_column: Any = ternary if spec.bits == 2 else _fit_columns
     fitter = {Scales.COLUMN: by_column, Scales.GROUP: _fit_groups, Scales.SUPER: _fit_super_blocks}[spec.scales]
     steps, scales = fitter(spec, w)
     return steps.astype(jnp.int32).reshape(w.shape) + spec.offset, scales
@@ -62,7 +87,7 @@ def _best(trial: Callable[[jax.Array], tuple[jax.Array, ...]], candidates: np.nd
     return repeat(len(candidates), keep_better, start)[1:]
 
 
-def _fit_ternary(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _fit_ternary(spec: Format, w: jax.Array, length: jax.Array | int) -> tuple[jax.Array, jax.Array]:
     w = w.reshape(-1, GROUP, w.shape[1])
     peak = jnp.abs(w).max(axis=(0, 1), keepdims=True)
 
@@ -72,7 +97,7 @@ def _fit_ternary(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         shortfall, count = (total.sum(0, keepdims=True) for total in _sums(kept * (peak - jnp.abs(w)), kept))
         return peak - divide(shortfall, count)
 
-    scale = repeat(_TERNARY_STEPS, lloyd_step, jnp.abs(w).mean(axis=(0, 1), keepdims=True))
+    scale = repeat(_TERNARY_STEPS, lloyd_step, jnp.abs(w).sum(axis=(0, 1), keepdims=True) / length)
     return jnp.where(jnp.abs(w) > scale / 2, jnp.sign(w), 0.0), layout.pack_column_scales(scale[0, 0])
 
 

@@ -88,5 +88,10 @@ FITTED = ("ternary", "int4", "q4_k", "int5", "int6", "int8", "int8_channel")
 """The formats that `quantize` makes. The others hold the tensors of GGUF files as they are."""
 
 
+def stored_columns(outputs: int) -> int:
+    """Returns the width of a weight's panels. One that would be a quarter padding or more is stored without it."""
+    return outputs if 0 < outputs <= PANEL * 3 // 4 else PANEL
+
+
 def panel_count(outputs: int) -> int:
     return ceil_div(outputs, PANEL)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,12 @@ from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import compute_dtype
 from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.variables import with_float_weights, with_plain_variables
-from jaxaccel.pipeline import example, stages
+from jaxaccel.pipeline import example, keras, stages
 from jaxaccel.pipeline.batching import Batcher
 from jaxaccel.pipeline.fitting import Fitter
 from jaxaccel.pipeline.graph import Graph, Program
 from jaxaccel.pipeline.packed_tree import TreePacker, saved_settings
+from jaxaccel.pipeline.planning import wanted_in_float
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report, pooled
 from jaxaccel.pipeline.settings import CASTS, Inference
@@ -28,7 +29,7 @@ from jaxaccel.tracing.calls import Statics
 from jaxaccel.tracing.function import PackedFunction
 
 USAGE = (
-    "call accelerate_module(model, x) for NNX, accelerate(model.apply, variables, x) for Linen, and "
+    "call accelerate_module(model, x) for NNX and Keras, accelerate(model.apply, variables, x) for Linen, and "
     "accelerate(lambda model, x: model(x), model, x) for Equinox"
 )
 
@@ -54,6 +55,15 @@ class Accelerated:
         """The program that this call would run, as from `jax.jit(...).lower`."""
         args, kwargs = self._batcher.piece((args, kwargs)) if self._batcher else (args, kwargs)
         return self._function.trace(params, *args, **kwargs).lower()
+
+
+class Further:
+    """Another function of a graph's parameters, with its example. The graph must hold its uses of them too."""
+
+    def __init__(self, graph: Graph, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.args = args
+        self.plain = _jitted(graph, fn, Statics())
+        self.fused = _jitted(graph, fn, Statics(), patterns=graph.settings.get("fuse", {}).get("patterns", ()))
 
 
 def accelerate(
@@ -93,7 +103,8 @@ def accelerate(
     """
     # In `accelerate(model, x)`, it is `x` that would be packed.
     holds_arrays = not isinstance(fn, jax.tree_util.Partial) and any(map(trees.is_array, jax.tree.leaves(fn)))
-    if isinstance(fn, nnx.Module | linen.Module) or (holds_arrays and not (example_args or kwargs)):
+    is_model = isinstance(fn, nnx.Module | linen.Module) or keras.is_keras_layer(fn)
+    if is_model or (holds_arrays and not (example_args or kwargs)):
         raise TypeError(f"accelerate takes a function of the parameters, not a {type(fn).__name__}; {USAGE}")
     pipeline = inference_pipeline(weights, calibration=calibration, **settings)
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
@@ -113,14 +124,17 @@ def build_inference(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     return build(graph, params)
 
 
-def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
-    """For the public builders to call directly, so that warnings point at their caller."""
+def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[Accelerated, Any]:
+    """For the public builders to call directly, so that warnings point at their caller.
+
+    `further` are other functions of the same parameters, whose errors count too.
+    """
     settings = stages.inference_settings(graph)
     program = graph.program
     given = trees.arrays_by_path(with_float_weights(params))
     _check_fit(graph, given)
     own = Example("the example", program.args, program.kwargs)
-    has_example = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((own.args, own.kwargs)))
+    has_example = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((own.args, own.kwargs, [other.args for other in further])))
     with_values = [own] if has_example else []
     fit, held_out = hold_out(checked(graph.calibration.items, own, program.statics) if graph.calibration else [])
     # Each group has an error, and the worst counts. A single calibration example has no part to hold out.
@@ -129,9 +143,7 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 
     patterns = graph.settings.get("fuse", {}).get("patterns", ())
-    unfused = functools.partial(
-        PackedFunction, program.fn, settings.activations, program.statics, prepare=_cast_back(graph)
-    )
+    unfused = functools.partial(_jitted, graph, program.fn, program.statics)
     donate = _donated(program, settings)
     function = unfused(patterns=patterns, donate=donate)
     plain = unfused() if patterns else function
@@ -155,7 +167,12 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         return functools.partial(chosen.pure, changed, *call.args, **call.kwargs)
 
     def bind_measured(values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
-        return lambda: [pooled([bind(call, values, fused)() for call in group]) for group in measured]
+        def run() -> list[Any]:
+            changed = with_plain_variables(params, values)
+            results = [pooled([bind(call, values, fused)() for call in group]) for group in measured]
+            return results + [(other.fused if fused else other.plain).pure(changed, *other.args) for other in further if has_example]
+
+        return run
 
     packer = TreePacker(graph, given, carried)
     fitter = Fitter(graph, params, packer, progress=None)
@@ -165,7 +182,7 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         packer.adopt(fitter.calibrate(fit, held_out)[0])
     graph = fitter.graph
     timed = functools.partial(bind, own if has_example or not measured else measured[0][0])
-    error_of = bind_measured if fit else timed if has_example else None
+    error_of = bind_measured if fit or (further and has_example) else timed if has_example else None
     outcome = example.choose(graph, settings, packer, error_of, timed)
     report = dataclasses.replace(outcome.report, held_out=len(held_out))
     if settings.max_bytes is not None and report.bytes_after > settings.max_bytes:
@@ -177,6 +194,8 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         if event.level in ("warning", "error"):
             warn(event.message, stacklevel=3)
     report.warn(stacklevel=3)
+    if not any(event.id == "audit.nothing" for event in graph.events):
+        report.warn_of_floats(wanted_in_float(graph, settings), stacklevel=3)
     if outcome.is_blind:
         warn("the example's output does not depend on the packed weights, so it shows no error", stacklevel=3)
     # A call would otherwise delete the arrays that the packed tree shares with `params`.
@@ -190,6 +209,10 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     if 0 in donate.numbers and not function.donates:
         raise ValueError("of the parameters, only NNX variables that a call replaces can be donated, and it has none")
     return Accelerated(function, batcher, graph, dataclasses.replace(report, fusions=fusions)), packed
+
+
+def _jitted(graph: Graph, fn: Callable[..., Any], statics: Statics, **options: Any) -> PackedFunction:
+    return PackedFunction(fn, stages.inference_settings(graph).activations, statics, prepare=_cast_back(graph), **options)
 
 
 def _donated(program: Program, settings: Inference) -> Statics:

@@ -110,10 +110,12 @@ class Fitter:
             message = "no weight is rounded against the calibration data, since none is being packed with a loss"
             self.graph = self.graph.with_event("calibrate.nothing", "warning", message)
             return {}, model
-        formats = {path: "int8" if plan[path] == "auto" else plan[path] for path in model.weights}
+        formats = {path: self._parameters[path].default_format if plan[path] == "auto" else plan[path] for path in model.weights}
+        # A convolution rounds each pixel once for all its taps, so it cannot rotate a window.
+        rotatable = [path for path in formats if self._calibrate.rotate and not self._parameters[path].is_filter]
         total = sum(weight.size for weight in model.weights.values())
         with progress_bar("Calibrating", total, show=self._progress) as advance:
-            sweep = Sweep(model, formats, self._settings.activations or "int8", self._calibrate.rotate, advance)
+            sweep = Sweep(model, formats, self._settings.activations or "int8", rotatable, advance)
             packings = sweep.run(examples)
         return {(path, plan[path]): self._reported(path, packings[path]) for path in packings}, model
 

@@ -36,6 +36,7 @@ class Parameter:
       rounded: the format that the function rounds it to before it is used, as `quantization_aware` does, or None.
       settled: whether an earlier `accelerate` chose how it is stored and multiplied, so that `"auto"` keeps that.
       cast: the dtype that it is stored in, if that is not `dtype`.
+      is_filter: whether it is that of a convolution.
     """
 
     path: str
@@ -48,6 +49,12 @@ class Parameter:
     rounded: str | None = None
     settled: bool = False
     cast: str | None = None
+    is_filter: bool = False
+
+    @property
+    def default_format(self) -> str:
+        """What `"auto"` packs it in, unless it is ternary. Across a filter's taps, only one scale sums in integers."""
+        return "int8_channel" if self.is_filter else "int8"
 
 
 @dataclasses.dataclass(frozen=True)

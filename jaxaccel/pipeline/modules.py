@@ -1,65 +1,138 @@
-"""`accelerate_module`: `accelerate` for an NNX module, giving a module."""
+"""`accelerate_module`: `accelerate` for an NNX module or a Keras model, giving one that is called like it."""
 
+import contextvars
+import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, overload
 
 from flax import nnx
 
 from jaxaccel.formats import trees
-from jaxaccel.pipeline.build import USAGE, Accelerated, build
+from jaxaccel.pipeline import keras
+from jaxaccel.pipeline.build import USAGE, Further, build
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.trace import trace_graph
 
 Module = TypeVar("Module", bound=nnx.Module)
 
+_traced: contextvars.ContextVar[Any] = contextvars.ContextVar("traced", default=None)
+"""The module whose method is being traced. Its other methods are then part of that program."""
 
+
+@overload
+def accelerate_module(module: Module, *example_args: Any, **settings: Any) -> Module: ...
+@overload
+def accelerate_module(module: Any, *example_args: Any, **settings: Any) -> keras.AcceleratedKerasModel: ...
 def accelerate_module(
-    module: Module,
+    module: Any,
     *example_args: Any,
     weights: str = "auto",
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     calibration: Iterable[Any] | None = None,
+    methods: Mapping[str, Sequence[Any]] | None = None,
     **settings: Any,
-) -> Module:
-    """A copy of `module` with packed weights and a jitted `__call__`. The arguments are those of `accelerate`.
+) -> Any:
+    """Returns a copy of a model with packed weights and a jitted `__call__`.
 
-    The copy is of a subclass with the same attributes, so paths, `eval()` and NNX's filters work as before. Changes
-    that a call makes to its variables, such as batch statistics and random counters, are carried through. Its
-    attribute `accelerated` has the `report` and the `graph`.
+    The copy of an NNX module is of a subclass with the same attributes, so paths, `eval()` and NNX's filters work as
+    before. Changes that a call makes to its variables, such as batch statistics and random counters, are carried
+    through. The copy of a Keras model can only be called, and has its packed variables in `params`.
+
+    Args:
+      module: a callable `nnx.Module`, or a Keras 3 model on the JAX back end. It is left as it is.
+      *example_args: as for `accelerate`, like the other arguments but `methods`. They apply to `__call__`.
+      weights: a format, or `"auto"`.
+      kwargs: the example's keyword arguments.
+      static_argnums: as for `jax.jit`, with the module as number 0.
+      static_argnames: as for `jax.jit`.
+      calibration: tuples of arguments like `example_args`.
+      methods: further methods of an NNX module to jit, by name, each with a tuple of example arguments. The weights
+        that they use are packed too, and their errors count.
+      **settings: those of `accelerate`.
+
+    Returns:
+      The copy. Its attribute `accelerated` has the `report` and the `graph`.
 
     >>> import jax.numpy as jnp
     >>> model = accelerate_module(nnx.Linear(256, 128, rngs=nnx.Rngs(0)), jnp.ones((1, 256)), weights="int4")
     >>> model.kernel.get_value().format, model(jnp.ones((3, 256))).shape
     ('int4', (3, 128))
     """
+    pipeline = inference_pipeline(weights, calibration=calibration, **settings)
+    example: dict[str, Any] = {"kwargs": kwargs, "static_argnums": static_argnums, "static_argnames": static_argnames}
+    if keras.is_keras_layer(module):
+        if methods:
+            raise TypeError("methods= is for NNX modules; accelerate each part of a Keras model by itself")
+        fn, params = keras.as_function(module)
+        return keras.AcceleratedKerasModel(*build(pipeline(trace_graph(fn, params, *example_args, **example)), params))
     if not isinstance(module, nnx.Module) or not callable(module):
         raise TypeError(
             f"accelerate_module needs a callable nnx.Module, and this {type(module).__name__} is none; {USAGE}"
         )
     trees.check_acyclic(module)
     plain = getattr(type(module), "_plain_class", type(module))
-    pipeline = inference_pipeline(weights, calibration=calibration, **settings)
-    statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    examples = _checked_methods(plain, methods or {})
+    own = {name: _as_one_program(getattr(plain, name)) for name in ("__call__", *examples)}
+
+    @functools.wraps(plain.__call__)
+    def every_method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return own["__call__"](self, *args, **kwargs), [own[name](self, *examples[name]) for name in examples]
+
     # The copy has the subclass from the start, so the program that is compiled for the report serves its calls.
+    jitted: dict[str, Callable[..., Any]] = {}
+    subclass = _subclass(plain, own, jitted)
     copy = nnx.clone(module)
-    subclass = _subclass(plain)
     object.__setattr__(copy, "__class__", subclass)
-    graph = trace_graph(plain.__call__, copy, *example_args, kwargs=kwargs, **statics)
-    subclass.accelerated, packed = build(pipeline(graph), copy)
+    graph = trace_graph(every_method if examples else own["__call__"], copy, *example_args, **example)
+    graph = pipeline(graph.replace(program=dataclasses.replace(graph.program, fn=own["__call__"])))
+    further = {name: Further(graph, own[name], args) for name, args in examples.items()}
+    subclass.accelerated, packed = build(graph, copy, list(further.values()))
+    jitted |= {"__call__": subclass.accelerated} | {name: other.fused for name, other in further.items()}
     return packed
 
 
-def _subclass(plain: type) -> Any:
+def _checked_methods(plain: type, methods: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    if not isinstance(methods, Mapping):
+        raise TypeError(f"methods must map each name to example arguments, as in {{'encode': (x,)}}, not {methods!r}")
+    for name, args in methods.items():
+        if name == "__call__" or not inspect.isfunction(inspect.getattr_static(plain, name, None)):
+            raise ValueError(f"methods: {plain.__name__} has no further method {name!r}")
+        if not isinstance(args, tuple):
+            raise TypeError(f"methods: the example of {name!r} must be a tuple of arguments, not {type(args).__name__}")
+    return dict(methods)
+
+
+def _as_one_program(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def traced(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        token = _traced.set(self)
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            _traced.reset(token)
+
+    return traced
+
+
+def _subclass(plain: type, names: Iterable[str], jitted: Mapping[str, Callable[..., Any]]) -> Any:
+    """Returns a subclass whose methods of these names run what `jitted` will hold."""
+
+    def replacement(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(plain, name))
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_inner = type(_traced.get()) is type(self)
+            return (getattr(plain, name) if is_inner else jitted[name])(self, *args, **kwargs)
+
+        return method
+
     class Subclass(plain):
         _plain_class = plain
-        accelerated: Accelerated
 
-        @functools.wraps(plain.__call__)
-        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-            return type(self).accelerated(self, *args, **kwargs)
-
+    for name in names:
+        setattr(Subclass, name, replacement(name))
     Subclass.__name__ = Subclass.__qualname__ = f"Accelerated{plain.__name__}"
     return Subclass

@@ -83,7 +83,8 @@ class TreePacker:
         return tuple(reports)
 
     def _key(self, path: str, choice: Choice) -> Any:
-        return id(self.given[path]), choice.format, self.parameters[path].split, self.parameters[path].rounded
+        parameter = self.parameters[path]
+        return id(self.given[path]), choice.format, parameter.split, parameter.rounded, parameter.is_filter
 
     def _pack(self, path: str, choice: Choice) -> tuple[Any, WeightReport]:
         if (key := self._key(path, choice)) not in self._packed:
@@ -93,7 +94,7 @@ class TreePacker:
 
 def _would_change(parameter: Parameter) -> bool:
     """Whether the defaults might change this weight, if it were not settled."""
-    return parameter.split is not None and (parameter.packed is not None or growth(parameter, "auto") <= 0)
+    return parameter.split is not None and (parameter.packed is not None or growth(parameter, "auto") < 0)
 
 
 def _has_settings(leaf: Any) -> bool:

@@ -33,14 +33,13 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
             if parameter.rounded and not is_as_trained:
                 floats = round_as(floats, parameter.rounded, parameter.split)
             if format == "auto":
-                format = "ternary" if is_ternary(floats, parameter.split) else "int8"
+                format = "ternary" if is_ternary(floats, parameter.split) else parameter.default_format
             result, lost = quantize_as(floats, format, parameter.split, parameter.path)
             lost = jnp.zeros_like(lost) if is_as_trained else lost
         error = float(lost)
-        if is_packed(result) and _nbytes(result) > _nbytes(w):
-            note = note or "padding makes it larger"
     name = result.format if is_packed(result) else str(result.dtype)
-    return result, WeightReport(parameter.path, parameter.shape, name, _nbytes(w), _nbytes(result), error, note)
+    sizes = _nbytes(w), _nbytes(result)
+    return result, WeightReport(parameter.path, parameter.shape, name, *sizes, error, note, parameter.is_weight)
 
 
 def checked_floats(parameter: Parameter, w: Any) -> jax.Array:

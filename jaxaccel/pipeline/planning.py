@@ -13,8 +13,6 @@ from jaxaccel.pipeline.graph import Graph, Parameter
 from jaxaccel.pipeline.settings import CASTS, Inference
 from jaxaccel.tracing.views import nominal
 
-# A format that was asked for by name is used even where padding makes a small weight larger, up to this many bytes.
-_TOLERATED_GROWTH = 256 * 1024
 _TABLE_FORMATS = dict.fromkeys(FITTED, "int8") | {"ternary": "auto"}
 
 
@@ -27,11 +25,25 @@ class Decision:
     warning: str | None = None
 
 
-def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
+def wanted_in_float(graph: Graph, settings: Inference) -> set[str]:
+    """Returns the paths that the user, or an earlier call, has asked not to pack."""
+    rules = _rules(graph, settings)
+    wanted = {p.path for p in graph.parameters if p.settled or (p.split and settings.max_bytes is not None)}
+    formats = {p.path: rules.get(p.path, ("", settings.weights))[1] for p in graph.parameters}
+    return wanted | {path for path, format in formats.items() if format is None or format in CASTS}
+
+
+def _rules(graph: Graph, settings: Inference) -> dict[str, tuple[str, str | None]]:
+    """Returns the first pattern that matches each path, with its format."""
     paths = [parameter.path for parameter in graph.parameters]
     rules: dict[str, tuple[str, str | None]] = {}
     for pattern, weights in (*((pattern, None) for pattern in settings.exclude), *settings.rules):
         rules = dict.fromkeys(matching(pattern, paths), (pattern, weights)) | rules
+    return rules
+
+
+def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
+    rules = _rules(graph, settings)
     kinds = collections.defaultdict(set)
     for node in graph.nodes:
         kinds[node.path].add(node.kind)
@@ -72,9 +84,8 @@ def _decide(
     if parameter.split is None:
         return Decision(reason=parameter.obstacle)
     smallest = "int4" if has_budget and weights == "auto" else weights
-    if growth(parameter, smallest) > (0 if weights == "auto" else _TOLERATED_GROWTH):
-        _, inputs, outputs = parameter.split.matrices
-        return Decision(reason=f"padding would make its {inputs}x{outputs} matrix larger than it is")
+    if growth(parameter, smallest) >= 0:
+        return Decision(reason="it has so few inputs that padding would make it larger")
     return Decision(weights)
 
 
@@ -82,5 +93,5 @@ def growth(parameter: Parameter, format: str) -> int:
     """How many bytes packing adds, which for most weights is below 0."""
     assert parameter.split is not None
     split = Split(nominal(parameter.split.shape), parameter.split.in_axes, parameter.split.stack_axes)
-    packed = split.abstract("int8" if format == "auto" else format, parameter.dtype)
+    packed = split.abstract(parameter.default_format if format == "auto" else format, parameter.dtype)
     return packed.nbytes - math.prod(split.shape) * jnp.dtype(parameter.dtype).itemsize

@@ -1,8 +1,10 @@
 """What packing did to each weight and to the output."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +15,19 @@ from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.terminal import warn
 from jaxaccel.display.units import format_bytes
 from jaxaccel.formats import trees
+from jaxaccel.formats.spec import FORMATS
 from jaxaccel.tracing.fusion.replace import Fusion
 
 LARGE_ERROR = 0.25
+LARGE_FLOAT_SHARE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightReport:
-    """One parameter. `error` is the norm of its change, relative to its own norm."""
+    """One parameter. `error` is the norm of its change, relative to its own norm.
+
+    `is_weight` is False for what is never packed: integers, a module's state and adapters.
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -29,6 +36,20 @@ class WeightReport:
     bytes_after: int
     error: float
     note: str
+    is_weight: bool = True
+
+    @property
+    def is_matrix(self) -> bool:
+        return sum(size > 1 for size in self.shape) > 1
+
+    @property
+    def is_packed(self) -> bool:
+        return self.format in FORMATS
+
+    @property
+    def float_bytes(self) -> int:
+        """What it would take in float, for one that came packed too."""
+        return 4 * math.prod(self.shape) if self.is_packed and self.bytes_before == self.bytes_after > 0 else self.bytes_before
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -59,8 +80,42 @@ class Report(Tabular):
     def bytes_after(self) -> int:
         return sum(weight.bytes_after for weight in self.weights)
 
+    @property
+    def packed_share(self) -> float:
+        """The share of the weight matrices that is packed, by their bytes in float. Vectors do not count."""
+        return sum(w.float_bytes for w in self._matrices if w.is_packed) / max(self._matrix_bytes, 1)
+
+    @property
+    def _matrices(self) -> list[WeightReport]:
+        return [weight for weight in self.weights if weight.is_weight and weight.is_matrix]
+
+    @property
+    def _matrix_bytes(self) -> int:
+        return sum(weight.float_bytes for weight in self._matrices)
+
+    def _causes(self, wanted: Collection[str] = ()) -> list[tuple[int, str]]:
+        """Returns the bytes that each cause leaves in float and a sentence on it, the largest first."""
+        by_cause = collections.defaultdict(list)
+        for weight in self._matrices:
+            if not weight.is_packed and weight.path not in wanted:
+                by_cause[weight.note or f"it is stored in {weight.format}"].append(weight)
+        found = []
+        for cause, weights in by_cause.items():
+            size = sum(weight.bytes_before for weight in weights)
+            largest = max(weights, key=lambda weight: weight.bytes_before).path
+            others = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
+            found.append((size, f"{format_bytes(size)} in {largest}{others}: {cause}"))
+        return sorted(found, reverse=True)
+
+    def warn_of_floats(self, wanted: Collection[str], stacklevel: int) -> None:
+        """Warns if much of the weights stays in float, apart from those at the paths for which that is `wanted`."""
+        causes = self._causes(wanted)
+        share = sum(size for size, _ in causes) / max(self._matrix_bytes, 1)
+        if share > LARGE_FLOAT_SHARE:
+            warn(f"{share:.0%} of the weights' bytes stay in float; the most are {causes[0][1]}", stacklevel=stacklevel + 1)
+
     def table(self) -> Table:
-        shown = [w for w in self.weights if len(w.shape) > 1 or w.bytes_after != w.bytes_before]
+        shown = [w for w in self.weights if w.is_matrix or w.bytes_after != w.bytes_before]
         rows = []
         for w in shown:
             sizes = format_bytes(w.bytes_before), format_bytes(w.bytes_after)
@@ -76,7 +131,9 @@ class Report(Tabular):
         error = "not measured" if self.output_error is None else f"{self.output_error:.2%}"
         change = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         columns = "parameter", "shape", "format", "before", "after", "error", "note"
-        return Table(f"Parameters: {change}; output error: {error}", columns, rows, notes, numbers=(3, 4, 5))
+        title = f"Parameters: {change}, {self.packed_share:.0%} of the weights packed; output error: {error}"
+        summary = [f"In float: {sentence}." for _, sentence in self._causes()]
+        return Table(title, columns, rows, notes, numbers=(3, 4, 5), summary=summary)
 
     def warn(self, stacklevel: int) -> None:
         """Warns if ordinary weights were rounded to ternary, or else if the output's error is large."""

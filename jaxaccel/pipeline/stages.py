@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -128,7 +129,8 @@ def fuse(patterns: str | Iterable[str] = known.Fuse.patterns) -> Stage:
     """Lets the builder replace patterns with native calls whenever it traces. A later one replaces an earlier one.
 
     Args:
-      patterns: any of `"attention"`, `"products"`, which are packed products with the steps around them, and `"norms"`.
+      patterns: any of `"attention"`, `"convolutions"`, `"products"`, which are packed products with the steps around
+        them, and `"norms"`.
 
     Returns:
       The stage. Without it, every equation runs on its own.
@@ -184,7 +186,7 @@ def audit() -> Stage:
 
     def stage(graph: Graph) -> Graph:
         left = [node for node in graph.nodes if FORMAT not in node.metadata]
-        matrices = {parameter.path for parameter in graph.parameters if len(parameter.shape) > 1}
+        matrices = {p.path: math.prod(p.shape) for p in graph.parameters if sum(size > 1 for size in p.shape) > 1}
         events = []
         for node in left:
             reason = node.metadata.get(REASON, "no stage gave it a format")
@@ -195,7 +197,8 @@ def audit() -> Stage:
         count, total = len(graph.nodes) - len(left), len(graph.nodes)
         events.append(("audit.summary", "info", f"{count} of {total} nodes are accelerated"))
         if count == 0:
-            why = next((message for _, level, message in events[:-1] if level == "info"), _NO_MATRIX)
+            sizes = [matrices.get(node.path or "", 0) for node in left]
+            why = events[sizes.index(max(sizes))][2] if any(sizes) else _NO_MATRIX
             events.append(("audit.nothing", "warning", f"no node is accelerated: {why}"))
         return with_events(graph, events)
 

@@ -118,7 +118,9 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settl
         split, reason = None, f"its uses do not all round it to {rounded} along the axes that they contract"
     dtype = str(compute_dtype(leaf))
     cast = None if str(leaf.dtype) == dtype else str(leaf.dtype)
-    return Parameter(path, tuple(leaf.shape), dtype, obstacle is None, packed, split, reason, rounded, settled, cast)
+    is_filter = any(step.kind == "convolution" for step in steps)
+    is_weight = obstacle is None
+    return Parameter(path, tuple(leaf.shape), dtype, is_weight, packed, split, reason, rounded, settled, cast, is_filter)
 
 
 def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str | None]:
@@ -129,7 +131,7 @@ def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str |
     if reason := next((use.reason for _, use in found if isinstance(use, uses.Other)), None):
         return None, reason
     # Products come first, because a split may serve one of them only through the slower transposed kernel.
-    found.sort(key=lambda pair: not isinstance(pair[1], uses.Product))
+    found.sort(key=lambda pair: not isinstance(pair[1], uses.Product | uses.Filter))
     candidates = [leaf.split] if is_packed(leaf) else dict.fromkeys(uses.suggest(*pair) for pair in found)
     for split in candidates:
         if split and all(uses.serves(split, *pair) for pair in found):

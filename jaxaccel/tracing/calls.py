@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
+from jaxaccel.display.terminal import printable
 from jaxaccel.formats import trees
 
 
@@ -78,7 +79,8 @@ class Frame:
 
 def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics | None) -> tuple[list[Any], Frame]:
     """The arrays and the rest. Given `statics`, Python numbers after the first argument are arrays, as for `jit`."""
-    leaves, structure = trees.flatten(statics.mark(args, kwargs) if statics else (tuple(args), dict(kwargs)))
+    marked = statics.mark(args, kwargs) if statics else (tuple(args), dict(kwargs))
+    leaves, structure = trees.flatten(marked)
     traced = [trees.is_array(leaf) for leaf in leaves]
     if all(traced):
         return leaves, Frame(structure, (None,) * len(leaves))
@@ -86,7 +88,13 @@ def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics 
         first = len(trees.flatten(args[0])[0])
         traced[first:] = [trees.is_array(leaf) or type(leaf) in (int, float, complex) for leaf in leaves[first:]]
     pairs = list(zip(leaves, traced, strict=True))
-    for leaf, is_traced in pairs:
+    for number, (leaf, is_traced) in enumerate(pairs):
+        if not is_traced and not isinstance(leaf, Hashable):
+            path = trees.paths({"arguments": marked[0], "kwargs": marked[1]})[number].removeprefix("arguments/0/")
+            raise TypeError(
+                f"{printable(path)} is a {type(leaf).__name__}, which is neither an array nor hashable, so it cannot be "
+                "static. If it wraps an array, pass that; a whole Keras model goes to accelerate_module"
+            )
         if not is_traced:
             trees.check_opaque(leaf)
     rest = tuple(None if is_traced else leaf if isinstance(leaf, _Fixed) else _fixed(leaf) for leaf, is_traced in pairs)

@@ -51,12 +51,13 @@ def _arrange(array: jax.Array, labels: Sequence[Any], wanted: Sequence[Any]) -> 
     return array.transpose([kept.index(label) for label in wanted])
 
 
-def _position(roles: dict[Factor, str], role: str, indices: dict[Factor, Any], shape: Sequence[int]) -> jax.Array:
+def position(roles: dict[Factor, str], role: str, indices: dict[Factor, Any], shape: Sequence[int]) -> Any:
     """The flat index among the layers or the outputs, from an index for each of their factors."""
-    position: Any = np.int32(0)
+    flat: Any = np.int32(0)
     for factor in _in_order(factor for factor in roles if roles[factor] == role):
-        position = position * factor.size + indices[factor]
-    return jnp.broadcast_to(position, shape).astype(jnp.int32)
+        flat = flat * factor.size + indices[factor]
+    xp = jnp if isinstance(flat, jax.Array) or shape else np
+    return xp.broadcast_to(flat, shape).astype(np.int32)
 
 
 def _every_index(factors: Sequence[Factor], lead: int = 0) -> dict[Factor, Any]:
@@ -88,21 +89,44 @@ def product(eqn: Equation, view: View, use: uses.Product, x: jax.Array, activati
     return jnp.moveaxis(y, -1, 1).transpose(np.argsort(numbers.out_spec).tolist()).astype(result.dtype)
 
 
+def multiply(view: View, axes: uses.Axes, x: jax.Array, layers: jax.Array | None, activations: str | None) -> jax.Array:
+    """Returns `[batch, rows, free]` from `x[batch, rows, contracted]`. `layers` routes each entry of the batch."""
+    batch = [view.shape[axis] for axis in axes.batch] if layers is None else [len(x)]
+    inputs = x.reshape(*batch, x.shape[1], *(view.shape[axis] for axis in axes.contracted))
+    paired = range(len(batch) if layers is None else 0)
+    use = uses.Product(1, axes.contracted, axes.batch)
+    y = _contract(inputs, range(len(batch) + 1, inputs.ndim), paired, view, use, activations or view.source.activations, layers)
+    free = sorted(axes.free)
+    y = y.reshape(*x.shape[:2], *(view.shape[axis] for axis in free))
+    return y.transpose(0, 1, *(2 + free.index(axis) for axis in axes.free)).reshape(*x.shape[:2], -1)
+
+
 def _contract(
-    x: jax.Array, contracted: Sequence[int], batch: Sequence[int], view: View, use: uses.Product, activations: str
+    x: jax.Array,
+    contracted: Sequence[int],
+    batch: Sequence[int],
+    view: View,
+    use: uses.Product,
+    activations: str,
+    routes: jax.Array | None = None,
 ) -> jax.Array:
-    """The product, with its axes in the order of `dot_general` but those of the weight still cut into factors."""
+    """The product, with its axes in the order of `dot_general` but those of the weight still cut into factors.
+
+    With `routes`, `x` has no batch axes. Each entry of its first axis takes the matrix that its route numbers.
+    """
     aligned = uses.align(view, view.source.split)
     assert aligned is not None
     view, roles = aligned
     inner_role = uses.contracted_role(view, roles, use)
-    partner = dict(zip([*contracted, *batch], use.contracted + use.batch, strict=True))
+    partner = dict(zip([*contracted, *batch], use.contracted + use.batch, strict=False))
     # An axis is labelled by its factor of the weight, or by its number if it belongs to x alone.
     labels = [label for axis in range(x.ndim) for label in (view.axes[partner[axis]] if axis in partner else [axis])]
     rows = [axis for axis in range(x.ndim) if axis not in partner]
     row_shape = [x.shape[axis] for axis in rows]
-    inner, paired = _in_order(view.factors(use.contracted)), view.factors(use.batch)
-    loose = [factor for factor in roles if roles[factor] == "stack" and factor not in view.picked + paired]
+    inner = _in_order(view.factors(use.contracted))
+    chosen = view.factors(use.batch)
+    paired = chosen if routes is None else ()
+    loose = [factor for factor in roles if roles[factor] == "stack" and factor not in view.picked + chosen]
     outer = _in_order(factor for factor in roles if roles[factor] not in ("stack", inner_role))
 
     x = x.reshape([label.size if isinstance(label, Factor) else x.shape[label] for label in labels])
@@ -110,7 +134,13 @@ def _contract(
     x = lax.broadcast(x, [factor.size for factor in loose])
     layers = [*loose, *paired]
     indices = dict(zip(view.picked, view.indices, strict=True)) | _every_index(layers)
-    layer = _position(roles, "stack", indices, x.shape[: len(layers)])
+    if routes is None:
+        layer = position(roles, "stack", indices, x.shape[: len(layers)])
+    else:
+        routes = lax.expand_dims(routes, range(len(layers)))
+        indices |= {factor: index[..., None] for factor, index in _every_index(layers).items()}
+        indices |= dict(zip(chosen, digits(routes, chosen), strict=False))
+        layer = jnp.where(routes < 0, -1, position(roles, "stack", indices, x.shape[: len(layers) + 1]))
     y = _matmul(x, view.source, layer, activations if inner_role == "in" else "transposed")
     y = y.reshape(*y.shape[:-1], *(factor.size for factor in outer))
     free = view.factors([axis for axis in range(len(view.axes)) if axis not in use.contracted + use.batch])
@@ -152,7 +182,7 @@ def _read_columns(view: View, axis: int, ids: jax.Array) -> jax.Array:
     indices |= _every_index(every, ids.ndim)
     shape = (*ids.shape, *(factor.size for factor in every))
     take = TappedWeight.take_columns if isinstance(view.source, TappedWeight) else take_columns
-    values = take(view.source, *(_position(roles, role, indices, shape) for role in ("stack", "out")))
+    values = take(view.source, *(position(roles, role, indices, shape) for role in ("stack", "out")))
     values = values.reshape(*shape, *(factor.size for factor in inner))
     values = _arrange(values, [*range(ids.ndim), *every, *inner], [*range(ids.ndim), *rest])
     return values.reshape(*ids.shape, *map(extent, view.without([axis]))).astype(view.dtype)

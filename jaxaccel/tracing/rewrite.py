@@ -15,12 +15,14 @@ from jax.custom_derivatives import SymbolicZero
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.kernels.primitive import of_only
-from jaxaccel.tracing import jaxprs, narrow, packed_ops, uses
+from jaxaccel.tracing import derived, jaxprs, narrow, packed_ops, uses
+from jaxaccel.tracing.contractions import Contractor
+from jaxaccel.tracing.derived import Derived
 from jaxaccel.tracing.fusion.replace import Fuser
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.rebuilder import Rebuilder
 from jaxaccel.tracing.views import View, follow
-from jaxaccel.tracing.walker import Body, Site
+from jaxaccel.tracing.walker import Body, ScanStep, Site
 
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
@@ -57,25 +59,14 @@ def run_packed(
     packed: dict[int, Any] = {}
 
     def arrays() -> list[Any]:
-        outputs = _Rewriter(activations, products).walk(jaxpr, [View.of(x) if is_packed(x) else x for x in inputs])
+        rewriter = _Rewriter(activations, products)
+        outputs = rewriter.walk(jaxpr, [View.of(x) if is_packed(x) else x for x in inputs])
         packed.update({number: x.source for number, x in enumerate(outputs) if isinstance(x, View) and x.is_whole})
-        return [_floats(x, jaxpr.out_avals[number]) for number, x in enumerate(outputs) if number not in packed]
+        return [rewriter.floats(x, jaxpr.out_avals[number]) for number, x in enumerate(outputs) if number not in packed]
 
     floats = iter(fuser.run(arrays))
     leaves = [packed[number] if number in packed else next(floats) for number in range(len(jaxpr.out_avals))]
     return jax.tree.unflatten(jax.tree.structure(result), leaves)
-
-
-def _floats(value: Any, aval: Any) -> Any:
-    if not isinstance(value, View):
-        return value
-    floats = _sharded_as(packed_ops.expand(value, aval.shape), aval)
-    missing = aval.manual_axis_type.varying - jax.typeof(floats).manual_axis_type.varying
-    return lax.pcast(floats, tuple(missing), to="varying") if missing else floats
-
-
-def _all_floats(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
-    return [_floats(value, atom.aval) for value, atom in zip(values, atoms, strict=True)]
 
 
 def _sharded_as(value: jax.Array, aval: Any) -> jax.Array:
@@ -94,20 +85,37 @@ class _Rewriter(Rebuilder):
         return jaxprs.in_context(super().step)(eqn, inputs)
 
     def enters(self, site: Site[Any]) -> bool:
-        if any(isinstance(x, View) for x in site.inputs):
+        if any(map(derived.is_weight, site.inputs)):
             return True
         return self._products is not None and not site.has_own_rule and any(map(narrow.suits, jaxprs.within(site.eqn)))
 
     def as_array(self, value: Any, aval: Any, reason: str) -> Any:
-        return _floats(value, aval)
+        return self.floats(value, aval)
+
+    def floats(self, value: Any, aval: Any) -> Any:
+        """Returns a weight's values, or any other value as it is."""
+        if isinstance(value, Derived):
+            return jaxprs.in_context(self._run)(value.eqn, list(value.inputs))[value.output]
+        if not isinstance(value, View):
+            return value
+        floats = _sharded_as(packed_ops.expand(value, aval.shape), aval)
+        missing = aval.manual_axis_type.varying - jax.typeof(floats).manual_axis_type.varying
+        return lax.pcast(floats, tuple(missing), to="varying") if missing else floats
+
+    def _settled(self, values: Sequence[Any]) -> list[Any]:
+        """Returns values once any equations that were put off for them have run."""
+        return [self.floats(x, None) if isinstance(x, Derived) else x for x in values]
+
+    def scan(self, site: Site[Any], step: ScanStep[Any], carry: list[Any], stacks: list[Any]) -> Sequence[Any]:
+        return super().scan(site, step, carry, self._settled(stacks))
 
     def sharded(self, value: Any, aval: Any, sharding: Any) -> Any:
         """A weight that the sharding splits is expanded."""
-        if isinstance(value, View) and not jaxprs.is_split(sharding):
+        if derived.is_weight(value) and not jaxprs.is_split(sharding):
             return value
         if isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_explicit:
-            return jax.sharding.reshard(_floats(value, aval), sharding)
-        return lax.with_sharding_constraint(_floats(value, aval), sharding)
+            return jax.sharding.reshard(self.floats(value, aval), sharding)
+        return lax.with_sharding_constraint(self.floats(value, aval), sharding)
 
     def call(self, site: Site[Any], body: Body[Any], operands: list[Any]) -> Sequence[Any]:
         if site.flow.kind == "checkpoint":
@@ -115,7 +123,7 @@ class _Rewriter(Rebuilder):
         # A function with a rule of its own keeps the precision that the rule was written for.
         exact = _Rewriter(self._activations)
         rebuild = exact._custom_jvp if site.flow.kind == "custom_jvp" else exact._custom_vjp
-        return rebuild(site.eqn, site.flow, operands)
+        return rebuild(site.eqn, site.flow, self._settled(operands))
 
     def primitive(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         views = [x if isinstance(x, View) else None for x in inputs]
@@ -125,15 +133,22 @@ class _Rewriter(Rebuilder):
             source = views[0].source
             if source.format == rounded.format and uses.packs_alike(source.split, source, rounded):
                 return inputs
+        return derived.defer(eqn, inputs) or self._run(eqn, inputs)
+
+    def _run(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
+        if (result := Contractor(eqn, self.floats, self._activations).run(inputs)) is not None:
+            return [_sharded_as(result, eqn.outvars[0].aval)]
+        inputs = self._settled(inputs)
+        views = [x if isinstance(x, View) else None for x in inputs]
         for operand, view in enumerate(views):
             if view is None or not uses.serves(view.source.split, view, use := uses.classify(eqn, views, operand)):
                 continue
             if isinstance(use, uses.Product):
-                x = _floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
+                x = self.floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
                 return [_sharded_as(packed_ops.product(eqn, view, use, x, self._activations), eqn.outvars[0].aval)]
             if isinstance(use, uses.Rows) and use.axis is not None:
                 return [_sharded_as(packed_ops.rows(eqn, view, use.axis, inputs[1:]), eqn.outvars[0].aval)]
-        floats = _all_floats(inputs, eqn.invars)
+        floats = [self.floats(x, atom.aval) for x, atom in zip(inputs, eqn.invars, strict=True)]
         if self._products and narrow.suits(eqn):
             return [narrow.product(eqn, floats, self._products)]
         return jaxprs.bind(eqn, floats)

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 
-from jaxaccel.tracing import jaxprs, uses
+from jaxaccel.tracing import derived, jaxprs, uses
+from jaxaccel.tracing.derived import Derived
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
 from jaxaccel.tracing.walker import Body, ScanStep, Site, Walker
 
 Around = tuple[tuple[Equation, int], ...]
-_KINDS = {"dot_general": "matmul", "conv_general_dilated": "convolution"}
+Found = list[tuple[View, uses.Use]]
+_KINDS = {"dot_general": "matmul", "ragged_dot_general": "matmul", "conv_general_dilated": "convolution"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +50,13 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Value:
-    """What is known of a value: the steps that made it, a constant, the view that it is, or the one it was cut from."""
+    """What is known of a value: the steps that made it, a constant, the weight that it is, or a view it was cut from."""
 
     steps: frozenset[int] = frozenset()
     constant: Any = None
     view: View | None = None
     cut_from: View | None = None
+    deferred: Derived | None = None
 
 
 def survey(jaxpr: Any, sources: Sequence[Source | None], may_stay_packed: Callable[[int, str], bool]) -> list[Step]:
@@ -84,18 +87,22 @@ class _Surveyor(Walker[_Value]):
         return _Value(constant=None if isinstance(value, jax.Array) else value)
 
     def as_array(self, value: _Value, aval: Any, reason: str) -> _Value:
+        value = self._settled(value)
         if not value.view:
             return _Value(value.steps)
         return _Value(frozenset([self._use("other", value.view, uses.as_floats(value.view, reason), value.steps)]))
 
     def sharded(self, value: _Value, aval: Any, sharding: Any) -> _Value:
-        if not (value.view and jaxprs.is_split(sharding)):
+        if not jaxprs.is_split(sharding):
             return value
+        if not value.view:
+            return self._settled(value)
         return _Value(frozenset([self._use("other", value.view, uses.Other(uses.SHARDED), value.steps)]))
 
     def scan(
         self, site: Site[_Value], step: ScanStep[_Value], carry: list[_Value], stacks: list[_Value]
     ) -> list[_Value]:
+        stacks = list(map(self._settled, stacks))
         outer = self._repeats
         self._repeats *= site.flow.length
         carry, results = step(carry, [_Value(x.steps, view=x.view and x.view.pick(0, 0)) for x in stacks])
@@ -112,6 +119,9 @@ class _Surveyor(Walker[_Value]):
         results = [self._inside(site.eqn, number, branch) for number, branch in enumerate(branches)]
         return [_Value(site.inputs[0].steps.union(*(x.steps for x in same))) for same in zip(*results, strict=True)]
 
+    def call(self, site: Site[_Value], body: Body[_Value], operands: list[_Value]) -> list[_Value]:
+        return body(list(map(self._settled, operands)) if site.has_own_rule else operands)
+
     def _inside(self, eqn: Equation, branch: int, body: Callable[[], list[_Value]]) -> list[_Value]:
         outer = self._around
         self._around = *outer, (eqn, branch)
@@ -120,7 +130,6 @@ class _Surveyor(Walker[_Value]):
         return outputs
 
     def primitive(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
-        name = eqn.primitive.name
         views = [x.view for x in inputs]
         before = frozenset[int]().union(*(x.steps for x in inputs))
         if views and views[0] and (rounded := uses.rounding_of(eqn, views[0])) is not None:
@@ -133,13 +142,47 @@ class _Surveyor(Walker[_Value]):
             and (followed := follow(eqn, views[0], [x.constant for x in inputs[1:]]))
         ):
             return [_Value(before, view=view) for view in followed]
+        if deferred := derived.defer(eqn, [x.view or x.deferred or x for x in inputs]):
+            return [_Value(before, deferred=output) for output in deferred]
+        return self._run(eqn, inputs)
 
-        found = [(view, uses.classify(eqn, views, operand)) for operand, view in enumerate(views) if view]
+    def _settled(self, value: _Value) -> _Value:
+        """Returns a value once any equation that was put off for it has run."""
+        if value.deferred is None:
+            return value
+        inputs = [_as_value(x, value.steps) for x in value.deferred.inputs]
+        return self._run(value.deferred.eqn, inputs)[value.deferred.output]
+
+    def _through_deferred(self, eqn: Equation, inputs: list[_Value]) -> tuple[int, Found, list[tuple[Any, str]]] | None:
+        """Returns the operand whose floats an equation can do without, the uses in its place, and what those need."""
+        weights = [x.view or x.deferred for x in inputs]
+        if (product := uses.product_axes(eqn, weights)) and (weight := weights[product[0]]):
+            plan = derived.plan(weight, product[1])
+            return plan and (product[0], [(view, axes.use) for view, axes in plan.products], plan.needed)
+        if inputs and inputs[0].deferred and (table := derived.scaled_table(inputs[0].deferred, eqn)):
+            use = uses.classify(eqn, [table[0]], 0)
+            if isinstance(use, uses.Rows) and use.axis is not None:
+                return 0, [(table[0], use)], table[1]
+        return None
+
+    def _run(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
+        name = eqn.primitive.name
+        if through := self._through_deferred(eqn, inputs):
+            operand, found, needed = through
+            reason = "it is multiplied by another parameter, and only one side can be packed"
+            inputs = [x if place == operand else self.as_array(x, None, reason) for place, x in enumerate(inputs)]
+            others = [self.as_array(_as_value(x, frozenset()), None, f"it is used by {user}") for x, user in needed]
+        else:
+            inputs = list(map(self._settled, inputs))
+            views = [x.view for x in inputs]
+            found = [(view, uses.classify(eqn, views, operand)) for operand, view in enumerate(views) if view]
+            others = []
+        before = frozenset[int]().union(*(x.steps for x in (*inputs, *others)))
         cut_from = inputs[0].cut_from if name in REARRANGEMENTS else None
         if found and isinstance(found[0][1], uses.Rows) and name in ("slice", "dynamic_slice"):
             cut_from = found[0][0]
         if name in _KINDS and not found:
-            reason = "a slice of it that is not one of several equal parts is multiplied"
+            reason = "a small or strided slice of it is multiplied"
             found = [(x.cut_from, uses.Other(reason)) for x in inputs if x.cut_from]
 
         made = [self._use(_KINDS.get(name, "other"), view, use, before) for view, use in found] or [self._work(before)]
@@ -163,6 +206,13 @@ class _Surveyor(Walker[_Value]):
         index = len(self.steps) - 1
         self.steps[index].inputs |= before - {index}
         return index
+
+
+def _as_value(x: Any, steps: frozenset[int]) -> _Value:
+    """Returns an input of a deferred equation."""
+    if isinstance(x, _Value):
+        return x
+    return _Value(steps, view=x) if isinstance(x, View) else _Value(steps, deferred=x)
 
 
 def _shape(atom: Any) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ The planner and the rewriter both ask here, so what the audit promises is what r
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jaxaccel.formats import rounding
 from jaxaccel.formats.array import Split
@@ -23,6 +23,44 @@ class Product:
     operand: int
     contracted: tuple[int, ...]
     batch: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    """The weight slides over images.
+
+    Attributes:
+      contracted: the axis of its input channels, and then its spatial axes.
+      outputs: the axis of its output channels.
+      reversed: the spatial axes that are read backwards.
+    """
+
+    contracted: tuple[int, ...]
+    outputs: int
+    reversed: tuple[int, ...] = ()
+
+
+class Axes(NamedTuple):
+    """A weight as a batch of matrices: which of its axes make each dimension, from the most significant on.
+
+    Attributes:
+      is_routed: whether the activations say which matrix each of them takes, as tokens pick experts.
+      slides: whether the product is a convolution. The axes are then as for a `Filter`, and so is `reversed`.
+    """
+
+    batch: tuple[int, ...]
+    contracted: tuple[int, ...]
+    free: tuple[int, ...]
+    is_routed: bool = False
+    slides: bool = False
+    reversed: tuple[int, ...] = ()
+
+    def renamed(self, rename: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Axes":
+        return self._replace(**{name: rename(getattr(self, name)) for name in ("batch", "contracted", "free", "reversed")})
+
+    @property
+    def use(self) -> "Product | Filter":
+        return Filter(self.contracted, self.free[0], self.reversed) if self.slides else Product(1, self.contracted, self.batch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +85,8 @@ class Rounding:
     inputs: Factors
 
 
-Use = Product | Rows | Other
+Use = Product | Filter | Rows | Other
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 SHARDED = "the function shards it, and a packed weight cannot be sharded"
 
 
@@ -57,7 +96,7 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
     assert view is not None
     if 0 in eqn.invars[operand].aval.shape:
         return Other("it is empty")
-    if name in ("dot_general", "conv_general_dilated") and eqn.outvars[0].aval.dtype.name not in FLOAT_DTYPES:
+    if name in PRODUCTS and eqn.outvars[0].aval.dtype.name not in FLOAT_DTYPES:
         return Other(f"its product is computed in {eqn.outvars[0].aval.dtype}")
     if name == "dot_general":
         sizes = [-1 if other is None else extent(other.factors(range(len(other.axes)))) for other in views]
@@ -65,15 +104,50 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
             contracted, batch = params["dimension_numbers"]
             return Product(operand, tuple(contracted[operand]), tuple(batch[operand]))
         return as_floats(view, "it is multiplied by another parameter, and only one side can be packed")
-    if name == "conv_general_dilated" and operand == 1:
-        if not _covers_patches(eqn):
-            return Other("its convolution has overlapping, dilated or grouped windows, so it is no matmul")
+    if name == "conv_general_dilated" and operand == 1 and _covers_patches(eqn):
         return Product(1, tuple(params["dimension_numbers"].rhs_spec[1:]))
     if operand == 0 and not view.summed and (axis := _indexed_axis(eqn)) is not None:
         return Rows(axis)
     if name == "sharding_constraint":
         return Other(SHARDED)
     return as_floats(view, f"it is used by {name}")
+
+
+def product_axes(eqn: Equation, weights: Sequence[Any]) -> tuple[int, Axes] | None:
+    """Returns which operand is the weight and its axes, for a product that `classify` does not know.
+
+    That is a `ragged_dot`, a convolution that is no matmul, or any product with a weight that is no `View`.
+
+    Args:
+      eqn: any equation.
+      weights: for each input the weight that it is, or None.
+    """
+    name = eqn.primitive.name
+    if name not in PRODUCTS or eqn.outvars[0].aval.dtype.name not in FLOAT_DTYPES:
+        return None
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    if any(0 in aval.shape for aval in avals):
+        return None
+    sizes = [-1 if weight is None else aval.size for weight, aval in zip(weights[:2], avals, strict=False)]
+    operand = int(sizes[1] >= sizes[0]) if name == "dot_general" else 1
+    if weights[operand] is None:
+        return None
+    is_view = isinstance(weights[operand], View)
+    if name == "conv_general_dilated":
+        outputs, *contracted = eqn.params["dimension_numbers"].rhs_spec
+        return None if is_view and _covers_patches(eqn) else (1, Axes((), tuple(contracted), (outputs,), slides=True))
+    if name == "dot_general":
+        contracted, batch = (tuple(pair[operand]) for pair in eqn.params["dimension_numbers"])
+    else:
+        numbers = eqn.params["ragged_dot_dimension_numbers"]
+        (of_x, contracted), (paired, _) = numbers.dot_dimension_numbers
+        batch = tuple(numbers.rhs_group_dimensions)
+        is_by_rows = avals[0].ndim == 2 and avals[2].ndim == len(of_x) == len(batch) == 1 and not paired
+        if not is_by_rows or eqn.params["group_offset"] is not None:
+            return None
+    free = tuple(axis for axis in range(avals[operand].ndim) if axis not in (*contracted, *batch))
+    axes = Axes(batch, tuple(contracted), free, is_routed=name != "dot_general")
+    return None if is_view and name == "dot_general" else (operand, axes)
 
 
 def rounding_of(eqn: Equation, view: View | None) -> Rounding | None:
@@ -124,6 +198,8 @@ def suggest(view: View, use: Use) -> Split | None:
     everything = view.factors(range(len(view.axes)))
     if isinstance(use, Product):
         return _split(view, view.factors(use.contracted), view.picked + view.factors(use.batch))
+    if isinstance(use, Filter):
+        return _split(view, view.factors(use.contracted), view.picked)
     if isinstance(use, Rows) and use.axis is not None:
         return _split(view, tuple(set(everything) - set(view.axes[use.axis])), view.picked)
     if isinstance(use, Rows):
@@ -191,6 +267,8 @@ def serves(split: Split, view: View, use: Use) -> bool:
     view, roles = aligned
     if isinstance(use, Product):
         return contracted_role(view, roles, use) is not None
+    if isinstance(use, Filter):
+        return contracted_role(view, roles, Product(1, use.contracted)) is not None
     found = {roles[factor] for factor in view.picked + (() if use.axis is None else view.axes[use.axis])}
     return "out" in found and "in" not in found
 

@@ -5,6 +5,7 @@ with a custom derivative, such as `relu`, is opened so that patterns see its equ
 rule.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -103,6 +104,12 @@ class Node:
         return self.name == "transpose" or self.keeps_order
 
     @property
+    def is_product(self) -> bool:
+        """Whether it is a packed product or a convolution, which a pattern may join with the steps after it."""
+        is_packed_convolution = self.name == "fusion" and self.params["name"] == "convolution"
+        return is_packed_convolution or self.name in ("packed_matmul", "conv_general_dilated")
+
+    @property
     def place(self) -> str:
         """The line of the user's code after " at ", if it is known."""
         line = source_info_util.summarize(self.eqn.source_info)
@@ -177,6 +184,15 @@ class Graph:
             run_node(node, arrays, step)
         return read(self.outputs, arrays)
 
+    @functools.cached_property
+    def latest_products(self) -> dict[Value, int]:
+        """For each value, the number of the last node that `is_product` and that it depends on, or -1."""
+        latest: dict[Value, int] = collections.defaultdict(lambda: -1)
+        for node in self.nodes:
+            number = node.number if node.is_product else max(map(latest.__getitem__, node.inputs), default=-1)
+            latest.update(dict.fromkeys(node.outputs, number))
+        return latest
+
     def claim(self, match: Match) -> None:
         """Keeps later matches from taking the nodes of this one, or fusing away what it reads."""
         self.taken |= match.nodes
@@ -230,6 +246,12 @@ class Graph:
         if self._shared is not None and node.name in _SHARED and len(inputs) == 1:
             orders = (eqn.params.get(name) for name in ("dimensions", "permutation", "broadcast_dimensions"))
             key = node.name, inputs[0], node.outputs[0].aval, *(tuple(order or ()) for order in orders)
+            if self._shared.setdefault(key, node.outputs) is not node.outputs:
+                return self._shared[key]
+        if self._shared is not None and node.name == "packed_matmul":
+            # Uneven parts of one weight each ask for its whole product.
+            operands = (value if value.literal is None else value.literal for value in inputs)
+            key = node.name, *operands, *sorted(eqn.params.items())
             if self._shared.setdefault(key, node.outputs) is not node.outputs:
                 return self._shared[key]
         for value in inputs:

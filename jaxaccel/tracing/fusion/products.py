@@ -15,7 +15,7 @@ NAME = "products"
 
 
 def find(graph: Graph) -> Iterator[Match | NearMiss]:
-    latest = _latest_products(graph)
+    latest = graph.latest_products
     groups = collections.defaultdict(list)
     for node in graph.nodes:
         if node.name != "packed_matmul" or node.params["implementation"] not in (None, "cpu"):
@@ -29,15 +29,6 @@ def find(graph: Graph) -> Iterator[Match | NearMiss]:
     for siblings in sorted(parts, key=lambda part: part[0].number):
         if found := _match(graph, siblings, latest):
             yield found
-
-
-def _latest_products(graph: Graph) -> dict[Value, int]:
-    """Returns for each value the number of the last packed product that it depends on."""
-    latest: dict[Value, int] = collections.defaultdict(lambda: -1)
-    for node in graph.nodes:
-        number = node.number if node.name == "packed_matmul" else max(map(latest.__getitem__, node.inputs), default=-1)
-        latest.update(dict.fromkeys(node.outputs, number))
-    return latest
 
 
 def _obstacle(product: Node) -> str | None:

@@ -14,7 +14,7 @@ from jax.extend import source_info_util
 
 from jaxaccel.kernels import fusion
 from jaxaccel.tracing import jaxprs
-from jaxaccel.tracing.fusion import attention, caches, flat, norms, products, rotary
+from jaxaccel.tracing.fusion import attention, caches, convolutions, flat, norms, products, rotary
 from jaxaccel.tracing.fusion.flat import Graph, Match, NearMiss, Node, Value
 from jaxaccel.tracing.rebuilder import Rebuilder
 from jaxaccel.tracing.walker import Site
@@ -23,12 +23,13 @@ Result = TypeVar("Result")
 
 PATTERNS: dict[str, Callable[[Graph], Iterator[Match | NearMiss]]] = {
     attention.NAME: attention.find,
+    convolutions.NAME: convolutions.find,
     products.NAME: products.find,
     norms.NAME: norms.find,
 }
 """In the order in which they are looked for."""
 
-_ANCHORS = ("dot_general", "packed_matmul", "reduce_sum")
+_ANCHORS = ("dot_general", "conv_general_dilated", "packed_matmul", "reduce_sum")
 """A jaxpr without any of these holds no pattern."""
 
 
@@ -37,7 +38,7 @@ class Fusion:
     """Equations of one kind that were fused, or nearly.
 
     Attributes:
-      pattern: `"attention"`, `"products"` or `"norms"`.
+      pattern: `"attention"`, `"convolutions"`, `"products"` or `"norms"`.
       is_fused: False for a near miss, which runs one equation at a time.
       note: what the fused call holds, or what kept a near miss out.
       count: how often it stands in the program. The body of a loop counts once.

@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import heapq
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -132,16 +132,20 @@ def is_elementwise(node: Node) -> bool:
     return is_default and (node.name in programs.ELEMENTWISE or node.name == "clamp")
 
 
-def after(start: Value, may_read: Callable[[Value], bool], taken: Collection[Node]) -> Chain:
+def after(start: Value, may_read: Callable[[Value], bool], taken: Collection[Node], order: Sequence[int] | None = None) -> Chain:
     """Returns the longest run of elementwise nodes after a value that ends in one value.
 
     Args:
       start: a matrix with its columns last.
       may_read: whether another value may be an operand.
       taken: nodes to leave alone.
+      order: the transpose that puts the columns of `start` last, if they are not.
     """
-    matrix = Matrix(start.size // start.shape[-1], start.shape[-1])
-    made = {start: matrix.labels(start.shape)}
+    order = range(len(start.shape)) if order is None else order
+    shape = tuple(start.shape[axis] for axis in order)
+    matrix = Matrix(start.size // shape[-1], shape[-1])
+    in_order = matrix.labels(shape)
+    made = {start: tuple(in_order[order.index(axis)] for axis in range(len(shape)))}
     best = Chain(matrix, {}, start, made[start])
     nodes: dict[Node, list[Labels]] = {}
     waiting = sorted((user.number, user) for user in set(start.users))

@@ -1,0 +1,59 @@
+"""A Keras 3 model as a function of its variables. Nothing here imports Keras."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+if TYPE_CHECKING:
+    from jaxaccel.pipeline.build import Accelerated
+
+
+class AcceleratedKerasModel:
+    """Calls a Keras model for inference, on packed copies of the variables that it had when it was accelerated.
+
+    Attributes:
+      accelerated: the function of `params`, with the `report` and the `graph`.
+      params: the packed variables, by their paths in Keras.
+    """
+
+    def __init__(self, accelerated: "Accelerated", params: Mapping[str, Any]) -> None:
+        self.accelerated = accelerated
+        self.params = params
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns what the model does for these arguments."""
+        return self.accelerated(self.params, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"AcceleratedKerasModel({self.accelerated.report.table().title})"
+
+
+def is_keras_layer(value: Any) -> bool:
+    keras = sys.modules.get("keras")
+    return keras is not None and isinstance(value, keras.Layer)
+
+
+def as_function(model: Any) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
+    """Returns a function of the model's variables and its own arguments, and those variables by path."""
+    backend = sys.modules["keras"].backend.backend()
+    if backend != "jax":
+        raise ValueError(f"Keras runs on {backend}; set KERAS_BACKEND=jax before importing it")
+    if not model.built:
+        raise ValueError(f"the Keras model {model.name!r} has no weights yet; call it once, or give it an Input")
+    params: dict[str, jax.Array] = {}
+    for variable in (*model.trainable_variables, *model.non_trainable_variables):
+        # Layers of different submodels may have one name.
+        paths = (variable.path if copy == 1 else f"{variable.path}_{copy}" for copy in range(1, len(params) + 2))
+        params[next(path for path in paths if path not in params)] = variable.value
+    order = list(params)
+    trainable = len(model.trainable_variables)
+
+    def call(params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("training"):
+            raise ValueError("an accelerated Keras model is for inference, and would lose the state that training changes")
+        values = [params[path] for path in order]
+        return model.stateless_call(values[:trainable], values[trainable:], *args, **kwargs)[0]
+
+    return call, params

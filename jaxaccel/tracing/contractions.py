@@ -1,0 +1,92 @@
+"""Carrying out the products and lookups that `derived.py` plans."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaccel.tracing import derived, filters, jaxprs, packed_ops, uses
+from jaxaccel.tracing.derived import Derived, Plan
+from jaxaccel.tracing.jaxprs import Equation
+from jaxaccel.tracing.uses import Axes
+from jaxaccel.tracing.views import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Contractor:
+    """The `Runner` of one equation.
+
+    Attributes:
+      eqn: which.
+      floats: returns the array that a value stands for, given its type.
+      activations: as for `matmul`.
+    """
+
+    eqn: Equation
+    floats: Callable[[Any, Any], Any]
+    activations: str | None
+
+    def run(self, inputs: Sequence[Any]) -> jax.Array | None:
+        """Returns the equation's result, or None if it is no such product or its weights do not serve it."""
+        eqn = self.eqn
+        product = uses.product_axes(eqn, [x if derived.is_weight(x) else None for x in inputs])
+        if product is None:
+            return self._rows(inputs) if inputs and isinstance(inputs[0], Derived) else None
+        operand, axes = product
+        plan = derived.plan(inputs[operand], axes)
+        if plan is None or not all(uses.serves(view.source.split, view, own.use) for view, own in plan.products):
+            return None
+        x = self.floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
+        if axes.slides:
+            y = self._convolution(plan, x)
+        elif axes.is_routed:
+            y = self._ragged_dot(plan, jnp.asarray(x, jnp.float32), self.floats(inputs[2], eqn.invars[2].aval))
+        else:
+            y = self._dot(plan, jnp.asarray(x, jnp.float32), operand)
+        return y.reshape(eqn.outvars[0].aval.shape).astype(eqn.outvars[0].aval.dtype)
+
+    def multiply(self, view: View, axes: Axes, x: jax.Array, layers: jax.Array | None) -> jax.Array:
+        use = axes.use
+        if isinstance(use, uses.Product):
+            return packed_ops.multiply(view, axes, x, layers, self.activations)
+        y = filters.convolve(self.eqn, view, use, x, self.activations)
+        return y.reshape(1, -1, y.shape[-1])
+
+    def _convolution(self, plan: Plan, x: jax.Array) -> jax.Array:
+        batch, channels, *spatial = self.eqn.params["dimension_numbers"].out_spec
+        order = (batch, *spatial, channels)
+        y = plan.run(self, x, None).reshape([self.eqn.outvars[0].aval.shape[axis] for axis in order])
+        return y.transpose(np.argsort(order).tolist())
+
+    def _ragged_dot(self, plan: Plan, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        (contracted,), _ = self.eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0]
+        x = jnp.moveaxis(x, contracted, 1)
+        ends = jnp.cumsum(jnp.asarray(group_sizes, jnp.int32))
+        groups = jnp.searchsorted(ends, jnp.arange(len(x), dtype=jnp.int32), side="right", method="compare_all")
+        # Rows past the last group give zeros.
+        inside = groups < len(ends)
+        y = plan.run(self, x[:, None], jnp.where(inside, groups, -1).astype(jnp.int32))
+        return jnp.where(inside[:, None, None], y, 0)
+
+    def _dot(self, plan: Plan, x: jax.Array, operand: int) -> jax.Array:
+        contracted, batch = (list(pair[1 - operand]) for pair in self.eqn.params["dimension_numbers"])
+        groups = batch, [axis for axis in range(x.ndim) if axis not in batch + contracted], contracted
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        y = plan.run(self, x.transpose([axis for group in groups for axis in group]).reshape(sizes), None)
+        return y if operand else y.swapaxes(1, 2)
+
+    def _rows(self, inputs: Sequence[Any]) -> jax.Array | None:
+        eqn = self.eqn
+        weight, *indices = inputs
+        if (table := derived.scaled_table(weight, eqn)) is None:
+            return None
+        view = table[0]
+        use = uses.classify(eqn, [view], 0)
+        if not isinstance(use, uses.Rows) or use.axis is None or not uses.serves(view.source.split, view, use):
+            return None
+        rows = packed_ops.rows(eqn, view, use.axis, indices)
+        return derived.scale_rows(weight, rows, lambda array: jaxprs.bind(eqn, [array, *indices])[0], self)

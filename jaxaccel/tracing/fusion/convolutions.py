@@ -1,0 +1,96 @@
+"""The pattern of a convolution with the elementwise steps after it, such as a BatchNorm, a residual and a ReLU.
+
+It takes packed convolutions, and those with float filters for which XLA has no fast code on a CPU.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jaxaccel.kernels import convolution
+from jaxaccel.kernels.convolution import Convolution
+from jaxaccel.tracing.fusion import rows
+from jaxaccel.tracing.fusion.flat import Graph, Match, NearMiss, Node, Value
+from jaxaccel.tracing.fusion.translate import Translator
+
+NAME = "convolutions"
+
+
+def find(graph: Graph) -> Iterator[Match | NearMiss]:
+    latest = graph.latest_products
+    for node in graph.nodes:
+        if node in graph.taken:
+            continue
+
+        def is_earlier(value: Value, number: int = node.number) -> bool:
+            """What depends on this convolution or on later ones could make two fusions wait for each other."""
+            return latest[value] < number
+
+        if node.name == "fusion" and isinstance(node.params["native"], Convolution):
+            yield from _match(graph, node, node.params["native"], is_earlier)
+        elif node.name == "conv_general_dilated" and (call := _with_floats(node)):
+            yield from _match(graph, node, call, is_earlier)
+
+
+def _with_floats(node: Node) -> Convolution | None:
+    if any(value.dtype != "float32" for value in (*node.inputs, *node.outputs)):
+        return None
+    _, channels, *spatial = node.params["dimension_numbers"].rhs_spec
+    order = [*spatial, channels]
+    steps = {axis: math.prod(node.inputs[1].shape[later] for later in order[at + 1 :]) for at, axis in enumerate(order)}
+    return Convolution.of(node.eqn, steps)
+
+
+def _match(graph: Graph, node: Node, call: Convolution, may_read: Callable[[Value], bool]) -> Iterator[Match | NearMiss]:
+    is_packed = call.format is not None
+    of_x, of_filter, of_result = ((0, 3, 1, 2),) * 3 if is_packed else node.params["dimension_numbers"]
+    chain = rows.after(node.outputs[0], may_read, graph.taken, (of_result[0], *of_result[2:], of_result[1]))
+    x, nodes = node.inputs[0], {node}
+    if (zeros := _zero_padding(x, of_x, call)) and x.producer and x.producer not in graph.taken:
+        call = dataclasses.replace(call, windows=zeros)
+        nodes.add(x.producer)
+        x = x.producer.inputs[0]
+    translator = Translator(graph)
+    program = translator.program(chain, node.outputs[0])
+    if not translator.fits:
+        yield NearMiss(NAME, "it has too many steps after it")
+        return
+
+    def native(x: Any, *arrays: Any) -> list[Any]:
+        matrix, operands = arrays[: len(node.inputs) - 1], arrays[len(node.inputs) - 1 :]
+        if not is_packed:
+            filter = lax.transpose(matrix[0], (*of_filter[2:], of_filter[1], of_filter[0]))
+            matrix = (filter.reshape(-1, call.outputs),)
+        images = call.run(convolution.channels_last(x, of_x), matrix, translator.matrices(operands), program)
+        return [chain.unpack(images)]
+
+    kind = "depthwise" if call.is_depthwise else "packed" if is_packed else "float"
+    summary = f"a {kind} filter{', steps after' * bool(chain.nodes)}"
+    operands = [x, *node.inputs[1:], *translator.operands]
+    yield Match(NAME, summary, frozenset(nodes | chain.nodes.keys()), operands, [chain.result], native)
+
+
+def _zero_padding(x: Value, axes: tuple[int, ...], call: Convolution) -> tuple[Any, ...] | None:
+    """Returns windows that do the padding of `x` themselves, if it is a border of zeros that nothing else reads."""
+    node = x.producer
+    if node is None or node.name != "pad" or len(x.users) > 1 or x.is_needed or x.wrapper or not _is_zero(node.inputs[1]):
+        return None
+    config = np.array(node.params["padding_config"])[list(axes)].tolist()
+    spatial = [[0, 0, 0]] * (4 - len(axes)) + config[2:]
+    is_border = not np.any(config[:2]) and all(before >= 0 <= after and not between for before, after, between in spatial)
+    if not is_border or not node.inputs[0].size or any(window.input_dilation > 1 for window in call.windows):
+        return None
+    return tuple(
+        dataclasses.replace(window, inputs=window.inputs - before - after, padding=(window.padding[0] + before, window.padding[1] + after))
+        for window, (before, after, _) in zip(call.windows, spatial, strict=True)
+    )
+
+
+def _is_zero(value: Value) -> bool:
+    while value.producer and value.producer.name == "convert_element_type":
+        value = value.producer.inputs[0]
+    return value.literal == 0
