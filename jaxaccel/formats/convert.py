@@ -82,7 +82,7 @@ def _is_small(w: jax.Array) -> bool:
     """Whether a weight has few values, and they are at hand on one CPU device."""
     if isinstance(w, jax.core.Tracer) or not 0 < w.size <= blocks.MOST_VALUES:
         return False
-    return isinstance(w.sharding, jax.sharding.SingleDeviceSharding) and w.device.platform == "cpu"
+    return [device.platform for device in w.devices()] == ["cpu"] and jax.typeof(w).sharding.mesh.empty
 
 
 def _quantize_small(w: jax.Array, format: str, split: Split) -> tuple[Any, Any]:

@@ -37,6 +37,7 @@ class Parameter:
       settled: whether an earlier `accelerate` chose how it is stored and multiplied, so that `"auto"` keeps that.
       cast: the dtype that it is stored in, if that is not `dtype`.
       is_filter: whether it is that of a convolution.
+      taps: the spatial axes of `split`, if the convolution is no plain product.
     """
 
     path: str
@@ -50,6 +51,7 @@ class Parameter:
     settled: bool = False
     cast: str | None = None
     is_filter: bool = False
+    taps: tuple[int, ...] = ()
 
     @property
     def default_format(self) -> str:

@@ -1,14 +1,17 @@
 """The packer: applying a plan to weights, one at a time, and measuring what that loses."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats.array import is_packed
+from jaxaccel.formats.array import QuantizedArray, is_packed
+from jaxaccel.formats.balance import balanced
 from jaxaccel.formats.convert import is_ternary, quantize_as
 from jaxaccel.formats.floats import as_computed
 from jaxaccel.formats.rounding import round_as
@@ -35,11 +38,22 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
             if format == "auto":
                 format = "ternary" if is_ternary(floats, parameter.split) else parameter.default_format
             result, lost = quantize_as(floats, format, parameter.split, parameter.path)
-            lost = jnp.zeros_like(lost) if is_as_trained else lost
+            if format == "int8_channel" and parameter.taps and not parameter.rounded:
+                result, lost = _with_balanced_taps(result, floats, parameter)
+            lost = np.float32(0) if is_as_trained else lost
         error = float(lost)
     name = result.format if is_packed(result) else str(result.dtype)
     sizes = _nbytes(w), _nbytes(result)
     return result, WeightReport(parameter.path, parameter.shape, name, *sizes, error, note, parameter.is_weight)
+
+
+def _with_balanced_taps(plain: QuantizedArray, floats: jax.Array, parameter: Parameter) -> tuple[QuantizedArray, Any]:
+    exact = np.asarray(floats).astype(np.float32)
+    values = balanced(exact, plain.split, parameter.taps)
+    packed, _ = quantize_as(jax.device_put(values, floats.sharding if floats.committed else None), plain.format, plain.split, parameter.path)
+    unit = np.abs(exact).max() or 1
+    error = np.linalg.norm((values - exact) / unit) / max(np.linalg.norm(exact / unit), 1e-30)
+    return dataclasses.replace(packed, dtype=plain.dtype), error
 
 
 def checked_floats(parameter: Parameter, w: Any) -> jax.Array:

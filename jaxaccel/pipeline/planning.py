@@ -71,6 +71,9 @@ def _decide(
     elif "lookup" in kinds:
         # An error in an embedding reaches every later layer.
         weights = _TABLE_FORMATS.get(weights, weights)
+    elif parameter.taps and weights == "int8":
+        # The kernel would round it to one scale per column at each call.
+        weights = "int8_channel"
 
     if parameter.rounded:
         if weights in CASTS:

@@ -197,7 +197,7 @@ def audit() -> Stage:
         count, total = len(graph.nodes) - len(left), len(graph.nodes)
         events.append(("audit.summary", "info", f"{count} of {total} nodes are accelerated"))
         if count == 0:
-            sizes = [matrices.get(node.path or "", 0) for node in left]
+            sizes = [0 if node.path is None else matrices.get(node.path, 0) for node in left]
             why = events[sizes.index(max(sizes))][2] if any(sizes) else _NO_MATRIX
             events.append(("audit.nothing", "warning", f"no node is accelerated: {why}"))
         return with_events(graph, events)

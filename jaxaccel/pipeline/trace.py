@@ -19,6 +19,7 @@ from jaxaccel.pipeline.packed_tree import settled_paths
 from jaxaccel.tracing import calls, jaxprs, rewrite, uses
 from jaxaccel.tracing.digest import digest
 from jaxaccel.tracing.survey import Source, Step, survey
+from jaxaccel.tracing.views import axis_factors
 
 
 def trace_graph(
@@ -120,7 +121,15 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settl
     cast = None if str(leaf.dtype) == dtype else str(leaf.dtype)
     is_filter = any(step.kind == "convolution" for step in steps)
     is_weight = obstacle is None
-    return Parameter(path, tuple(leaf.shape), dtype, is_weight, packed, split, reason, rounded, settled, cast, is_filter)
+    parameter = Parameter(path, tuple(leaf.shape), dtype, is_weight, packed, split, reason, rounded, settled, cast)
+    return dataclasses.replace(parameter, is_filter=is_filter, taps=_taps(split, steps) if split else ())
+
+
+def _taps(split: Split, steps: Sequence[Step]) -> tuple[int, ...]:
+    filters = [(step.view, step.use) for step in steps if step.view and isinstance(step.use, uses.Filter)]
+    spatial = {factor for view, use in filters for factor in view.factors(use.contracted[1:])}
+    factors = axis_factors(split.shape)
+    return tuple(axis for axis in split.in_axes if factors[axis] and factors[axis][0] in spatial)
 
 
 def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str | None]:

@@ -1,6 +1,7 @@
 """Carrying out the products and lookups that `derived.py` plans."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccel.tracing import derived, filters, jaxprs, packed_ops, uses
+from jaxaccel.tracing import derived, experts, filters, jaxprs, packed_ops, uses
 from jaxaccel.tracing.derived import Derived, Plan
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.uses import Axes
@@ -43,6 +44,9 @@ class Contractor:
         x = self.floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
         if axes.slides:
             y = self._convolution(plan, x)
+        elif eqn.primitive is experts.primitive:
+            x, gates = (jnp.asarray(a, jnp.float32) for a in (x, self.floats(inputs[2], eqn.invars[2].aval)))
+            y = experts.run_gated(eqn.params["labels"], x, gates, functools.partial(plan.run, self))
         elif axes.is_routed:
             y = self._ragged_dot(plan, jnp.asarray(x, jnp.float32), self.floats(inputs[2], eqn.invars[2].aval))
         else:

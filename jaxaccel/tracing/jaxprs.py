@@ -37,16 +37,23 @@ def opened(jaxpr: Any) -> Any:
 
 
 def walk(
-    jaxpr: Any, inputs: Sequence[Any], step: Step, constant: Callable[[Any], Any] = lambda value: value
+    jaxpr: Any,
+    inputs: Sequence[Any],
+    step: Step,
+    constant: Callable[[Any], Any] = lambda value: value,
+    eqns: Sequence[Equation] | None = None,
 ) -> list[Any]:
-    """Passes values of any kind through a jaxpr, open or closed. `step` gives an equation's outputs."""
+    """Passes values of any kind through a jaxpr, open or closed. `step` gives an equation's outputs.
+
+    `eqns` run in place of the jaxpr's own.
+    """
     consts, jaxpr = getattr(jaxpr, "consts", None) or [None] * len(opened(jaxpr).constvars), opened(jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *inputs], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [constant(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
-    for eqn in jaxpr.eqns:
+    for eqn in jaxpr.eqns if eqns is None else eqns:
         values.update(zip(eqn.outvars, step(eqn, read(eqn.invars)), strict=True))
     return read(jaxpr.outvars)
 

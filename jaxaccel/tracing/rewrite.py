@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.kernels.primitive import of_only
-from jaxaccel.tracing import derived, jaxprs, narrow, packed_ops, uses
+from jaxaccel.tracing import derived, experts, jaxprs, narrow, packed_ops, uses
 from jaxaccel.tracing.contractions import Contractor
 from jaxaccel.tracing.derived import Derived
 from jaxaccel.tracing.fusion.replace import Fuser
@@ -81,6 +81,9 @@ class _Rewriter(Rebuilder):
         self._activations = activations
         self._products = products
 
+    def walk(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        return jaxprs.walk(jaxpr, inputs, self.step, self.constant, experts.joined(jaxpr))
+
     def step(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         return jaxprs.in_context(super().step)(eqn, inputs)
 
@@ -138,6 +141,8 @@ class _Rewriter(Rebuilder):
     def _run(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         if (result := Contractor(eqn, self.floats, self._activations).run(inputs)) is not None:
             return [_sharded_as(result, eqn.outvars[0].aval)]
+        if eqn.primitive is experts.primitive:
+            return experts.run_apart(eqn, inputs, self.primitive)
         inputs = self._settled(inputs)
         views = [x if isinstance(x, View) else None for x in inputs]
         for operand, view in enumerate(views):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxaccel.tracing import derived, jaxprs, uses
+from jaxaccel.tracing import derived, experts, jaxprs, uses
 from jaxaccel.tracing.derived import Derived
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
@@ -14,7 +14,7 @@ from jaxaccel.tracing.walker import Body, ScanStep, Site, Walker
 
 Around = tuple[tuple[Equation, int], ...]
 Found = list[tuple[View, uses.Use]]
-_KINDS = {"dot_general": "matmul", "ragged_dot_general": "matmul", "conv_general_dilated": "convolution"}
+_KINDS = dict.fromkeys(uses.PRODUCTS, "matmul") | {"conv_general_dilated": "convolution"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +82,9 @@ class _Surveyor(Walker[_Value]):
         self.steps: list[Step] = []
         self._repeats = 1
         self._around: Around = ()
+
+    def walk(self, jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
+        return jaxprs.walk(jaxpr, inputs, self.step, self.constant, experts.joined(jaxpr))
 
     def constant(self, value: Any) -> _Value:
         return _Value(constant=None if isinstance(value, jax.Array) else value)
@@ -172,6 +175,8 @@ class _Surveyor(Walker[_Value]):
             reason = "it is multiplied by another parameter, and only one side can be packed"
             inputs = [x if place == operand else self.as_array(x, None, reason) for place, x in enumerate(inputs)]
             others = [self.as_array(_as_value(x, frozenset()), None, f"it is used by {user}") for x, user in needed]
+        elif eqn.primitive is experts.primitive:
+            return list(experts.run_apart(eqn, inputs, self.primitive))
         else:
             inputs = list(map(self._settled, inputs))
             views = [x.view for x in inputs]
@@ -186,7 +191,7 @@ class _Surveyor(Walker[_Value]):
             found = [(x.cut_from, uses.Other(reason)) for x in inputs if x.cut_from]
 
         made = [self._use(_KINDS.get(name, "other"), view, use, before) for view, use in found] or [self._work(before)]
-        self.steps[made[0]].work.append((eqn, self._around))
+        self.steps[made[0]].work += [(part, self._around) for part in (eqn.params["parts"] if eqn.primitive is experts.primitive else [eqn])]
         for index in made:
             step = self.steps[index]
             step.operations.append(name)

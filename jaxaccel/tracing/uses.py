@@ -86,7 +86,7 @@ class Rounding:
 
 
 Use = Product | Filter | Rows | Other
-PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+PRODUCTS = ("dot_general", "ragged_dot_general", "gated_product", "conv_general_dilated")
 SHARDED = "the function shards it, and a packed weight cannot be sharded"
 
 
@@ -116,7 +116,7 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
 def product_axes(eqn: Equation, weights: Sequence[Any]) -> tuple[int, Axes] | None:
     """Returns which operand is the weight and its axes, for a product that `classify` does not know.
 
-    That is a `ragged_dot`, a convolution that is no matmul, or any product with a weight that is no `View`.
+    That is a `ragged_dot`, an einsum with gates, a convolution that is no matmul, or any product with a weight that is no `View`.
 
     Args:
       eqn: any equation.
@@ -136,7 +136,10 @@ def product_axes(eqn: Equation, weights: Sequence[Any]) -> tuple[int, Axes] | No
     if name == "conv_general_dilated":
         outputs, *contracted = eqn.params["dimension_numbers"].rhs_spec
         return None if is_view and _covers_patches(eqn) else (1, Axes((), tuple(contracted), (outputs,), slides=True))
-    if name == "dot_general":
+    if name == "gated_product":
+        labels = eqn.params["labels"]
+        batch, contracted = (0,), (labels.weight.index(labels.input),)
+    elif name == "dot_general":
         contracted, batch = (tuple(pair[operand]) for pair in eqn.params["dimension_numbers"])
     else:
         numbers = eqn.params["ragged_dot_dimension_numbers"]
