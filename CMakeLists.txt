@@ -22,7 +22,7 @@ set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/jaxaccel/kernels/cpu)
 
 add_library(kernels OBJECT ${cpu}/isa.cc ${cpu}/isa_portable.cc ${cpu}/ops.cc ${cpu}/parallel.cc)
 target_sources(kernels PRIVATE ${cpu}/program.cc ${cpu}/strided_attention.cc)
-target_sources(kernels PRIVATE ${cpu}/convolution.cc ${cpu}/grouped.cc ${cpu}/stack.cc)
+target_sources(kernels PRIVATE ${cpu}/convolution.cc ${cpu}/epilogue.cc ${cpu}/grouped.cc ${cpu}/stack.cc)
 target_include_directories(kernels PUBLIC ${cpu})
 target_compile_options(kernels PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno)
 find_package(Threads REQUIRED)

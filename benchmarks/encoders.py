@@ -69,7 +69,9 @@ CASES = {
     ),
     "whisper": Case("openai/whisper-tiny", pretrained.whisper_in_jax, sounds),
     **{
-        f"resnet{depth}_{layout.lower()}": Case(f"timm/resnet{depth}.a1_in1k", functools.partial(vision.resnet, layout), crops)
+        f"resnet{depth}_{layout.lower()}": Case(
+            f"timm/resnet{depth}.a1_in1k", functools.partial(vision.resnet, layout), crops
+        )
         for depth in (18, 50)
         for layout in ("NHWC", "NCHW")
     },
@@ -107,7 +109,9 @@ def export_for_peers(case: Case, calibration: list[Inputs], path: Path) -> None:
     torch.onnx.export(module.eval(), example, floats, input_names=names, dynamic_axes=axes, dynamo=False)
     quantize_dynamic(floats, path.with_suffix(".onnx"), op_types_to_quantize=["MatMul"], per_channel=True)
     data = nncf.Dataset([dict(zip(names, inputs, strict=True)) for inputs in calibration])
-    quantized = nncf.quantize(openvino.convert_model(floats), data, model_type=None if is_convolutional else nncf.ModelType.TRANSFORMER)
+    quantized = nncf.quantize(
+        openvino.convert_model(floats), data, model_type=None if is_convolutional else nncf.ModelType.TRANSFORMER
+    )
     openvino.save_model(quantized, path.with_suffix(".xml"), compress_to_fp16=False)
     floats.unlink()
 

@@ -42,7 +42,10 @@ def main() -> None:
     for tokens in (1, 256):
         x = jnp.asarray(rng.standard_normal((tokens, args.shape[0]), np.float32))
         # Each call has other experts than the one before, as in a model, whose other layers would empty the caches.
-        routes = [np.argsort(rng.random((tokens, EXPERTS)))[:, :CHOSEN].astype(np.int32) for _ in range(16 if tokens == 1 else 1)]
+        routes = [
+            np.argsort(rng.random((tokens, EXPERTS)))[:, :CHOSEN].astype(np.int32)
+            for _ in range(16 if tokens == 1 else 1)
+        ]
 
         def calls(fn, weights, x=x, routes=routes):
             return [jax.block_until_ready(fn(weights, x, ids)) for ids in routes]
@@ -56,7 +59,9 @@ def main() -> None:
             runs[peer] = functools.partial(calls, jax.jit(by_ragged_dot), w)
         times = harness.time_in_turn(runs, args.rounds if tokens == 1 else 3)
         for name, seconds in times.items():
-            rows.append({"tokens": tokens, "run": name, "ms": 1e3 * seconds / len(routes), "speed-up": times[peer] / seconds})
+            rows.append(
+                {"tokens": tokens, "run": name, "ms": 1e3 * seconds / len(routes), "speed-up": times[peer] / seconds}
+            )
     harness.report("Experts", rows, args.json)
 
 

@@ -93,4 +93,6 @@ def from_keras(name: str, images: jax.Array) -> Model:
     return apply, [[x.value for x in some] for some in (model.trainable_variables, model.non_trainable_variables)]
 
 
-RANDOM = {"unet": unet} | {name: functools.partial(from_keras, name) for name in ("MobileNetV2", "ConvNeXtTiny", "EfficientNetB0")}
+RANDOM = {"unet": unet} | {
+    name: functools.partial(from_keras, name) for name in ("MobileNetV2", "ConvNeXtTiny", "EfficientNetB0")
+}

@@ -37,15 +37,25 @@ def quantize_in_blocks(w: np.ndarray, format: str, split: Split) -> tuple[Quanti
     # A column's scale needs all of it. Groups have nothing to do with each other, so any run of them is a block.
     is_by_column = spec.scales is Scales.COLUMN
     pieces = rows.reshape(-1, length, PANEL) if is_by_column else rows.reshape(1, -1, PANEL)
-    size = _BLOCK_ROWS * 4 ** ceil_div((ceil_div(length, _BLOCK_ROWS) - 1).bit_length(), 2) if is_by_column else _BLOCK_ROWS
+    size = (
+        _BLOCK_ROWS * 4 ** ceil_div((ceil_div(length, _BLOCK_ROWS) - 1).bit_length(), 2)
+        if is_by_column
+        else _BLOCK_ROWS
+    )
     is_real = np.resize(np.arange(length) < inputs, pieces.shape[1])
-    blocks = [(piece[first : first + size], is_real[first : first + size]) for piece in pieces for first in range(0, len(piece), size)]
+    blocks = [
+        (piece[first : first + size], is_real[first : first + size])
+        for piece in pieces
+        for first in range(0, len(piece), size)
+    ]
     pack = functools.partial(_pack_block, spec, length=np.float32(length))
     # All are started before any is awaited, so that the copies overlap the arithmetic.
     results = [pack(_filled(block, size), _filled(real, size)) for block, real in blocks]
 
     def joined(place: int, rows_of: list[int]) -> np.ndarray:
-        return np.concatenate([np.asarray(result[place])[:count] for result, count in zip(results, rows_of, strict=True)])
+        return np.concatenate(
+            [np.asarray(result[place])[:count] for result, count in zip(results, rows_of, strict=True)]
+        )
 
     groups = [len(block) // GROUP for block, _ in blocks]
     like = split.abstract(format, w.dtype, w.shape)
@@ -64,4 +74,8 @@ def as_matrices(w: np.ndarray, split: Split) -> np.ndarray:
 
 
 def _filled(rows: np.ndarray, count: int) -> np.ndarray:
-    return rows if len(rows) == count else np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
+    return (
+        rows
+        if len(rows) == count
+        else np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
+    )

@@ -56,7 +56,9 @@ def quantize_as(w: jax.Array, format: str, split: Split, name: str) -> tuple[Qua
             f"{printable(name)} is sharded over {len(w.sharding.device_set)} devices, and a packed weight cannot be; "
             "replicate it with jax.device_put first, or keep it in floats, which may have 16 bits"
         )
-    packed, error = _quantize_small(w, format, split) if _is_small(w) else _quantize(lax.stop_gradient(w), format, split)
+    packed, error = (
+        _quantize_small(w, format, split) if _is_small(w) else _quantize(lax.stop_gradient(w), format, split)
+    )
     if not isinstance(error, jax.core.Tracer) and np.isnan(error):
         raise ValueError(f"{printable(name)} {w.dtype}{list(w.shape)} holds non-finite values (NaN or Inf)")
     return packed, error

@@ -51,7 +51,11 @@ def pack_block(
     codes, scales = fit(spec, w, length)
     words = layout.pack_codes(codes, spec.bits)
     lost = jnp.where(is_real[:, None], layout.unpack(spec, words, scales) - w, 0)
-    return words, scales, jnp.stack([jnp.square(x).reshape(-1, GROUP * w.shape[1]).sum(axis=1) for x in (lost, w)], axis=1)
+    return (
+        words,
+        scales,
+        jnp.stack([jnp.square(x).reshape(-1, GROUP * w.shape[1]).sum(axis=1) for x in (lost, w)], axis=1),
+    )
 
 
 def fit(spec: Format, w: jax.Array, length: jax.Array | int | None = None) -> tuple[jax.Array, jax.Array]:

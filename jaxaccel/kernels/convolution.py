@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxaccel.kernels.assembler import assemble
+from jaxaccel.kernels.axes import transposed
 from jaxaccel.kernels.programs import Program, Step
 
 MOST_ROUNDED_INPUTS = 65536
@@ -170,11 +171,5 @@ class Convolution:
 
 def channels_last(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """Returns float32 images from an array with these axes of its batch, its channels and its space."""
-    x = lax.transpose(x, (axes[0], *axes[2:], axes[1])).astype(jnp.float32)
+    x = transposed(x, (axes[0], *axes[2:], axes[1])).astype(jnp.float32)
     return x if x.ndim == 4 else x[:, None]
-
-
-def from_channels_last(images: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """The inverse of `channels_last`."""
-    x = images if len(axes) == 4 else lax.squeeze(images, (1,))
-    return lax.transpose(x, np.argsort((axes[0], *axes[2:], axes[1])).tolist())

@@ -134,7 +134,10 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
     given = trees.arrays_by_path(with_float_weights(params))
     _check_fit(graph, given)
     own = Example("the example", program.args, program.kwargs)
-    has_example = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((own.args, own.kwargs, [other.args for other in further])))
+    has_example = not any(
+        isinstance(x, jax.ShapeDtypeStruct)
+        for x in jax.tree.leaves((own.args, own.kwargs, [other.args for other in further]))
+    )
     with_values = [own] if has_example else []
     fit, held_out = hold_out(checked(graph.calibration.items, own, program.statics) if graph.calibration else [])
     # Each group has an error, and the worst counts. A single calibration example has no part to hold out.
@@ -170,7 +173,9 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
         def run() -> list[Any]:
             changed = with_plain_variables(params, values)
             results = [pooled([bind(call, values, fused)() for call in group]) for group in measured]
-            return results + [(other.fused if fused else other.plain).pure(changed, *other.args) for other in further if has_example]
+            return results + [
+                (other.fused if fused else other.plain).pure(changed, *other.args) for other in further if has_example
+            ]
 
         return run
 
@@ -212,7 +217,9 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
 
 
 def _jitted(graph: Graph, fn: Callable[..., Any], statics: Statics, **options: Any) -> PackedFunction:
-    return PackedFunction(fn, stages.inference_settings(graph).activations, statics, prepare=_cast_back(graph), **options)
+    return PackedFunction(
+        fn, stages.inference_settings(graph).activations, statics, prepare=_cast_back(graph), **options
+    )
 
 
 def _donated(program: Program, settings: Inference) -> Statics:

@@ -110,7 +110,10 @@ class Fitter:
             message = "no weight is rounded against the calibration data, since none is being packed with a loss"
             self.graph = self.graph.with_event("calibrate.nothing", "warning", message)
             return {}, model
-        formats = {path: self._parameters[path].default_format if plan[path] == "auto" else plan[path] for path in model.weights}
+        formats = {
+            path: self._parameters[path].default_format if plan[path] == "auto" else plan[path]
+            for path in model.weights
+        }
         # A convolution rounds each pixel once for all its taps, so it cannot rotate a window.
         rotatable = [path for path in formats if self._calibrate.rotate and not self._parameters[path].is_filter]
         total = sum(weight.size for weight in model.weights.values())

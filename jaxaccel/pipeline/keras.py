@@ -52,7 +52,9 @@ def as_function(model: Any) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
 
     def call(params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("training"):
-            raise ValueError("an accelerated Keras model is for inference, and would lose the state that training changes")
+            raise ValueError(
+                "an accelerated Keras model is for inference, and would lose the state that training changes"
+            )
         values = [params[path] for path in order]
         return model.stateless_call(values[:trainable], values[trainable:], *args, **kwargs)[0]
 

@@ -50,7 +50,9 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
 def _with_balanced_taps(plain: QuantizedArray, floats: jax.Array, parameter: Parameter) -> tuple[QuantizedArray, Any]:
     exact = np.asarray(floats).astype(np.float32)
     values = balanced(exact, plain.split, parameter.taps)
-    packed, _ = quantize_as(jax.device_put(values, floats.sharding if floats.committed else None), plain.format, plain.split, parameter.path)
+    packed, _ = quantize_as(
+        jax.device_put(values, floats.sharding if floats.committed else None), plain.format, plain.split, parameter.path
+    )
     unit = np.abs(exact).max() or 1
     error = np.linalg.norm((values - exact) / unit) / max(np.linalg.norm(exact / unit), 1e-30)
     return dataclasses.replace(packed, dtype=plain.dtype), error

@@ -49,7 +49,11 @@ class WeightReport:
     @property
     def float_bytes(self) -> int:
         """What it would take in float, for one that came packed too."""
-        return 4 * math.prod(self.shape) if self.is_packed and self.bytes_before == self.bytes_after > 0 else self.bytes_before
+        return (
+            4 * math.prod(self.shape)
+            if self.is_packed and self.bytes_before == self.bytes_after > 0
+            else self.bytes_before
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -112,7 +116,10 @@ class Report(Tabular):
         causes = self._causes(wanted)
         share = sum(size for size, _ in causes) / max(self._matrix_bytes, 1)
         if share > LARGE_FLOAT_SHARE:
-            warn(f"{share:.0%} of the weights' bytes stay in float; the most are {causes[0][1]}", stacklevel=stacklevel + 1)
+            warn(
+                f"{share:.0%} of the weights' bytes stay in float; the most are {causes[0][1]}",
+                stacklevel=stacklevel + 1,
+            )
 
     def table(self) -> Table:
         shown = [w for w in self.weights if w.is_matrix or w.bytes_after != w.bytes_before]

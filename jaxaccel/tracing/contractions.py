@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxaccel.kernels.axes import transposed
 from jaxaccel.tracing import derived, experts, filters, jaxprs, packed_ops, uses
 from jaxaccel.tracing.derived import Derived, Plan
 from jaxaccel.tracing.jaxprs import Equation
@@ -64,7 +65,7 @@ class Contractor:
         batch, channels, *spatial = self.eqn.params["dimension_numbers"].out_spec
         order = (batch, *spatial, channels)
         y = plan.run(self, x, None).reshape([self.eqn.outvars[0].aval.shape[axis] for axis in order])
-        return y.transpose(np.argsort(order).tolist())
+        return transposed(y, np.argsort(order).tolist())
 
     def _ragged_dot(self, plan: Plan, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         (contracted,), _ = self.eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0]

@@ -128,7 +128,12 @@ def _reshape(weight: Derived, axes: Axes) -> Plan | None:
     params = weight.eqn.params
     old, new = weight.input_shape(0), weight.shape
     placed = list(params.get("broadcast_dimensions", ()))
-    if math.prod(old) != math.prod(new) or params.get("dimensions") and "new_sizes" in params or placed != sorted(placed):
+    if (
+        math.prod(old) != math.prod(new)
+        or params.get("dimensions")
+        and "new_sizes" in params
+        or placed != sorted(placed)
+    ):
         return None
     old_ends, new_ends = (list(itertools.accumulate(shape, lambda a, b: a * b)) for shape in (old, new))
     cuts = sorted(set(old_ends) & set(new_ends))
@@ -141,7 +146,9 @@ def _reshape(weight: Derived, axes: Axes) -> Plan | None:
     def before(own: Sequence[int]) -> tuple[int, ...]:
         long = tuple(axis for axis in own if new[axis] > 1)
         starts = range(len(long))
-        return tuple(axis for at in starts for run in runs if run and long[at : at + len(run)] == run for axis in runs[run])
+        return tuple(
+            axis for at in starts for run in runs if run and long[at : at + len(run)] == run for axis in runs[run]
+        )
 
     inner = axes.renamed(before)
     found = {*inner.batch, *inner.contracted, *inner.free}
@@ -155,7 +162,9 @@ def _scaled_operand(eqn: Equation, inputs: Sequence[Any]) -> int | None:
     """Returns which input of a `mul` or `div` is a weight that the other is broadcast against."""
     sizes = [atom.aval.size for atom in eqn.invars]
     number = int(sizes[1] > sizes[0] and eqn.primitive.name == "mul")
-    return number if is_weight(inputs[number]) and sizes[1 - number] < sizes[number] == eqn.outvars[0].aval.size else None
+    return (
+        number if is_weight(inputs[number]) and sizes[1 - number] < sizes[number] == eqn.outvars[0].aval.size else None
+    )
 
 
 def _scale(weight: Derived, axes: Axes) -> Plan | None:
@@ -180,7 +189,9 @@ def _scale(weight: Derived, axes: Axes) -> Plan | None:
             factor = factor[layers] if batch and layers is not None else factor
         else:
             factor = factor.reshape(())
-        return inner.run(runner, apply(x, factor), layers) if comes_first else apply(inner.run(runner, x, layers), factor)
+        return (
+            inner.run(runner, apply(x, factor), layers) if comes_first else apply(inner.run(runner, x, layers), factor)
+        )
 
     return Plan(inner.products, [*inner.needed, (other, weight.eqn.primitive.name)], run)
 
@@ -236,14 +247,19 @@ def _join(weight: Derived, axes: Axes) -> Plan | None:
             """Returns the array with the axis at `place` in three: before the joined one, it, and after it."""
             sizes = _sizes(weight.shape, own)
             at = own.index(joined)
-            return array.reshape(*array.shape[:place], math.prod(sizes[:at]), -1, math.prod(sizes[at + 1 :]), *array.shape[place + 1 :])
+            return array.reshape(
+                *array.shape[:place], math.prod(sizes[:at]), -1, math.prod(sizes[at + 1 :]), *array.shape[place + 1 :]
+            )
 
         if joined in axes.free:
             results = [unfolded(part.run(runner, x, layers), 2, axes.free) for part in parts]
             return lax.collapse(jnp.concatenate(results, axis=3), 2, 5)
         place, own = (0, axes.batch) if joined in axes.batch else (2, axes.contracted)
         pieces = lax.split(unfolded(x, place, own), lengths, place + 1)
-        results = [part.run(runner, lax.collapse(piece, place, place + 3), layers) for part, piece in zip(parts, pieces, strict=True)]
+        results = [
+            part.run(runner, lax.collapse(piece, place, place + 3), layers)
+            for part, piece in zip(parts, pieces, strict=True)
+        ]
         if joined in axes.contracted:
             return sum(results[1:], results[0])
         return lax.collapse(jnp.concatenate([unfolded(y, 0, own) for y in results], axis=1), 0, 3)
@@ -299,7 +315,10 @@ def _gather(weight: Derived, axes: Axes) -> Plan | None:
         indices = runner.floats(weight.inputs[1], eqn.invars[1].aval)
         starts = {axis: indices[..., number] for number, axis in enumerate(numbers.start_index_map)}
         matrices = math.prod(_sizes(shape, others.batch))
-        layers = clamp(starts[picked], stack[picked] - 1).reshape(-1, 1) * matrices + np.arange(matrices, dtype=np.int32)[None]
+        layers = (
+            clamp(starts[picked], stack[picked] - 1).reshape(-1, 1) * matrices
+            + np.arange(matrices, dtype=np.int32)[None]
+        )
         for axis, start in starts.items() if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else ():
             inside = clamp(start, stack[axis] - eqn.params["slice_sizes"][axis]).astype(start.dtype) == start
             layers = jnp.where(inside.reshape(-1, 1), layers, -1)
@@ -314,7 +333,9 @@ def _gather(weight: Derived, axes: Axes) -> Plan | None:
         y = inner.run(runner, x.reshape(layers.size, sizes[rows], -1), layers.reshape(-1))
         made = [*indexed, *others.batch, rows, *others.free]
         summed = [axis for axis in indexed if axis in axes.contracted]
-        y = y.reshape(_sizes(sizes, made)).transpose([made.index(axis) for axis in (*summed, *axes.batch, rows, *axes.free)])
+        y = y.reshape(_sizes(sizes, made)).transpose(
+            [made.index(axis) for axis in (*summed, *axes.batch, rows, *axes.free)]
+        )
         return y.sum(range(len(summed))).reshape(math.prod(_sizes(shape, axes.batch)), sizes[rows], -1)
 
     return Plan(inner.products, [*inner.needed, (weight.inputs[1], "gather")], run)
@@ -337,7 +358,11 @@ _FILTER_STEPS = ("copy", "name", "convert_element_type", "mul", "div", "transpos
 def scaled_table(weight: Derived, reader: Equation) -> tuple[View, list[tuple[Any, str]]] | None:
     """Returns the view that a weight is an elementwise function of, and what else it needs, if `reader` may go first."""
     name = weight.eqn.primitive.name
-    if name not in ("mul", "div", "convert_element_type") or reader.primitive.name not in ("gather", "slice", "dynamic_slice"):
+    if name not in ("mul", "div", "convert_element_type") or reader.primitive.name not in (
+        "gather",
+        "slice",
+        "dynamic_slice",
+    ):
         return None
     if reader.primitive.name == "gather" and not _fills_with_nan(reader):
         return None
@@ -347,13 +372,17 @@ def scaled_table(weight: Derived, reader: Equation) -> tuple[View, list[tuple[An
     return found and (found[0], [*found[1], *((x, name) for place, x in enumerate(weight.inputs) if place != number)])
 
 
-def scale_rows(weight: View | Derived, rows: jax.Array, read: Callable[[jax.Array], jax.Array], runner: Runner) -> jax.Array:
+def scale_rows(
+    weight: View | Derived, rows: jax.Array, read: Callable[[jax.Array], jax.Array], runner: Runner
+) -> jax.Array:
     """Returns some rows of a `scaled_table`, from those of its view. `read` takes the same rows of any array."""
     if isinstance(weight, View):
         return rows
     number = _scaled_operand(weight.eqn, weight.inputs) or 0 if len(weight.inputs) > 1 else 0
     operands = [
-        scale_rows(x, rows, read, runner) if place == number else read(jnp.broadcast_to(runner.floats(x, atom.aval), weight.shape).astype(atom.aval.dtype))
+        scale_rows(x, rows, read, runner)
+        if place == number
+        else read(jnp.broadcast_to(runner.floats(x, atom.aval), weight.shape).astype(atom.aval.dtype))
         for place, (x, atom) in enumerate(zip(weight.inputs, weight.eqn.invars, strict=True))
     ]
     result: jax.Array = jaxprs.bind(weight.eqn, operands)[0]

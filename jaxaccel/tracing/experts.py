@@ -59,7 +59,9 @@ def _as_one(first: Equation, second: Equation, side: int) -> Equation | None:
     third, result = _labels_of(second, side, middle, numbers)
     operands = list(zip((*first.invars, second.invars[1 - side]), (left, right, third), strict=True))
     for (x, of_x), (weight, of_weight), (gates, of_gates) in itertools.permutations(operands):
-        if len(of_weight) != 3 or not all(type(size) is int and size for atom, _ in operands for size in atom.aval.shape):
+        if len(of_weight) != 3 or not all(
+            type(size) is int and size for atom, _ in operands for size in atom.aval.shape
+        ):
             continue
         expert, *matrix = of_weight
         input, output = matrix if matrix[1] in result else matrix[::-1]
@@ -72,7 +74,9 @@ def _as_one(first: Equation, second: Equation, side: int) -> Equation | None:
     return None
 
 
-def _labels_of(dot: Equation, side: int, given: tuple[int, ...], numbers: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _labels_of(
+    dot: Equation, side: int, given: tuple[int, ...], numbers: Any
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Returns those of a product's other operand and of its result, from those of operand `side`."""
     contracted, batch = dot.params["dimension_numbers"]
     partners = dict(zip((*contracted[1 - side], *batch[1 - side]), (*contracted[side], *batch[side]), strict=True))
@@ -83,7 +87,9 @@ def _labels_of(dot: Equation, side: int, given: tuple[int, ...], numbers: Any) -
     return other, (*(both[0][axis] for axis in batch[0]), *free)
 
 
-def run_apart(eqn: Equation, inputs: Sequence[Any], step: Callable[[Equation, list[Any]], Sequence[Any]]) -> Sequence[Any]:
+def run_apart(
+    eqn: Equation, inputs: Sequence[Any], step: Callable[[Equation, list[Any]], Sequence[Any]]
+) -> Sequence[Any]:
     """Runs the two equations that were joined, through `step`."""
     values = dict(zip(map(id, eqn.invars), inputs, strict=True))
     for part in eqn.params["parts"]:

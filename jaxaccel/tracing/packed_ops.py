@@ -95,7 +95,9 @@ def multiply(view: View, axes: uses.Axes, x: jax.Array, layers: jax.Array | None
     inputs = x.reshape(*batch, x.shape[1], *(view.shape[axis] for axis in axes.contracted))
     paired = range(len(batch) if layers is None else 0)
     use = uses.Product(1, axes.contracted, axes.batch)
-    y = _contract(inputs, range(len(batch) + 1, inputs.ndim), paired, view, use, activations or view.source.activations, layers)
+    y = _contract(
+        inputs, range(len(batch) + 1, inputs.ndim), paired, view, use, activations or view.source.activations, layers
+    )
     free = sorted(axes.free)
     y = y.reshape(*x.shape[:2], *(view.shape[axis] for axis in free))
     return y.transpose(0, 1, *(2 + free.index(axis) for axis in axes.free)).reshape(*x.shape[:2], -1)

@@ -191,7 +191,9 @@ class _Surveyor(Walker[_Value]):
             found = [(x.cut_from, uses.Other(reason)) for x in inputs if x.cut_from]
 
         made = [self._use(_KINDS.get(name, "other"), view, use, before) for view, use in found] or [self._work(before)]
-        self.steps[made[0]].work += [(part, self._around) for part in (eqn.params["parts"] if eqn.primitive is experts.primitive else [eqn])]
+        self.steps[made[0]].work += [
+            (part, self._around) for part in (eqn.params["parts"] if eqn.primitive is experts.primitive else [eqn])
+        ]
         for index in made:
             step = self.steps[index]
             step.operations.append(name)

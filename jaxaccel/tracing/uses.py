@@ -5,6 +5,7 @@ The planner and the rewriter both ask here, so what the audit promises is what r
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,11 +57,17 @@ class Axes(NamedTuple):
     reversed: tuple[int, ...] = ()
 
     def renamed(self, rename: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Axes":
-        return self._replace(**{name: rename(getattr(self, name)) for name in ("batch", "contracted", "free", "reversed")})
+        return self._replace(
+            **{name: rename(getattr(self, name)) for name in ("batch", "contracted", "free", "reversed")}
+        )
 
     @property
     def use(self) -> "Product | Filter":
-        return Filter(self.contracted, self.free[0], self.reversed) if self.slides else Product(1, self.contracted, self.batch)
+        return (
+            Filter(self.contracted, self.free[0], self.reversed)
+            if self.slides
+            else Product(1, self.contracted, self.batch)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +93,7 @@ class Rounding:
 
 
 Use = Product | Filter | Rows | Other
+_LEAST_PIXELS = 32
 PRODUCTS = ("dot_general", "ragged_dot_general", "gated_product", "conv_general_dilated")
 SHARDED = "the function shards it, and a packed weight cannot be sharded"
 
@@ -135,7 +143,8 @@ def product_axes(eqn: Equation, weights: Sequence[Any]) -> tuple[int, Axes] | No
     is_view = isinstance(weights[operand], View)
     if name == "conv_general_dilated":
         outputs, *contracted = eqn.params["dimension_numbers"].rhs_spec
-        return None if is_view and _covers_patches(eqn) else (1, Axes((), tuple(contracted), (outputs,), slides=True))
+        is_product = is_view and _covers_patches(eqn) and not _suits_the_convolution_kernel(eqn, weights[1])
+        return None if is_product else (1, Axes((), tuple(contracted), (outputs,), slides=True))
     if name == "gated_product":
         labels = eqn.params["labels"]
         batch, contracted = (0,), (labels.weight.index(labels.input),)
@@ -166,6 +175,19 @@ def as_floats(view: View, reason: str) -> Use:
     if len(table) == 2 and view.picked and all(factor.stride >= table[0].stride for factor in view.picked):
         return Rows(None)
     return Other(reason)
+
+
+def _suits_the_convolution_kernel(eqn: Equation, view: View) -> bool:
+    """Whether a convolution that is also a product runs faster as the former. Either needs the same packing."""
+    taps = [eqn.invars[1].aval.shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[2:]]
+    pixels = [eqn.outvars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"].out_spec[2:]]
+    is_large = all(type(size) is int for size in pixels) and math.prod(pixels) >= _LEAST_PIXELS
+    return (
+        taps == [1, 1]
+        and is_large
+        and getattr(view.source, "format", None) == "int8_channel"
+        and not view.source.rotated
+    )
 
 
 def _covers_patches(eqn: Equation) -> bool:

@@ -49,7 +49,11 @@ class Case:
         for taps in itertools.product(*map(range, w.shape[2:])):
             values = x
             for axis, tap in enumerate(taps):
-                place = np.arange(self.counts[axis]) * self.strides[axis] + tap * self.dilation[axis] - self.padding[axis][0]
+                place = (
+                    np.arange(self.counts[axis]) * self.strides[axis]
+                    + tap * self.dilation[axis]
+                    - self.padding[axis][0]
+                )
                 index, between = divmod(place, self.input_dilation[axis])
                 exists = (between == 0) & (index >= 0) & (index < x.shape[3 + axis])
                 values = np.take(values, np.where(exists, index, 0), 3 + axis)
@@ -74,7 +78,11 @@ def cases(draw):
         return tuple(draw(values) for _ in range(rank))
 
     groups, depth, width = draw(
-        st.tuples(st.sampled_from([1, 1, 1, 2, 5]), st.sampled_from([16, 3, 1, 8, 21]), st.sampled_from([24, 1, 7, 64, 150, 290]))
+        st.tuples(
+            st.sampled_from([1, 1, 1, 2, 5]),
+            st.sampled_from([16, 3, 1, 8, 21]),
+            st.sampled_from([24, 1, 7, 64, 150, 290]),
+        )
         | st.tuples(st.sampled_from([3, 20, 40, 270]), st.just(1), st.sampled_from([1, 1, 2]))
     )
     case = Case(
@@ -92,10 +100,13 @@ def cases(draw):
     return case
 
 
-def exact_images(shape, seed, is_signed):
+def exact_images(shape, seed, kind):
     """Returns whole numbers that span just the range of an 8-bit code in each image, so that rounding loses nothing."""
-    low, high = (-100, 154) if is_signed else (0, 255)
-    x = np.random.default_rng(seed).integers(low, high + 1, shape).astype(np.float32)
+    low, high = {"signed": (-100, 154), "gelu": (-9, 245)}.get(kind, (0, 255))
+    random = np.random.default_rng(seed)
+    x = random.integers(low, high + 1, shape).astype(np.float32)
+    if kind in ("relu", "gelu"):  # Few values are large.
+        x = np.where(random.random(shape) < 0.02, x, x // 3)
     flat = x.reshape(len(x), -1)
     flat[:, 0], flat[:, -1] = low, high
     return x

@@ -30,11 +30,17 @@ def on_each_isa(fn, *args):
 
 
 @settings(max_examples=40)
-@given(cases(), st.sampled_from(["int8_channel", "int8_channel", "int4", "ternary"]), st.booleans())
-@example(simple(32, 300, size=25, batch=2), "int8_channel", True)
-@example(simple(3, 24, taps=7, size=40, stride=2), "int8_channel", False)
-def test_any_convolution_matches_float64(case, format, is_signed):
-    (qw, values), x = packed_filter(case, format), exact_images(case.images, 0, is_signed)
+@given(
+    cases(),
+    st.sampled_from(["int8_channel", "int8_channel", "int4", "ternary"]),
+    st.sampled_from(["relu", "gelu", "signed", "pixels"]),
+)
+@example(simple(32, 300, size=25, batch=2), "int8_channel", "relu")
+@example(simple(64, 40, taps=1, size=12), "int8_channel", "gelu")
+@example(simple(16, 16, taps=4, input_dilation=2), "int8_channel", "relu")
+@example(simple(3, 24, taps=7, size=40, stride=2), "int8_channel", "signed")
+def test_any_convolution_matches_float64(case, format, kind):
+    (qw, values), x = packed_filter(case, format), exact_images(case.images, 0, kind)
     expected = case.in_float64(values, x)
     bias, residual = normal(1, case.filter[0], *[1] * len(case.counts)) * 100, normal(*expected.shape) * 100
 
@@ -95,7 +101,9 @@ def test_the_outputs_of_a_relu_get_their_eighth_bit():
 @pytest.mark.parametrize("taps", [4096, 4097])
 def test_the_largest_codes_do_not_overflow(isa, taps):
     case = Case((1, 16, taps + 1), (2, 16, taps), (1,), ((0, 0),), (1,), (1,))
-    qw = ja.quantize(np.ones(case.filter, np.float32) * np.float32([127, -127])[:, None, None], "int8_channel", axes=(1, 2))
+    qw = ja.quantize(
+        np.ones(case.filter, np.float32) * np.float32([127, -127])[:, None, None], "int8_channel", axes=(1, 2)
+    )
     y = ja.with_packed_weights(case)(qw, np.full(case.images, 255, np.float32))
     np.testing.assert_allclose(y[0, :, 0], np.array([1, -1]) * 16 * taps * 127 * 255, rtol=1e-3)
 
@@ -139,20 +147,36 @@ def test_a_residual_block_is_one_call_for_each_convolution(layout):
     x = np.moveaxis(normal(2, 32, 8, 8), 1, channels)
     fast, packed = ja.accelerate(fn, params, x)
     text = fast.lower(packed, x).compile().as_text()
-    assert text.count('custom_call_target="jaxaccel_convolution"') == 2 and not {"pad(", "maximum("} & {word[: word.find("(") + 1] for word in text.split()}
+    assert text.count('custom_call_target="jaxaccel_convolution"') == 2 and not {"pad(", "maximum("} & {
+        word[: word.find("(") + 1] for word in text.split()
+    }
     assert error(fast(packed, x), fn(params, x)) < 0.02
 
 
 def test_the_entry_point_refuses_what_does_not_fit():
     library.active_isa()
 
-    def call(rows=9, windows=(3, 1, 1, 1, 1, 0, 3, 3, 1, 1, 1, 1, 0, 1), code=(1, 3, -1, -1, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0), **changes):
+    def call(
+        rows=9,
+        windows=(3, 1, 1, 1, 1, 0, 3, 3, 1, 1, 1, 1, 0, 1),
+        code=(1, 3, -1, -1, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0),
+        **changes,
+    ):
         attributes = {"format": "", "rounds": False, "groups": np.int64(1), "channel_step": np.int64(1)} | changes
         run = jax.ffi.ffi_call("jaxaccel_convolution", jax.ShapeDtypeStruct((1, 4, 4, 2), jnp.float32))
-        return run(jnp.ones((1, 4, 4, 1)), jnp.ones((rows, 2)), windows=np.int64(windows), code=np.int32(code), **attributes)
+        return run(
+            jnp.ones((1, 4, 4, 1)), jnp.ones((rows, 2)), windows=np.int64(windows), code=np.int32(code), **attributes
+        )
 
     assert call()[0, 1, 1, 0] == 9
     bad_windows = [(3, 0, 1, 1, 1, 0, 3, 3, 1, 1, 1, 1, 0, 1), (3, 1, 1, 1, 1, 0, 9, 3, 1, 1, 1, 1, 0, 1), (3,)]
-    for changes in [{"rows": 8}, {"groups": np.int64(2)}, {"rounds": True}, {"format": "int8"}, {"code": (1,)}, *({"windows": x} for x in bad_windows)]:
+    for changes in [
+        {"rows": 8},
+        {"groups": np.int64(2)},
+        {"rounds": True},
+        {"format": "int8"},
+        {"code": (1,)},
+        *({"windows": x} for x in bad_windows),
+    ]:
         with pytest.raises(jax.errors.JaxRuntimeError, match="jaxaccel convolution"):
             jax.block_until_ready(call(**changes))

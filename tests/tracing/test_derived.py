@@ -48,14 +48,23 @@ FUNCTIONS = {
     "experts, weighted": ((5, 64, 48), lambda w, x: jnp.einsum("tk,tkdh,td->th", x[:, :2], w[IDS], x)),
     "experts under vmap": ((5, 48, 64), lambda w, x: jax.vmap(lambda row, id: w[id] @ row)(x, IDS[:, 0])),
     "experts for all rows": ((5, 64, 48), lambda w, x: x @ w[IDS[0]]),
-    "experts out of range": ((5, 64, 48), lambda w, x: jnp.nan_to_num(x[:, None] @ jnp.take(w, IDS[:, 0] * 2, axis=0), nan=7)),
-    "experts in halves": ((5, 64, 48), lambda w, x: [jnp.einsum("td,tkdh->tkh", x, half) for half in jnp.split(w[IDS], 2, -1)]),
+    "experts out of range": (
+        (5, 64, 48),
+        lambda w, x: jnp.nan_to_num(x[:, None] @ jnp.take(w, IDS[:, 0] * 2, axis=0), nan=7),
+    ),
+    "experts in halves": (
+        (5, 64, 48),
+        lambda w, x: [jnp.einsum("td,tkdh->tkh", x, half) for half in jnp.split(w[IDS], 2, -1)],
+    ),
     "scaled experts": ((5, 64, 48), lambda w, x: routed(w * C[:5, None, None], x)),
     "experts on a middle axis": ((2, 5, 64, 8), lambda w, x: jnp.einsum("td,htdo->tho", x, w[:, IDS[:, 0]])),
     "scanned experts": ((2, 5, 64, 64), lambda w, x: lax.scan(lambda x, w: (routed(w, x).sum(1) / 8, None), x, w)[0]),
     "ragged_dot": ((4, 64, 48), lambda w, x: lax.ragged_dot(x, w, jnp.int32([0, 1, 0, 1]))),
     "ragged_dot, transposed": ((4, 48, 64), lambda w, x: lax.ragged_dot(x, w.mT * 2, jnp.int32([2, 0, 0, 1]))),
-    "made outside a loop": ([(64, 24), (64, 40)], lambda w, x: (lambda joined: lax.fori_loop(0, 2, lambda _, x: x @ joined / 8, x))(jnp.hstack(w))),
+    "made outside a loop": (
+        [(64, 24), (64, 40)],
+        lambda w, x: (lambda joined: lax.fori_loop(0, 2, lambda _, x: x @ joined / 8, x))(jnp.hstack(w)),
+    ),
 }
 
 
@@ -116,7 +125,12 @@ def test_linens_optimized_lstm_is_packed():
 
 
 @settings(max_examples=15)
-@given(st.sampled_from(["int4", "int8_channel", "ternary"]), st.sampled_from([1, 7, 230]), st.sampled_from([5, 130]), st.integers(0, 99))
+@given(
+    st.sampled_from(["int4", "int8_channel", "ternary"]),
+    st.sampled_from([1, 7, 230]),
+    st.sampled_from([5, 130]),
+    st.integers(0, 99),
+)
 def test_any_routing_matches_float64(format, tokens, outputs, seed):
     random = np.random.default_rng(seed)
     (qw, values), x = weight(format, 6, 70, outputs), normal(tokens, 70)

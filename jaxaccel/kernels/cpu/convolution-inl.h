@@ -1,36 +1,82 @@
 // A convolution as a product without a copy of the patches. A strip of the filter becomes a list of entries, each with
 // a few inputs' weights and with where those inputs lie in a window. Taps, dilations and groups are all in that list.
 
+// An arithmetic has the type of an `Activation` in the padded image, which for integers is a code less `Shift(zero)`.
+// `Add` adds the products of an entry's inputs, which fill a lane, to a tile of `kRows` pixels.
 struct FloatArithmetic {
   using Activation = float;
   using Sum = Floats;
-  static constexpr int kInputs = 1;  // of one entry
+  static constexpr int kRows = 6;  // of 16 or 32 registers: 6x2 or 6x4 sums, a row of weights, and an activation
+  static constexpr bool kSaturates = false;
   static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) { return sum + (Floats)x * (Floats)w; }
 };
 
-struct IntegerArithmetic {
-  using Sum = Ints;
 #ifdef JA_QUAD_PRODUCTS
+struct ByteArithmetic {
   using Activation = uint8_t;
+  using Sum = Ints;
+  static constexpr int kRows = 6;
+  static constexpr bool kSaturates = false;
   static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) { return AddQuadProducts(sum, x, w); }
   static JA_INLINE int32_t Shift(int32_t) { return kQuadShift; }
+};
+using ExactArithmetic = ByteArithmetic;
 #else
-  // Without an instruction for four bytes that cannot saturate, both sides have 16 bits.
+struct ExactArithmetic {
   using Activation = int16_t;
-  static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) { return AddPairs(sum, x, w); }
+  using Sum = Ints;
+  static constexpr int kRows = 6;
+  static constexpr bool kSaturates = false;
   static JA_INLINE int32_t Shift(int32_t zero) { return zero; }
-
-  static JA_INLINE Sum AddPairs(Sum sum, Ints x, Ints w) {
+  static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) {
 #ifdef JA_PAIR_PRODUCTS
     return AddPairProducts(sum, x, w);
 #else
     return sum + Dot<8>::AddHalves((Dot<8>::Pairs)x * (Dot<8>::Pairs)w);
 #endif
   }
-#endif
-  // `Shift(zero)` is taken off each code before it is stored.
-  static constexpr int kInputs = 4 / sizeof(Activation), kBits = 32 / kInputs;
 };
+#endif
+
+#ifdef JA_SATURATING_BYTES
+// x86 without VNNI has a byte instruction that is a quarter faster, and exact unless the two activations of a pair sum
+// to more than 256. After a ReLU few do, and what they have over that is spilled, and added apart.
+struct ByteArithmetic {
+  using Activation = uint8_t;
+  using Sum = Ints;
+  static constexpr int kRows = kLanes == 8 ? 5 : 6;  // It needs a register of ones too.
+  static constexpr bool kSaturates = true;
+  static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) { return Pinned(sum + Dot<6>::Widened(MultiplyBytes((Words)x, w))); }
+  static JA_INLINE int32_t Shift(int32_t) { return 0; }
+
+  static JA_INLINE bool HasAnyByte(const uint8_t* vector) { return HasAny(Load<Ints>(vector)); }
+
+  // Moves what the pairs of a row have over 256 to `excess`, which is written only for the pixels that it marks.
+  // Returns how many pairs that were.
+  static JA_INLINE int64_t Spill(uint8_t* codes, int64_t pixels, int64_t channels, uint8_t* excess, bool* is_marked) {
+    __builtin_memset(is_marked, 0, pixels);
+    const int64_t count = pixels * channels;
+    int64_t spilled = 0;
+    for (int64_t first = 0; first < count; first += sizeof(Words)) {
+      const int64_t end = Min(first + sizeof(Words), count);
+      const auto sums = [&] { return (Shorts)MultiplyBytes(Load<Words>(codes + first), Splat(0x01010101)); };
+      if (end - first == sizeof(Words) && !HasAny((Ints)(sums() > 256))) continue;
+      for (int64_t i = first; i < end; i += 2) {
+        if (codes[i] + codes[i + 1] <= 256) continue;
+        const int64_t pixel = i / channels;
+        if (!is_marked[pixel]) __builtin_memset(excess + pixel * channels, 0, channels);
+        is_marked[pixel] = true;
+        excess[i] = static_cast<uint8_t>(codes[i] + codes[i + 1] - 256);
+        codes[i] -= excess[i];
+        ++spilled;
+      }
+    }
+    return spilled;
+  }
+};
+#elif !defined(JA_QUAD_PRODUCTS)
+using ByteArithmetic = ExactArithmetic;
+#endif
 
 Extremes FindExtremes(const float* x, int64_t count) {
   constexpr int kVectors = 4;
@@ -60,10 +106,11 @@ JA_INLINE void RoundValues(const float* __restrict from, Activation* __restrict 
   }
 }
 
-// Writes some rows of the padded images, counted through all of them.
+// Writes some rows of the padded images, counted through all of them. Returns how many pairs were spilled.
 template <class Arithmetic>
-void PadRows(const ConvolutionPlan& plan, Range rows) {
+int64_t PadRows(const ConvolutionPlan& plan, Range rows) {
   using Activation = typename Arithmetic::Activation;
+  int64_t spilled = 0;
   const int64_t channels = plan.channels, size = plan.columns * channels;
   const int64_t first = Max(plan.first_column, 0), end = Min(plan.first_column + plan.columns, plan.width.inputs);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -86,34 +133,44 @@ void PadRows(const ConvolutionPlan& plan, Range rows) {
     }
     for (int64_t i = 0; i < before; ++i) to[i] = zero;
     for (int64_t i = before + count; i < size; ++i) to[i] = zero;
+    if constexpr (Arithmetic::kSaturates) {
+      spilled += Arithmetic::Spill(to, plan.columns, channels, plan.excess + row * size, plan.has_excess + row * plan.columns);
+    }
   }
+  return spilled;
 }
 
 template <class Arithmetic>
 class Convolver {
   using Activation = typename Arithmetic::Activation;
   using Sum = typename Arithmetic::Sum;
-  static constexpr int kInputs = Arithmetic::kInputs;
+  static constexpr int kInputs = 4 / sizeof(Activation), kBits = 32 / kInputs;  // of one entry, and of each
   static constexpr bool kRounds = kInputs > 1;
-  // Of 16 or 32 registers: 6x2 or 6x4 sums, a row of weights, and an activation with its product.
-  static constexpr int kRows = 6;
+  static constexpr int kRows = Arithmetic::kRows;
+
+  struct Spill {
+    int32_t entry, bytes;
+  };
 
   struct Pixel {
+    int64_t place;  // in the padded images
     const Activation* window;
     float* sums;
     float scale;
     int32_t zero;  // as it is stored
+    const Spill *spills, *spill_end;
   };
 
   struct Tap {
+    int64_t place;  // in pixels
     int64_t offset, weight_row;
   };
 
  public:
-  static size_t ScratchBytes(const Convolution& job) {
+  static size_t ScratchBytes(const Convolution& job, int64_t spills) {
     const int64_t taps = job.height.taps * job.width.taps;
     return RoundUp(MostEntries(job) * (sizeof(Ints) * kTileVectors + sizeof(int64_t)), 64) + taps * sizeof(Tap) +
-           kMostTaskPixels * (sizeof(Pixel) + sizeof(int64_t));
+           kMostTaskPixels * (sizeof(Pixel) + sizeof(int64_t)) + (Arithmetic::kSaturates ? spills * taps * sizeof(Spill) : 0);
   }
 
   // Writes `sums[pixels, columns]`, and up to a strip of values after it.
@@ -124,7 +181,8 @@ class Convolver {
  private:
   static int64_t MostEntries(const Convolution& job) {
     const int64_t groups = Min(job.groups, CeilDiv(kStrip, job.outputs / job.groups) + 1);
-    return job.height.taps * job.width.taps * CeilDiv(job.channels / job.groups * groups, kInputs);
+    const int64_t taps = job.height.taps * job.width.taps;
+    return taps * CeilDiv(job.channels / job.groups * groups, kInputs);
   }
 
   Convolver(const ConvolutionPlan& plan, void* scratch) : plan_(plan) {
@@ -134,6 +192,7 @@ class Convolver {
     phases_ = offsets_ + entries;
     pixels_ = reinterpret_cast<Pixel*>(phases_ + kMostTaskPixels);
     taps_ = reinterpret_cast<Tap*>(pixels_ + kMostTaskPixels);
+    spills_ = reinterpret_cast<Spill*>(taps_ + plan.height.taps * plan.width.taps);
   }
 
   void Run(Range pixels, Range columns, float* sums) {
@@ -149,6 +208,7 @@ class Convolver {
         if (is_first || has_phases) ListPixels(pixels, first, sums, width);
         WithCount<kTileVectors>(CeilDiv(own.end - own.begin, kLanes), [&](auto vectors) {
           ListEntries<vectors.value>(own);
+          PrefetchStrip(strip ? own.begin - kStrip : columns.begin + width + (CeilDiv(width, kStrip) - 1) * kStrip);
           Multiply<decltype(vectors)::value>(strip * kStrip, own.end - own.begin, has_phases || width < kStrip);
         });
       }
@@ -186,12 +246,14 @@ class Convolver {
       if (phases_[i] != phase) return;
       phases_[i] = kDone;
       const int64_t row = image * plan_.rows + top.position - plan_.first_row;
-      const int64_t place = (row * plan_.columns + left.position - plan_.first_column) * plan_.channels;
-      Pixel& pixel = pixels_[pixel_count_++] = {static_cast<const Activation*>(plan_.padded) + place, sums + i * width, 1, 0};
+      const int64_t place = row * plan_.columns + left.position - plan_.first_column;
+      const Activation* window = static_cast<const Activation*>(plan_.padded) + place * plan_.channels;
+      Pixel& pixel = pixels_[pixel_count_++] = {place, window, sums + i * width, 1, 0, nullptr, nullptr};
       if constexpr (kRounds) {
         const ImageScale scale = plan_.scales[image];
         pixel.scale = scale.scale;
         pixel.zero = scale.zero - Arithmetic::Shift(scale.zero);
+        has_zeros_ |= pixel.zero != 0;
       }
     });
     const auto for_taps = [](const Window& window, int64_t own_phase, auto f) {
@@ -204,9 +266,32 @@ class Convolver {
     tap_count_ = 0;
     for_taps(plan_.height, phase / plan_.width.input_dilation, [&](int64_t y, int64_t upper_row) {
       for_taps(plan_.width, phase % plan_.width.input_dilation, [&](int64_t x, int64_t row) {
-        taps_[tap_count_++] = {(y * plan_.columns + x) * plan_.channels, upper_row + row};
+        taps_[tap_count_++] = {y * plan_.columns + x, (y * plan_.columns + x) * plan_.channels, upper_row + row};
       });
     });
+    if constexpr (Arithmetic::kSaturates) ListSpills();
+  }
+
+  // The arithmetic that spills gets only filters whose entries are whole.
+  void ListSpills() {
+    const int64_t quads = plan_.channels / 4;
+    Spill* next = spills_;
+    for (Pixel* pixel = pixels_; pixel < pixels_ + pixel_count_; ++pixel) {
+      pixel->spills = next;
+      for (int64_t tap = 0; tap < tap_count_; ++tap) {
+        const int64_t place = pixel->place + taps_[tap].place;
+        if (!plan_.has_excess[place]) continue;
+        const uint8_t* excess = plan_.excess + place * plan_.channels;
+        for (int64_t first = 0; first < quads; first += kLanes) {
+          if (first + kLanes <= quads && !Arithmetic::HasAnyByte(excess + first * 4)) continue;
+          for (int64_t quad = first; quad < Min(first + kLanes, quads); ++quad) {
+            const int32_t bytes = Load<int32_t>(excess + quad * 4);
+            if (bytes) *next++ = {static_cast<int32_t>(tap * quads + quad), bytes};
+          }
+        }
+      }
+      pixel->spill_end = next;
+    }
   }
 
   // The bits of one row of the filter, for a vector of columns: floats, or signed codes.
@@ -225,7 +310,7 @@ class Convolver {
 
   // Puts a weight at a place of an entry.
   static JA_INLINE Ints Placed(Ints weight, int place) {
-    if constexpr (kRounds) return (Ints)(((Words)weight & ((1u << Arithmetic::kBits) - 1)) << place * Arithmetic::kBits);
+    if constexpr (kRounds) return (Ints)(((Words)weight & ((1u << kBits) - 1)) << place * kBits);
     return weight;
   }
 
@@ -239,10 +324,12 @@ class Convolver {
       ListAnyEntries<kVectors>(columns);
     }
     if constexpr (kInputs == 4) {
-      JA_UNROLL for (int n = 0; n < kVectors; ++n) totals_[n] = Ints{};
-      for (const Ints* w = weights_; w < weights_ + entry_count_ * kVectors; w += kVectors) {
-        JA_UNROLL for (int n = 0; n < kVectors; ++n) totals_[n] = Arithmetic::Add(totals_[n], Splat(0x01010101), w[n]);
+      // The products with each image's code of zero are taken off afterwards.
+      Ints totals[kVectors] = {};
+      for (const Ints* w = weights_; has_zeros_ && w < weights_ + entry_count_ * kVectors; w += kVectors) {
+        JA_UNROLL for (int n = 0; n < kVectors; ++n) totals[n] = Arithmetic::Add(totals[n], Splat(0x01010101), w[n]);
       }
+      JA_UNROLL for (int n = 0; n < kVectors; ++n) totals_[n] = totals[n];
     }
   }
 
@@ -251,7 +338,9 @@ class Convolver {
   JA_INLINE void ListWholeEntries(Tap tap, int64_t column) {
     const int64_t step = plan_.filter.channel_step, channels = plan_.channels;
     Ints* w = weights_ + entry_count_ * kVectors;
-    for (int64_t channel = 0; channel < channels; channel += kInputs) offsets_[entry_count_++] = tap.offset + channel;
+    int64_t* offsets = offsets_ + entry_count_;
+    for (int64_t entry = 0; entry < channels / kInputs; ++entry) offsets[entry] = tap.offset + entry * kInputs;
+    entry_count_ += channels / kInputs;
     if (kRounds && step == 1) {
       const uint32_t* words = CodeWords(tap.weight_row / 4, column);
       for (int64_t quad = 0; quad < channels / 4; ++quad, words += kPanel, w += 4 / kInputs * kVectors) {
@@ -308,45 +397,81 @@ class Convolver {
     }
   }
 
+  // The codes of the strip that comes next are fetched a few rows with each tile, since they lie too far apart for the
+  // hardware to foresee.
+  void PrefetchStrip(int64_t column) {
+    const bool exists = kRounds && column < plan_.outputs;
+    next_codes_ = exists ? reinterpret_cast<const char*>(CodeWords(0, column)) : nullptr;
+    next_rows_ = exists ? plan_.code_rows : 0;
+  }
+
   template <int kVectors>
   void Multiply(int64_t column, int64_t width, bool is_exact) {
-    for (int64_t first = 0, height; first < pixel_count_; first += height) {
-      // The last tiles share what is missing, since one of very few rows would wait for its weights.
-      height = CeilDiv(pixel_count_ - first, CeilDiv(pixel_count_ - first, kRows));
-      WithCount<kRows>(height, [&](auto rows) JA_INLINE_LAMBDA {
-        MultiplyTile<rows.value, kVectors>(pixels_ + first, column, is_exact ? width : kStrip);
+    rows_per_tile_ = CeilDiv(next_rows_, CeilDiv(pixel_count_, kRows));
+    const int64_t stored = is_exact ? width : kStrip;
+    // The last tiles share what is missing, since one of very few rows would wait for its weights.
+    const int64_t tiles = CeilDiv(pixel_count_, kRows), height = CeilDiv(pixel_count_, tiles);
+    const int64_t tall = pixel_count_ - tiles * (height - 1);
+    const auto run = [&](int64_t first, int64_t count, int64_t rows) JA_INLINE_LAMBDA {
+      WithCount<kRows>(rows, [&](auto own) JA_INLINE_LAMBDA {
+        MultiplyTiles<own.value, kVectors>(pixels_ + first, count, column, stored);
       });
-    }
+    };
+    run(0, tall, height);
+    run(tall * height, tiles - tall, height - 1);
+  }
+
+  template <int kHeight, int kVectors>
+  __attribute__((noinline)) void MultiplyTiles(const Pixel* pixels, int64_t count, int64_t column, int64_t width) {
+    for (; count > 0; --count, pixels += kHeight) MultiplyTile<kHeight, kVectors>(pixels, column, width);
   }
 
   // The micro-kernel. It stores at most `width` sums for each pixel.
   template <int kHeight, int kVectors>
-  __attribute__((noinline)) void MultiplyTile(const Pixel* pixels, int64_t column, int64_t width) const {
+  JA_INLINE void MultiplyTile(const Pixel* pixels, int64_t column, int64_t width) {
     Sum sums[kHeight][kVectors] = {};
     const Activation* windows[kHeight];
     JA_UNROLL for (int m = 0; m < kHeight; ++m) windows[m] = pixels[m].window;
     const Ints* entry = weights_;
-    for (const int64_t *offset = offsets_, *end = offsets_ + entry_count_; offset < end; ++offset, entry += kVectors) {
+    const auto add_entry = [&](int64_t offset) JA_INLINE_LAMBDA {
       Ints w[kVectors];
-      JA_UNROLL for (int n = 0; n < kVectors; ++n) w[n] = entry[n];
+      JA_UNROLL for (int n = 0; n < kVectors; ++n) w[n] = *entry++;
       JA_UNROLL for (int m = 0; m < kHeight; ++m) {
-        const Ints x = Splat(Load<int32_t>(windows[m] + *offset));
+        const Ints x = Splat(Load<int32_t>(windows[m] + offset));
         JA_UNROLL for (int n = 0; n < kVectors; ++n) sums[m][n] = Arithmetic::Add(sums[m][n], x, w[n]);
       }
+    };
+    const int64_t *offset = offsets_, *end = offsets_ + entry_count_;
+    const char* codes = next_codes_;
+    const int64_t fetched = Min(Min(next_rows_, rows_per_tile_), entry_count_ / 4);
+    for (int64_t row = 0; row < fetched; ++row, codes += kPanel * 4) {
+      JA_UNROLL for (int byte = 0; byte < kStrip * 4; byte += 64) __builtin_prefetch(codes + byte, 0, 2);
+      _Pragma("GCC unroll 1") for (int i = 0; i < 4; ++i) add_entry(*offset++);
     }
-    Floats results[kHeight][kVectors];
+    while (offset < end) add_entry(*offset++);
+    next_codes_ = codes;
+    next_rows_ -= fetched;
     JA_UNROLL for (int m = 0; m < kHeight; ++m) {
-      JA_UNROLL for (int n = 0; n < kVectors; ++n) {
-        if constexpr (kInputs == 4) sums[m][n] -= totals_[n] * pixels[m].zero;
-        if constexpr (kRounds) results[m][n] = ToFloats(sums[m][n]) * pixels[m].scale;
-        if constexpr (!kRounds) results[m][n] = sums[m][n];
+      const Pixel& pixel = pixels[m];
+      if constexpr (Arithmetic::kSaturates) {
+        for (const Spill* spill = pixel.spills; __builtin_expect(spill < pixel.spill_end, 0); ++spill) {
+          const Ints* w = weights_ + spill->entry * kVectors;
+          JA_UNROLL for (int n = 0; n < kVectors; ++n) sums[m][n] = Arithmetic::Add(sums[m][n], Splat(spill->bytes), w[n]);
+        }
       }
-    }
-    JA_UNROLL for (int m = 0; m < kHeight; ++m) {
-      float* to = pixels[m].sums + column;
-      JA_UNROLL for (int n = 0; n + 1 < kVectors; ++n) Store(to + n * kLanes, results[m][n]);
-      constexpr int kLast = (kVectors - 1) * kLanes;
-      StoreSome(to + kLast, results[m][kVectors - 1], width - kLast);
+      if constexpr (kInputs == 4) {
+        if (pixel.zero != 0) {
+          JA_UNROLL for (int n = 0; n < kVectors; ++n) sums[m][n] -= totals_[n] * pixel.zero;
+        }
+      }
+      float* to = pixel.sums + column;
+      const float scale = pixel.scale;
+      JA_UNROLL for (int n = 0; n < kVectors; ++n) {
+        Floats result;
+        if constexpr (kRounds) result = ToFloats(sums[m][n]) * scale;
+        if constexpr (!kRounds) result = sums[m][n];
+        StoreSome(to + n * kLanes, result, n + 1 < kVectors ? kLanes : width - n * kLanes);
+      }
     }
   }
 
@@ -356,6 +481,36 @@ class Convolver {
   int64_t* phases_;    // of each of the task's pixels, until it is listed
   Pixel* pixels_;
   Tap* taps_;
+  Spill* spills_;
   int64_t entry_count_ = 0, pixel_count_ = 0, tap_count_ = 0;
+  bool has_zeros_ = false;
+  const char* next_codes_ = nullptr;
+  int64_t next_rows_ = 0, rows_per_tile_ = 0;
   Ints totals_[kTileVectors];  // of each column's codes
 };
+
+// `sums` are `[rows, width]` without gaps. The rows of `out` and of any residual lie `step` apart.
+void FinishPlainly(const PlainSteps& steps, int64_t rows, int64_t width, const float* sums, float* out, int64_t step) {
+  const Floats lowest = Splat(steps.lowest), highest = Splat(steps.highest);
+  const float *gains = steps.gains, *shifts = steps.shifts;
+  const auto all_rows = [&](auto has_residual) JA_INLINE_LAMBDA {
+    for (int64_t row = 0; row < rows; ++row, sums += width, out += step) {
+      const float* residual = has_residual.value ? steps.residual + row * step : nullptr;
+      const auto finish = [&](int64_t column, int count) JA_INLINE_LAMBDA {
+        Floats y = Load<Floats>(sums + column) * Load<Floats>(gains + column) + Load<Floats>(shifts + column);
+        if (has_residual.value) y += LoadSome(residual + column, 0, count);
+        y = lowest > y ? lowest : y;  // In this order, NaN stays.
+        StoreSome(out + column, highest < y ? highest : y, count);
+      };
+      int64_t column = 0;
+      for (; column + 16 <= width; column += 16) {
+        // A panel's rows lie too far apart for the hardware to fetch the next.
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(out + column) + 4 * 4 * step));
+        if (has_residual.value) __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(residual + column) + 4 * 4 * step));
+        JA_UNROLL for (int i = 0; i < 16; i += kLanes) finish(column + i, kLanes);
+      }
+      for (; column < width; column += kLanes) finish(column, static_cast<int>(Min(kLanes, width - column)));
+    }
+  };
+  steps.residual ? all_rows(Count<1>{}) : all_rows(Count<0>{});
+}

@@ -1,9 +1,10 @@
 // Cutting a convolution into tasks: preparing its filter and images, the sums, and the program after them.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
-#include <numeric>
 #include <vector>
 
+#include "epilogue.h"
 #include "isa.h"
 #include "ops.h"
 
@@ -35,8 +36,23 @@ class Driver {
   bool Run() {
     const bool is_undilated = plan_.height.input_dilation == 1 && plan_.width.input_dilation == 1;
     const bool is_depthwise = plan_.groups == plan_.channels && plan_.groups == plan_.outputs && is_undilated && !plan_.rounds;
-    arithmetic_ = is_depthwise ? &kernels_.depthwise : plan_.rounds ? &kernels_.integer_convolution : &kernels_.float_convolution;
-    return PrepareFilter() && (!plan_.rounds || FindScales()) && (is_depthwise || Pad()) && Multiply();
+    if (!PrepareFilter() || (plan_.rounds && !FindScales())) return false;
+    if (is_depthwise) {
+      arithmetic_ = &kernels_.depthwise;
+      return Multiply();
+    }
+    arithmetic_ = plan_.rounds ? &kernels_.byte_convolution : &kernels_.float_convolution;
+    // Around a large code of zero, half of all pairs would be spilled.
+    const bool has_small_codes = std::all_of(scales_.begin(), scales_.end(), [](ImageScale x) { return x.zero <= 64; });
+    if (arithmetic_->saturates && !(has_small_codes && plan_.groups == 1 && plan_.channels % 4 == 0)) {
+      arithmetic_ = &kernels_.exact_convolution;
+    }
+    if (!Pad()) return false;
+    if (spills_ * kValuesPerSpill > plan_.images * plan_.rows * plan_.columns * plan_.channels) {
+      arithmetic_ = &kernels_.exact_convolution;
+      if (!Pad()) return false;
+    }
+    return Multiply();
   }
 
  private:
@@ -105,31 +121,19 @@ class Driver {
     plan_.columns = columns.end - columns.begin;
     const int64_t count = plan_.images * plan_.rows, row_size = plan_.columns * plan_.channels;
     // An entry may read a few values past the last channel, with weights of zero.
-    padded_ = Allocate(count * row_size * arithmetic_->activation_bytes + 4);
+    const int64_t bytes = count * row_size * arithmetic_->activation_bytes + 4;
+    padded_ = nullptr;
+    padded_ = Allocate(arithmetic_->saturates ? 2 * bytes + count * plan_.columns : bytes);
+    if (!padded_) return false;
     plan_.padded = padded_.get();
-    const int64_t task_rows = CeilDiv(16384, row_size);
-    const auto pad = [&](int64_t task, void*) { arithmetic_->pad_rows(plan_, Piece(task, task_rows, count)); };
-    return padded_ && jaxaccel::Run(pool_, {CeilDiv(count, task_rows), 0, count * row_size * 4, 0, pad});
-  }
-
-  // A program works on blocks of up to a panel's width. So where pixels are narrow, it takes several as one row, and
-  // what is the same for each pixel is repeated.
-  void JoinPixels() {
-    const Program& after = *plan_.after;
-    const int64_t outputs = plan_.outputs;
-    operands_.assign(after.operands, after.operands + plan_.operand_count);
-    const auto can_join = [&](const Operand& x) { return x.columns == outputs || (x.columns == 1 && x.row_step == 0); };
-    if (task_columns_ < outputs || !std::all_of(operands_.begin(), operands_.end(), can_join)) return;
-    joined_ = std::min(kPanel / std::gcd<int64_t>(outputs, kPanel), task_pixels_);
-    const auto repeated = [&](const float* values) {
-      std::vector<float> result(joined_ * outputs + kPanel);
-      for (int64_t i = 0; i < joined_; ++i) std::copy_n(values, outputs, &result[i * outputs]);
-      return result;
-    };
-    gains_ = repeated(gains_.data());
-    for (Operand& x : operands_) {
-      if (x.row_step == 0 && x.columns == outputs) x.data = repeats_.emplace_back(repeated(x.data)).data();
+    if (arithmetic_->saturates) {
+      plan_.excess = static_cast<uint8_t*>(plan_.padded) + bytes;
+      plan_.has_excess = reinterpret_cast<bool*>(plan_.excess + bytes);
     }
+    spills_ = 0;
+    const int64_t task_rows = CeilDiv(16384, row_size);
+    const auto pad = [&](int64_t task, void*) { spills_ += arithmetic_->pad_rows(plan_, Piece(task, task_rows, count)); };
+    return jaxaccel::Run(pool_, {CeilDiv(count, task_rows), 0, count * row_size * 4, 0, pad});
   }
 
   bool Multiply() {
@@ -141,7 +145,7 @@ class Driver {
     while (most > 96 && tasks_of(task_columns_, most) < 4 * pool_.threads) most /= 2;
     const int64_t pieces = CeilDiv(pixels, most), parts = CeilDiv(outputs, task_columns_);
     task_pixels_ = std::min<int64_t>(RoundUp(CeilDiv(pixels, pieces), 8), kMostTaskPixels);
-    JoinPixels();
+    const Epilogue epilogue(kernels_, plan_, std::move(gains_), task_columns_ == outputs ? task_pixels_ : 1);
 
     const size_t sum_bytes = RoundUp((task_pixels_ * task_columns_ + 2 * kPanel) * sizeof(float), 64);
     const double cost = 1.0 * pixels * outputs * (Inputs() + 16) / 4;
@@ -149,30 +153,14 @@ class Driver {
       const Range rows = Piece(task / parts, task_pixels_, pixels), columns = Piece(task % parts, task_columns_, outputs);
       float* sums = static_cast<float*>(scratch);
       arithmetic_->convolve(plan_, rows, columns, sums, static_cast<char*>(scratch) + sum_bytes);
-      const int64_t whole = (rows.end - rows.begin) / joined_ * joined_;
-      Finish(rows.begin, whole / joined_, joined_, columns, sums);
-      Finish(rows.begin + whole, 1, rows.end - rows.begin - whole, columns, sums + whole * (columns.end - columns.begin));
+      epilogue.Run(rows, columns, sums);
     };
-    const size_t own_bytes = arithmetic_->scratch_bytes ? arithmetic_->scratch_bytes(plan_) : 0;
+    const size_t own_bytes = arithmetic_->scratch_bytes ? arithmetic_->scratch_bytes(plan_, std::min<int64_t>(spills_, task_pixels_ * plan_.channels)) : 0;
     return jaxaccel::Run(pool_, {CeilDiv(pixels, task_pixels_) * parts, 0, static_cast<int64_t>(std::min(cost, 1e18)),
                                  sum_bytes + own_bytes, multiply});
   }
 
-  // Runs the program on `rows` rows of `joined` pixels each.
-  void Finish(int64_t first_pixel, int64_t rows, int64_t joined, Range columns, const float* sums) const {
-    if (rows == 0 || joined == 0) return;
-    Operand operands[kMostOperands];
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      const Operand& x = operands_[i];
-      operands[i] = {x.data + first_pixel * x.row_step, x.columns, x.row_step * joined};
-    }
-    Program program = *plan_.after;
-    program.operands = operands;
-    const int64_t width = joined * (columns.end - columns.begin);
-    kernels_.run_on_sums(program, rows, {columns.begin, columns.begin + width}, sums, &gains_[columns.begin],
-                         plan_.out + first_pixel * plan_.outputs + columns.begin, joined * plan_.outputs);
-  }
-
+  static constexpr int64_t kValuesPerSpill = 64;  // With fewer, the exact arithmetic is faster.
   static constexpr int64_t kTaskSums = 32768;  // They stay in the L2 cache.
 
   const Pool& pool_;
@@ -182,9 +170,8 @@ class Driver {
   Memory filter_, padded_;
   std::vector<float> gains_;
   std::vector<ImageScale> scales_;
-  std::vector<Operand> operands_;
-  std::vector<std::vector<float>> repeats_;
-  int64_t task_pixels_ = 0, task_columns_ = 0, joined_ = 1;
+  std::atomic<int64_t> spills_{0};
+  int64_t task_pixels_ = 0, task_columns_ = 0;
 };
 
 }  // namespace

@@ -63,10 +63,20 @@ struct ConvolutionPlan : Convolution {
   int64_t first_row, first_column;  // of the padded image, counted from the image's own
   int64_t rows, columns;            // of the padded image
   void* padded;                     // [images, rows, columns, channels], as the arithmetic takes them
+  uint8_t* excess;                  // as `padded`: what an arithmetic that can saturate has taken off
+  bool* has_excess;                 // [images, rows, columns]
   const ImageScale* scales;
   // Where `rounds`, 8-bit codes in panels. Otherwise floats, whose rows lie `float_step` apart.
   const void* weights;
   int64_t code_rows, float_step;
+};
+
+// What most often follows a convolution, in a form that needs no program:
+// `clamp(sum * gain + shift + residual, lowest, highest)`, with a gain and a shift for each channel.
+struct PlainSteps {
+  const float *gains, *shifts;
+  const float* residual;  // or null
+  float lowest, highest;
 };
 
 constexpr int kMostTaskPixels = 512;

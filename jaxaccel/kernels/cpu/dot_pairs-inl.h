@@ -44,6 +44,12 @@ JA_INLINE uint32_t SaturatingQuads(const int8_t* group) {
   return ~_mm256_movemask_ps((__m256)_mm256_cmpeq_epi32(large, _mm256_setzero_si256())) & 0xFF;
 }
 
+JA_INLINE bool HasAny(Ints lanes) {
+  __m256i any = Load<__m256i>(&lanes);
+  if constexpr (kLanes == 16) any |= Load<__m256i>(reinterpret_cast<const char*>(&lanes) + sizeof(Ints) / 2);
+  return !_mm256_testz_si256(any, any);
+}
+
 // Two 8-bit products would saturate the byte instruction, so both sides are widened to 16 bits first.
 template <>
 struct Dot<8> {

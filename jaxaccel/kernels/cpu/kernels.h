@@ -73,8 +73,9 @@ struct FormatKernels {
 // All but `convolve` are empty for a kernel that reads the image where it lies.
 struct ConvolutionKernels {
   size_t activation_bytes;
-  void (*pad_rows)(const ConvolutionPlan&, Range rows);
-  size_t (*scratch_bytes)(const Convolution&);
+  bool saturates;
+  int64_t (*pad_rows)(const ConvolutionPlan&, Range rows);
+  size_t (*scratch_bytes)(const Convolution&, int64_t spills);
   void (*convolve)(const ConvolutionPlan&, Range pixels, Range columns, float* sums, void* scratch);
 };
 
@@ -91,7 +92,9 @@ struct Kernels {
   void (*run_on_sums)(const Program&, int64_t rows, Range columns, const float* sums, const float* gains, float* out,
                       int64_t out_step);
   Extremes (*find_extremes)(const float* x, int64_t count);
-  ConvolutionKernels integer_convolution, float_convolution, depthwise;
+  void (*finish_plainly)(const PlainSteps&, int64_t rows, int64_t width, const float* sums, float* out, int64_t step);
+  // The first two give the same sums. If the first can saturate, it needs one group of whole quads of channels.
+  ConvolutionKernels byte_convolution, exact_convolution, float_convolution, depthwise;
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kNeon;

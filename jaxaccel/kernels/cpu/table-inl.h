@@ -33,15 +33,16 @@ constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile
 template <class Arithmetic>
 constexpr ConvolutionKernels ConvolutionWith() {
   using Own = Convolver<Arithmetic>;
-  return {sizeof(typename Arithmetic::Activation), PadRows<Arithmetic>, Own::ScratchBytes, Own::Convolve};
+  return {sizeof(typename Arithmetic::Activation), Arithmetic::kSaturates, PadRows<Arithmetic>, Own::ScratchBytes, Own::Convolve};
 }
 
 template <int kFormat = 0>
 constexpr Kernels MakeKernels() {
   if constexpr (kFormat == kFormatCount) {
     return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, AppendPosition, RunOnRows, RmsNorm, RunOnSums,
-            FindExtremes, ConvolutionWith<IntegerArithmetic>(), ConvolutionWith<FloatArithmetic>(),
-            {0, nullptr, nullptr, Depthwise::Convolve}};
+            FindExtremes, FinishPlainly, ConvolutionWith<ByteArithmetic>(),
+            ConvolutionWith<ExactArithmetic>(), ConvolutionWith<FloatArithmetic>(),
+            {0, false, nullptr, nullptr, Depthwise::Convolve}};
   } else {
     Kernels kernels = MakeKernels<kFormat + 1>();
     FormatKernels& own = kernels.formats[kFormat];

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxaccel.kernels import convolution
 from jaxaccel.kernels.convolution import Convolution
-from jaxaccel.tracing.fusion import rows
+from jaxaccel.tracing.fusion import pools, rows
 from jaxaccel.tracing.fusion.flat import Graph, Match, NearMiss, Node, Value
 from jaxaccel.tracing.fusion.translate import Translator
 
@@ -21,6 +21,7 @@ NAME = "convolutions"
 
 
 def find(graph: Graph) -> Iterator[Match | NearMiss]:
+    yield from pools.find(graph, NAME)
     latest = graph.latest_products
     for node in graph.nodes:
         if node in graph.taken:
@@ -45,7 +46,9 @@ def _with_floats(node: Node) -> Convolution | None:
     return Convolution.of(node.eqn, steps)
 
 
-def _match(graph: Graph, node: Node, call: Convolution, may_read: Callable[[Value], bool]) -> Iterator[Match | NearMiss]:
+def _match(
+    graph: Graph, node: Node, call: Convolution, may_read: Callable[[Value], bool]
+) -> Iterator[Match | NearMiss]:
     is_packed = call.format is not None
     of_x, of_filter, of_result = ((0, 3, 1, 2),) * 3 if is_packed else node.params["dimension_numbers"]
     chain = rows.after(node.outputs[0], may_read, graph.taken, (of_result[0], *of_result[2:], of_result[1]))
@@ -77,15 +80,28 @@ def _match(graph: Graph, node: Node, call: Convolution, may_read: Callable[[Valu
 def _zero_padding(x: Value, axes: tuple[int, ...], call: Convolution) -> tuple[Any, ...] | None:
     """Returns windows that do the padding of `x` themselves, if it is a border of zeros that nothing else reads."""
     node = x.producer
-    if node is None or node.name != "pad" or len(x.users) > 1 or x.is_needed or x.wrapper or not _is_zero(node.inputs[1]):
+    if (
+        node is None
+        or node.name != "pad"
+        or len(x.users) > 1
+        or x.is_needed
+        or x.wrapper
+        or not _is_zero(node.inputs[1])
+    ):
         return None
     config = np.array(node.params["padding_config"])[list(axes)].tolist()
     spatial = [[0, 0, 0]] * (4 - len(axes)) + config[2:]
-    is_border = not np.any(config[:2]) and all(before >= 0 <= after and not between for before, after, between in spatial)
+    is_border = not np.any(config[:2]) and all(
+        before >= 0 <= after and not between for before, after, between in spatial
+    )
     if not is_border or not node.inputs[0].size or any(window.input_dilation > 1 for window in call.windows):
         return None
     return tuple(
-        dataclasses.replace(window, inputs=window.inputs - before - after, padding=(window.padding[0] + before, window.padding[1] + after))
+        dataclasses.replace(
+            window,
+            inputs=window.inputs - before - after,
+            padding=(window.padding[0] + before, window.padding[1] + after),
+        )
         for window, (before, after, _) in zip(call.windows, spatial, strict=True)
     )
 

@@ -3,13 +3,13 @@
 An axis of size 1 has no letter, and one that a reshape has merged has several.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
 
+from jaxaccel.kernels.axes import transposed
 from jaxaccel.tracing.fusion.flat import Node
 
 Label = tuple[int, ...]
@@ -82,20 +82,10 @@ class Letters:
         return self.regrouped(labels, node.inputs[0].shape) if node.keeps_order else None
 
     def permuted(self, array: Any, order: Sequence[int], wanted: Sequence[int]) -> Any:
-        """Returns an array with its letters in another row-major order, in any shape.
-
-        Letters that stay together move as one axis, so that XLA sees when a later transpose undoes this one.
-        """
-        runs: list[list[int]] = []
-        for letter in order:
-            if runs and wanted.index(letter) == wanted.index(runs[-1][-1]) + 1:
-                runs[-1].append(letter)
-            else:
-                runs.append([letter])
-        if len(runs) < 2:
+        """Returns an array with its letters in another row-major order, in any shape."""
+        if list(order) == list(wanted):
             return array
-        array = lax.reshape(array, [math.prod(self.sizes(run)) for run in runs])
-        return lax.transpose(array, sorted(range(len(runs)), key=lambda axis: wanted.index(runs[axis][0])))
+        return transposed(lax.reshape(array, self.sizes(order)), [order.index(letter) for letter in wanted])
 
     def new(self, size: int) -> Label:
         """Returns the label of an axis that has nothing to do with the others."""

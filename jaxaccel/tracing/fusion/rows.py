@@ -132,7 +132,9 @@ def is_elementwise(node: Node) -> bool:
     return is_default and (node.name in programs.ELEMENTWISE or node.name == "clamp")
 
 
-def after(start: Value, may_read: Callable[[Value], bool], taken: Collection[Node], order: Sequence[int] | None = None) -> Chain:
+def after(
+    start: Value, may_read: Callable[[Value], bool], taken: Collection[Node], order: Sequence[int] | None = None
+) -> Chain:
     """Returns the longest run of elementwise nodes after a value that ends in one value.
 
     Args:

@@ -1,0 +1,47 @@
+"""The pattern of a max pool over images. It becomes the maximum of slices, which XLA takes a vector at a time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jaxaccel.kernels.axes import transposed
+from jaxaccel.tracing.fusion.flat import Graph, Match, Node
+
+_MOST_TAPS = 9
+
+
+def find(graph: Graph, pattern: str) -> Iterator[Match]:
+    for node in graph.nodes:
+        if node.name == "reduce_window_max" and (order := _channels_last(node)):
+            native = functools.partial(_pool, node, order)
+            yield Match(pattern, "a max pool", frozenset([node]), node.inputs, node.outputs, native)
+
+
+def _channels_last(node: Node) -> tuple[int, ...] | None:
+    """Returns the order of axes that convolutions work in, if the node is a small, plain pool over two of four."""
+    params = node.params
+    window = params["window_dimensions"]
+    is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1} and math.prod(window) <= _MOST_TAPS
+    if not (is_plain and node.outputs[0].dtype == "float32" and node.outputs[0].size and node.inputs[0].size):
+        return None
+    return (
+        {(1, 2): (0, 1, 2, 3), (2, 3): (0, 2, 3, 1)}.get(tuple(axis for axis, size in enumerate(window) if size > 1))
+        if len(window) == 4
+        else None
+    )
+
+
+def _pool(node: Node, order: tuple[int, ...], x: Any) -> list[Any]:
+    window, strides, padding = (
+        [node.params[name][axis] for axis in order] for name in ("window_dimensions", "window_strides", "padding")
+    )
+    counts = [node.outputs[0].shape[axis] for axis in order]
+    x = lax.pad(transposed(x, order), np.float32(-np.inf), [(*sides, 0) for sides in padding])
+    spans = np.subtract(counts, 1) * strides + 1
+    parts = (lax.slice(x, start, (start + spans).tolist(), strides) for start in itertools.product(*map(range, window)))
+    return [transposed(functools.reduce(lax.max, parts), np.argsort(order).tolist())]
