@@ -17,6 +17,7 @@ from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format, Scales, panel_c
 
 _TRIED_SCALES = 12
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+_State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class Feedback(NamedTuple):
@@ -59,7 +60,7 @@ def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Ar
         minima += 0 if minimum is None else minimum.reshape(-1, PANEL)
     ordered = (w + jnp.repeat(minima, GROUP, axis=0))[feedback.order]
 
-    def round_group(number: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def round_group(number: jax.Array, state: _State) -> _State:
         errors, steps, scales = state
         group = group_order[number]
         first = number * GROUP

@@ -79,8 +79,8 @@ class Hessian:
     def _prior(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the rows, columns and values of what damping adds, in the Hessian's own basis.
 
-        Each input is damped by its own size, so that a few large ones do not drown the rest, and by a usual size, so
-        that a dead one keeps its weights.
+        Each input is damped by its own size, so that a few large ones do not drown the rest, and by a usual size, since
+        the smallest may only seem so.
         """
         diagonal = np.pad(sizes + np.median(sizes[sizes > 0]), (0, self._padding), constant_values=1e-12)
         mixed = self._rotated_inputs

@@ -66,12 +66,14 @@ def solve(
         values then counts as much as that of the product.
     """
     unit = np.abs(np.asarray(w)).max()
-    both = Moments(*(np.add(*pair) for pair in zip(fit, check, strict=True)))
-    fit, check, both = (_normalized(moments, unit, has_other_uses) for moments in (fit, check, both))
+    both = Moments(fit.hessian + check.hessian, fit.pull + check.pull, fit.rows + check.rows)
+    is_dead = np.diag(both.hessian) == 0
+    fit, check, both = (_normalized(moments, unit, has_other_uses, is_dead) for moments in (fit, check, both))
     if not all(np.isfinite(x).all() for x in (*fit, *check, *both)):  # All is zero, or too large to square.
         return plain
 
-    best, best_recipe = plain, None
+    best = plain
+    best_recipe = None
     own_loss, loss = _losses(plain, w, check)
     # By chance alone, two packings' losses differ by about 2 / sqrt(values of the product), relative to either.
     least_loss = loss - own_loss * min(_LEAST_GAIN + 6 / (check.rows * w.shape[1]) ** 0.5, 0.6)
@@ -83,7 +85,8 @@ def solve(
             recipe = _choose_recipe(hessian, fit, check, rotated)
             packed = _follow(recipe, hessian, w, fit.pull * unit, plain.format)
             if (loss := _losses(packed, w, check)[1]) < least_loss:
-                best, best_recipe = packed, recipe
+                best = packed
+                best_recipe = recipe
                 least_loss = loss
         if best_recipe and fit.rows < _AMPLE_ROWS * len(w):
             hessian = Hessian(both.hessian, plain.spec.padded_inputs(len(w)), best_recipe.rotated)
@@ -98,12 +101,17 @@ def squares(packed: QuantizedArray, w: jax.Array) -> tuple[float, float]:
     return float(np.square(lost, dtype=np.float64).sum()), float(np.square(values, dtype=np.float64).sum())
 
 
-def _normalized(moments: Moments, unit: float, has_other_uses: bool) -> Moments:
-    """Returns them for inputs with a mean square of 1 and weights up to 1. Other uses add white noise of that size."""
+def _normalized(moments: Moments, unit: float, has_other_uses: bool, is_dead: np.ndarray) -> Moments:
+    """Returns them for inputs with a mean square of 1 and weights up to 1.
+
+    Other uses add white noise of that size to every input. A dead input gets noise of a usual size, or feedback would
+    move errors there that other data may meet.
+    """
     with np.errstate(all="ignore"):
         size = np.diag(moments.hessian).mean()
         hessian = moments.hessian / size
-        hessian[np.diag_indices_from(hessian)] += has_other_uses
+        usual = 0 if is_dead.all() else np.median(np.diag(hessian)[~is_dead])
+        hessian[np.diag_indices_from(hessian)] += has_other_uses + is_dead * usual
         return Moments(hessian, moments.pull / size / unit, moments.rows)
 
 

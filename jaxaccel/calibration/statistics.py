@@ -85,7 +85,7 @@ class _Sums:
         self._waiting_rows = 0
 
     def add(self, rows: _Rows) -> None:
-        if self._waiting and jax.tree.structure(rows) != jax.tree.structure(self._waiting[0]):
+        if self._waiting and [x is None for x in rows] != [x is None for x in self._waiting[0]]:
             self._flush()
         self._waiting.append(rows)
         self._waiting_rows += len(rows.packed)

@@ -35,6 +35,7 @@ def examples(checkpoint: Checkpoint, texts: Sequence[Any], max_tokens: int) -> t
     if tokenizer is None:
         raise ValueError("calibration needs the model's tokenizer, and this model has none")
     config = checkpoint.config
+    calls: list[list[tuple[np.ndarray, ...]]]
     if isinstance(config, DecoderConfig):
         parts = hold_out(_windows(tokenizer, config, "\n".join(texts).strip("\n"), max_tokens))
         calls = [[(ids[None],) for ids in part] for part in parts]

@@ -20,7 +20,7 @@ from jaxaccel.pipeline.fitting import Calibrated, Fitter
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.settings import Calibrate
 
-DEFAULT_TOKENS = 32768
+DEFAULT_TOKENS = 24576
 
 
 @dataclasses.dataclass(frozen=True)

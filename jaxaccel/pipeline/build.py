@@ -170,7 +170,7 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     report = dataclasses.replace(outcome.report, held_out=len(held_out))
     if settings.max_bytes is not None and report.bytes_after > settings.max_bytes:
         raise ValueError(
-            f"tolerance={settings.tolerance} was met only in {report.bytes_after} bytes, which is over "
+            f"the tolerance was met only in {report.bytes_after} bytes, which is over "
             f"max_bytes={settings.max_bytes}; raise one of them"
         )
     for event in graph.events:

@@ -70,7 +70,7 @@ class Report(Tabular):
             outcome = f"Fused {fusion.pattern}" if fusion.is_fused else f"Did not fuse {fusion.pattern}"
             notes.append(f"{outcome}, {fusion.count}x: {fusion.note}.")
         if self.held_out:
-            notes.append(f"The output's error is that on {self.held_out} held-out calibration examples.")
+            notes.append(f"The output's error is that on held-out calibration examples: {self.held_out}.")
         if self.speedup is not None:
             notes.append(f"On the example it ran {self.speedup:.2f}x as fast as plain jax.jit.")
         error = "not measured" if self.output_error is None else f"{self.output_error:.2%}"

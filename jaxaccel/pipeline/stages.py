@@ -107,7 +107,7 @@ def calibrate(
       examples: tuples of the arguments after the parameters, like the function's own example but of any sizes. If that
         has keyword arguments, a tuple may end with a dict of them. For a text model, they are strings.
       rotate: whether a weight may be stored after a Hadamard transform of its inputs, where that loses less.
-      max_tokens: for a text model, how many tokens to take from all over the texts. The default is 32,768.
+      max_tokens: for a text model, how many tokens to take from all over the texts. The default is 24,576.
       progress: whether to show a bar on standard error. By default a function has one if that is a terminal, and a
         text model follows its loader.
 

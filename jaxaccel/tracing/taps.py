@@ -26,7 +26,7 @@ class TappedWeight(QuantizedArray):
     @classmethod
     def of(cls, path: str, shape: tuple[int, ...], dtype: Any, split: Split) -> "TappedWeight":
         like = split.abstract("f32", dtype, shape)
-        leaves = {"codes": None, "scales": None, "exponent": np.zeros(like.stack_shape, np.int32)}
+        leaves: dict[str, Any] = {"codes": None, "scales": None, "exponent": np.zeros(like.stack_shape, np.int32)}
         return cls(**vars(like) | leaves, path=path)
 
     def multiply(self, x: jax.Array, layer: jax.Array, transposed: bool) -> jax.Array:

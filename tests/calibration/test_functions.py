@@ -198,6 +198,7 @@ ALIVE = np.float32(np.arange(WIDTH) % 5 > 0)
 UNIFORM = np.random.default_rng(0).uniform(-1, 1, (WIDTH, WIDTH)).astype(np.float32)
 HARD = {
     "dead channels": (matrix(0), [(x * ALIVE,) for (x,) in DATA], UNSEEN * ALIVE),
+    "channels that come alive": (matrix(0), [(x * ALIVE,) for (x,) in DATA], UNSEEN),
     "few rows": (matrix(0), [(correlated(seed, 8),) for seed in range(3)], UNSEEN),
     "few rows of noise": (
         matrix(0),
@@ -326,7 +327,7 @@ def test_a_function_without_a_gradient_is_weighed_by_its_products(last):
 
 @slow
 def test_a_size_and_a_tolerance_that_exclude_each_other_are_an_error():
-    with pytest.raises(ValueError, match=r"tolerance=0.02 was met only in \d+ bytes"):
+    with pytest.raises(ValueError, match=r"tolerance was met only in \d+ bytes"):
         ja.accelerate(linear, matrix(0), UNSEEN, max_bytes=INT4, tolerance=0.02)
 
 
