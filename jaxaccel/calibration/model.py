@@ -17,6 +17,7 @@ from jaxaccel.formats import trees
 from jaxaccel.formats.array import Split, is_packed
 from jaxaccel.kernels.lookup import take_columns
 from jaxaccel.kernels.matmul import matmul
+from jaxaccel.kernels.primitive import without_explicit_axes
 from jaxaccel.tracing import calls, jaxprs, rewrite, taps
 from jaxaccel.tracing.fusion.replace import Fuser
 from jaxaccel.tracing.jaxprs import Equation
@@ -50,7 +51,9 @@ class Use:
 def apply(kind: Kind, operand: jax.Array, matrix: Any) -> jax.Array:
     """Returns the product of rows with an `[inputs, outputs]` matrix, float or packed, or the columns that ids pick."""
     if kind == "lookup":
-        return take_columns(matrix, jnp.zeros_like(operand), operand) if is_packed(matrix) else matrix.T[operand]
+        if is_packed(matrix):
+            return take_columns(matrix, jnp.zeros_like(operand), operand)
+        return without_explicit_axes(lambda ids, w: w.T[ids], jax.typeof(operand).sharding)(operand, matrix)
     if not is_packed(matrix):
         return jnp.dot(operand, matrix if kind == "product" else matrix.T, precision="highest")
     if kind == "product":

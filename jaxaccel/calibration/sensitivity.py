@@ -17,6 +17,7 @@ import numpy as np
 from jaxaccel.calibration.examples import Example
 from jaxaccel.calibration.model import Kind, TappedModel, Use, apply
 from jaxaccel.calibration.replay import Pair
+from jaxaccel.formats.convert import unsharded
 
 Metric = Callable[[jax.Array], jax.Array]
 """Turns an output into the array whose relative error counts."""
@@ -95,7 +96,7 @@ def _from_own_products(model: TappedModel, example: Example, has_feedback: dict[
     def answer(use: Use) -> Pair:
         matrix = model.matrix(use.layer)
         result = apply(use.kind, use.operand.exact, matrix)
-        cotangent = jnp.full_like(result, 1 / jnp.linalg.norm(result.reshape(-1)))
+        cotangent = jnp.full_like(result, 1 / jnp.sqrt(jnp.square(result).sum()))
         found[use.layer.path] += _share(use.kind, has_feedback[use.layer.path], use.operand.exact, cotangent, matrix)
         return Pair.same(result)
 
@@ -109,7 +110,7 @@ def _usable(found: dict[str, Any]) -> dict[str, float]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _projected(output: jax.Array, key: jax.Array, metric: Metric) -> jax.Array:
-    values = metric(output.astype(jnp.float32)).reshape(-1)
+    values = metric(unsharded(output).astype(jnp.float32)).reshape(-1)
     values = jnp.where(jnp.abs(values) < 1e9, values, 0)  # Larger ones are masks.
     norm = jax.lax.stop_gradient(jnp.linalg.norm(values))
     return jnp.vdot(values, jax.random.normal(key, values.shape, jnp.float32)) / jnp.where(norm > 0, norm, 1)
@@ -118,6 +119,7 @@ def _projected(output: jax.Array, key: jax.Array, metric: Metric) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _share(kind: Kind, has_feedback: bool, operand: jax.Array, cotangent: jax.Array, matrix: jax.Array) -> jax.Array:
     """Returns the variance of the projection, if each weight had noise as large as the values of its column."""
+    operand, cotangent = map(unsharded, (operand, cotangent))
     variances = jnp.square(matrix).mean(axis=0)
     gradients = jnp.square(cotangent).reshape(-1, cotangent.shape[-1])
     if kind == "lookup":

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccel.calibration.replay import Pair
+from jaxaccel.formats.convert import unsharded
 
 _CHECK_PERIOD = 8
 """One use in so many goes to the check."""
@@ -51,6 +52,8 @@ class Statistics:
 
     def add(self, operand: Pair, residual: Pair | None) -> None:
         """Takes the `[..., inputs]` operand of one use, and any value that its product is added to."""
+        if not operand.exact.size:
+            return
         if residual is not None and residual.exact is residual.packed:
             residual = None
         rows = _as_rows(operand.exact, None if operand.exact is operand.packed else operand.packed, residual)
@@ -115,6 +118,7 @@ def _as_rows(exact: jax.Array, packed: jax.Array | None, residual: Pair | None) 
         change = (exact.astype(jnp.float32) - packed.astype(jnp.float32)).reshape(len(rows), -1)
         return jnp.where(jnp.isfinite(change), change, 0)
 
+    exact, packed, residual = jax.tree.map(unsharded, (exact, packed, residual))
     rows = exact.reshape(-1, exact.shape[-1])
     drift = None if packed is None else difference(exact, packed)
     return _Rows(rows if drift is None else rows - drift, drift, difference(*residual) if residual else None)

@@ -37,7 +37,8 @@ def examples(checkpoint: Checkpoint, texts: Sequence[Any], max_tokens: int) -> t
     config = checkpoint.config
     calls: list[list[tuple[np.ndarray, ...]]]
     if isinstance(config, DecoderConfig):
-        parts = hold_out(_windows(tokenizer, config, "\n".join(texts).strip("\n"), max_tokens))
+        joined = "\n".join(text.rstrip("\r\n") for text in texts).strip("\n")
+        parts = hold_out(_windows(tokenizer, config, joined, max_tokens))
         calls = [[(ids[None],) for ids in part] for part in parts]
     else:
         calls = [

@@ -32,6 +32,11 @@ class Fitted:
     model: TappedModel | None = None
     held_out: Sequence[Example] = ()
 
+    @property
+    def ids(self) -> Any:
+        """The tokens of the largest held-out run, or None if there is none."""
+        return max((example.args[0] for example in self.held_out), key=lambda ids: ids.size, default=None)
+
     def error(self, value_of: Callable[[str], Any]) -> float:
         """Returns the relative error of the logits on the held-out text, with each calibrated weight as it is given."""
         model = self.model

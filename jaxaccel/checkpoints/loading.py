@@ -99,7 +99,7 @@ class Loader:
         with progress_bar(f"Loading {self.settings.weights} weights", total, show=self._progress) as advance:
             converter = Converter(self._checkpoint, self.graph, device, placer, advance, fitted.calibrated)
             with jax.default_device(device):
-                changes, error = self._back_off(converter, unnamed, device) if unnamed else ({}, None)
+                changes, error = self._back_off(converter, unnamed, device, fitted.ids) if unnamed else ({}, None)
                 if fitted.calibrated:
                     error = fitted.error(lambda path: self._value(converter, path, changes))
             for path in converter.parameters:
@@ -137,7 +137,9 @@ class Loader:
         paths = (path for path, format in self._formats.items() if format == "auto")
         return {path for path in paths if not (rounds and path.startswith("layers/"))}
 
-    def _back_off(self, converter: Converter, unnamed: set[str], device: Any) -> tuple[dict[str, Choice], float | None]:
+    def _back_off(
+        self, converter: Converter, unnamed: set[str], device: Any, ids: Any
+    ) -> tuple[dict[str, Choice], float | None]:
         """Returns the choices that differ from the plan, and the error of the logits if it is all from these paths."""
         parameters = dict(converter.parameters)
         choices: dict[str, Choice] = {}
@@ -154,7 +156,7 @@ class Loader:
                 choices[path] = self._first_choice
             return with_activations(value, self.settings.activations or "float")
 
-        probe = Probe(self._model, exact, planned, _cache_dtype(device), first_token(self._checkpoint))
+        probe = Probe(self._model, exact, planned, _cache_dtype(device), first_token(self._checkpoint), ids)
         may_keep_floats = self.settings.activations is None
         chosen = backoff.back_off(choices, parameters, probe, _PROBE_TOLERANCE, may_keep_floats=may_keep_floats)
         changes = {path: choice for path, choice in chosen.items() if choice != self._first_choice}

@@ -1,4 +1,4 @@
-"""Measuring what packing does to a text model's logits, on seeded random tokens and one layer at a time."""
+"""Measuring what packing does to a text model's logits, one layer at a time."""
 
 import dataclasses
 import functools
@@ -36,6 +36,7 @@ class Probe:
       packed: returns the parameter at a path for some choices.
       cache: the 16-bit dtype of the keys and values. Rounding to it counts with the activations of `qkv`.
       first_token: the id that texts start with, if any. Its states often hold a model's largest features.
+      ids: `[texts, tokens]` to measure on. Without them the tokens are seeded random ones.
     """
 
     def __init__(
@@ -45,21 +46,16 @@ class Probe:
         packed: Callable[[str, Mapping[str, Choice]], Any],
         cache: str,
         first_token: int | None,
+        ids: np.ndarray | None = None,
     ) -> None:
         self._exact = exact
         self._packed = packed
         is_decoder = isinstance(model, Decoder)
         self._tables = {"embedding/kernel", "head/kernel", "head/bias"} if is_decoder else {"embedding/kernel"}
-        self._panels = None
+        self._panels: np.ndarray | None = None
         self._tokens = np.arange(model.config.vocabulary)
-        if len(self._tokens) > _SAMPLED_PANELS * PANEL:
-            spread = np.linspace(0, len(self._tokens) // PANEL - 1, _SAMPLED_PANELS).astype(int)
-            self._panels = np.union1d(spread, [(first_token or 0) // PANEL])
-            self._tokens = self._tokens[np.isin(self._tokens // PANEL, self._panels)]
-        shape = _DECODER_SHAPE if is_decoder else _ENCODER_SHAPE
-        ids = np.random.default_rng(0).integers(0, len(self._tokens), shape, np.int32)
-        if first_token is not None:
-            ids[:, 0] = np.searchsorted(self._tokens, first_token)
+        if ids is None:
+            ids = self._draw_tokens(_DECODER_SHAPE if is_decoder else _ENCODER_SHAPE, first_token)
         self._run = functools.partial(run_stepwise, model, ids, cache=cache)
         self._expected = self._run(self._exact_value)
         self.last_error = 0.0
@@ -72,6 +68,17 @@ class Probe:
 
     def sensitivity(self, path: str, choice: Choice, cause: Cause) -> float:
         return self._sensitivities.get((path, cause), 0.0)
+
+    def _draw_tokens(self, shape: tuple[int, int], first_token: int | None) -> np.ndarray:
+        """Cuts a large vocabulary down to a sample, and returns random ids within that."""
+        if len(self._tokens) > _SAMPLED_PANELS * PANEL:
+            spread = np.linspace(0, len(self._tokens) // PANEL - 1, _SAMPLED_PANELS).astype(int)
+            self._panels = np.union1d(spread, [(first_token or 0) // PANEL])
+            self._tokens = self._tokens[np.isin(self._tokens // PANEL, self._panels)]
+        ids = np.random.default_rng(0).integers(0, len(self._tokens), shape, np.int32)
+        if first_token is not None:
+            ids[:, 0] = np.searchsorted(self._tokens, first_token)
+        return ids
 
     @functools.cached_property
     def _sensitivities(self) -> dict[tuple[str, Cause], float]:

@@ -72,6 +72,12 @@ def is_ternary(w: jax.Array, split: Split) -> bool:
     return w.size == 0 or bool(_is_ternary(w, split))
 
 
+def unsharded(x: jax.Array) -> jax.Array:
+    """Returns `x` with no sharding in its type. On a mesh with explicit axes, that makes it whole on each device."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else x
+
+
 def _checked_split(
     shape: tuple[int, ...], axes: int | Sequence[int] | None, stack_axes: int | Sequence[int] | None
 ) -> Split:
@@ -96,8 +102,7 @@ def _checked_split(
 def _panel_reader(w: jax.Array, split: Split) -> Callable[[jax.Array], jax.Array]:
     """A function from a panel's number in the stack to its `[inputs, 128]` floats, with zeros past the last column."""
     layers, inputs, outputs = split.matrices
-    if (sharding := jax.typeof(w).sharding).mesh.explicit_axes:
-        w = jax.sharding.reshard(w, sharding.update(spec=jax.P()))
+    w = unsharded(w)
     # Both usual orders, [in, out] and [out, in], are read in place, so that a large weight is never copied whole.
     columns_first = split.stack_axes + split.out_axes + split.in_axes == tuple(range(len(split.shape)))
     if columns_first:

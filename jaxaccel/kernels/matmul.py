@@ -95,10 +95,13 @@ def _with_rotation(multiply: Callable[..., jax.Array]) -> Callable[..., jax.Arra
     def run(x: jax.Array, *weight: jax.Array, rotated: bool, mode: str, **params: Any) -> jax.Array:
         if not rotated:
             return multiply(x, *weight, mode=mode, **params)
-        wide = x.astype(jnp.float32)
-        if mode == "transposed":
-            return hadamard.unrotate(multiply(wide, *weight, mode=mode, **params)).astype(x.dtype)
-        return multiply(hadamard.rotate(wide), *weight, mode=mode, **params).astype(x.dtype)
+        # XLA asks for the code of one shard under the caller's mesh, with operands that have none.
+        with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
+            wide = x.astype(jnp.float32)
+            if mode == "transposed":
+                return hadamard.unrotate(multiply(wide, *weight, mode=mode, **params)).astype(x.dtype)
+            wide = hadamard.rotate(wide)
+        return multiply(wide, *weight, mode=mode, **params).astype(x.dtype)
 
     return run
 

@@ -34,10 +34,15 @@ class TreePacker:
         self._settings = settings
         self._packed: dict[Any, tuple[Any, WeightReport]] = {}
         self._first_paths: dict[Any, str] = {}
+        self._stacks: dict[str, Any] = {}
 
     def floats(self, path: str, format: str) -> Any:
         """With `stored` and `twin`, this makes it a `fitting.Weights`."""
-        return checked_floats(self.parameters[path], self.given[path])
+        parameter = self.parameters[path]
+        floats = self._stacks[path] if path in self._stacks else checked_floats(parameter, self.given[path])
+        if parameter.split and parameter.split.stack_axes:  # One of NumPy's would be copied whole for each layer.
+            self._stacks[path] = floats
+        return floats
 
     def stored(self, path: str, format: str | None) -> tuple[Any, int]:
         value, report = self._pack(path, Choice(format))

@@ -13,6 +13,7 @@ from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.terminal import warn
 from jaxaccel.display.units import format_bytes
 from jaxaccel.formats import trees
+from jaxaccel.formats.convert import unsharded
 from jaxaccel.tracing.fusion.replace import Fusion
 
 LARGE_ERROR = 0.25
@@ -97,8 +98,8 @@ def output_error(actual: Any, expected: Any) -> float:
 
 def pooled(results: Sequence[Any]) -> list[jax.Array]:
     """Returns the results of several calls as one, in which each array holds the values of all."""
-    arrays = ([x for x in _arrays(result) if x is not None] for result in results)
-    return [jnp.concatenate([x.reshape(-1) for x in same if x is not None]) for same in itertools.zip_longest(*arrays)]
+    arrays = ([unsharded(x).reshape(-1) for x in _arrays(result) if x is not None] for result in results)
+    return [jnp.concatenate([x for x in same if x is not None]) for same in itertools.zip_longest(*arrays)]
 
 
 def _arrays(result: Any) -> Sequence[Any]:

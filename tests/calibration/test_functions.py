@@ -185,6 +185,14 @@ def test_a_module_is_calibrated_on_examples_of_any_length_and_keeps_its_state():
     assert model.calls[...] == fast.calls[...] == 0 and error(fast(UNSEEN), UNSEEN @ matrix(0)) < 0.04
 
 
+@slow
+def test_examples_may_be_sharded_or_empty():
+    mesh = jax.make_mesh((4,), ("data",))
+    data = [(jax.device_put(x, jax.NamedSharding(mesh, jax.P("data"))),) for (x,) in [(UNSEEN[:0],), *DATA]]
+    fast, packed = ja.accelerate(mlp, PARAMS, *data[1], max_bytes=2 * INT4, calibration=data)
+    assert error(fast(packed, UNSEEN), float64(mlp, PARAMS, UNSEEN)) < 0.05
+
+
 def test_a_layer_that_the_data_never_reaches_is_rounded_plainly():
     def fn(params, x):
         return lax.cond(x[0, 0] < 100, lambda: x @ params["a"], lambda: x @ params["b"])

@@ -39,6 +39,16 @@ def test_products_and_gradients_match_float64(implementation):
         assert error(gradient, cotangent @ values.T) < 2e-6
 
 
+def test_sharded_rows_stay_sharded():
+    qw, values = rotated_weight("int4", INPUTS, OUTPUTS)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        x = jax.device_put(X[:32], jax.P("data"))
+        y = jax.jit(ja.matmul)(x, qw)
+        gradient = jax.jit(jax.grad(lambda x: ja.matmul(x, qw).sum()))(x)
+    assert error(gradient, np.ones(y.shape) @ values.T) < 2e-6
+    assert y.sharding.spec[0] == "data" and error(y, X[:32] @ values) < 0.008
+
+
 @pytest.mark.parametrize("format", ["int4", "int8_channel"])
 def test_each_instruction_set_rotates_before_it_rounds(isa, format):
     qw, values = rotated_weight(format, INPUTS, OUTPUTS)
