@@ -27,6 +27,34 @@ class Example:
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """The calls that a function's build has: its own example, and the two parts of any calibration data."""
+
+    own: Example
+    fit: Sequence[Example]
+    held_out: Sequence[Example]
+
+    @classmethod
+    def of(cls, own: Example, items: Sequence[Any], statics: Statics) -> "Data":
+        """Returns it from tuples of arguments, if each has the structure of the function's own example."""
+        return cls(own, *hold_out([_checked(name_of(number), item, own, statics) for number, item in enumerate(items)]))
+
+    @property
+    def own_with_values(self) -> list[Example]:
+        leaves = jax.tree.leaves((self.own.args, self.own.kwargs))
+        return [] if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves) else [self.own]
+
+    @property
+    def measured(self) -> list[Sequence[Example]]:
+        """Groups that each have an error, of which the worst counts. One example alone has no part to hold out."""
+        return [self.held_out] if self.held_out else [group for group in (self.own_with_values, self.fit) if group]
+
+    @property
+    def timed(self) -> Example:
+        return next(iter([*self.own_with_values, *self.held_out, *self.fit]), self.own)
+
+
 def name_of(number: int) -> str:
     return f"calibration example {number} (counted from 0)"
 
@@ -45,11 +73,6 @@ def listed(data: Any) -> tuple[Any, ...]:
     if not items:
         raise ValueError("calibration has no examples")
     return items
-
-
-def checked(items: Sequence[Any], like: Example, statics: Statics) -> list[Example]:
-    """Returns the calls that these tuples of arguments stand for, if each has the structure of `like`."""
-    return [_checked(name_of(number), item, like, statics) for number, item in enumerate(items)]
 
 
 def hold_out(items: Sequence[T]) -> tuple[list[T], list[T]]:

@@ -14,16 +14,14 @@ import numpy as np
 from jaxaccel.calibration.examples import Example
 from jaxaccel.calibration.replay import Pair, Replayer, Time, is_tap, on_both
 from jaxaccel.formats import trees
-from jaxaccel.formats.array import Split, is_packed
-from jaxaccel.kernels.lookup import take_columns
-from jaxaccel.kernels.matmul import matmul
+from jaxaccel.formats.array import Split
 from jaxaccel.kernels.primitive import without_explicit_axes
 from jaxaccel.tracing import calls, jaxprs, rewrite, taps
 from jaxaccel.tracing.fusion.replace import Fuser
 from jaxaccel.tracing.jaxprs import Equation
 
 Kind = Literal["product", "transposed", "lookup"]
-_CACHED_MATRICES = 4
+CACHED_MATRICES = 4
 
 
 class Layer(NamedTuple):
@@ -48,18 +46,11 @@ class Use:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def apply(kind: Kind, operand: jax.Array, matrix: Any) -> jax.Array:
-    """Returns the product of rows with an `[inputs, outputs]` matrix, float or packed, or the columns that ids pick."""
+def apply(kind: Kind, operand: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Returns the product of rows with an `[inputs, outputs]` matrix, or the columns that ids pick."""
     if kind == "lookup":
-        if is_packed(matrix):
-            return take_columns(matrix, jnp.zeros_like(operand), operand)
         return without_explicit_axes(lambda ids, w: w.T[ids], jax.typeof(operand).sharding)(operand, matrix)
-    if not is_packed(matrix):
-        return jnp.dot(operand, matrix if kind == "product" else matrix.T, precision="highest")
-    if kind == "product":
-        return matmul(operand, matrix)
-    rows = jax.ShapeDtypeStruct((*operand.shape[:-1], *matrix.in_shape), operand.dtype)
-    return jax.linear_transpose(lambda x: matmul(x, matrix, activations="float"), rows)(operand)[0]
+    return jnp.dot(operand, matrix if kind == "product" else matrix.T, precision="highest")
 
 
 Run = Generator[Use, Pair, list[Pair]]
@@ -88,7 +79,7 @@ class TappedModel:
         self._jaxprs: dict[Any, Any] = {}
         self.weights = {x.path: x for x in trees.flatten(params)[0] if isinstance(x, taps.TappedWeight)}
         splits = {path: weight.split for path, weight in self.weights.items()}
-        self.matrix = functools.lru_cache(_CACHED_MATRICES)(
+        self.matrix = functools.lru_cache(CACHED_MATRICES)(
             lambda layer: _matrix(read(layer.path), layer.number, splits[layer.path])
         )
 

@@ -9,6 +9,7 @@ summed, and is packed at the end of the pass.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +18,12 @@ import jax.numpy as jnp
 
 from jaxaccel.calibration import solver
 from jaxaccel.calibration.examples import Example
-from jaxaccel.calibration.model import Kind, Layer, TappedModel, Use, apply
+from jaxaccel.calibration.model import CACHED_MATRICES, Kind, Layer, TappedModel, Use, apply
 from jaxaccel.calibration.replay import Pair, on_both
 from jaxaccel.calibration.statistics import Statistics
 from jaxaccel.display.terminal import printable
 from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.formats.convert import dequantize
 
 MOST_INPUTS = 16384
 """A matrix with more is rounded plainly, since its statistics grow with the square."""
@@ -43,7 +45,6 @@ class Sweep:
     Args:
       model: the function.
       formats: for each tapped path.
-      activations: as for `matmul`, of all the weights.
       rotate: whether a weight may be rotated.
       advance: is told the size of each matrix that is packed.
     """
@@ -52,14 +53,13 @@ class Sweep:
         self,
         model: TappedModel,
         formats: Mapping[str, str],
-        activations: str,
         rotate: bool,
         advance: Callable[[int], None],
     ) -> None:
         self._packed: dict[Layer, QuantizedArray] = {}
         self._model = model
         self._formats = formats
-        self._activations = activations
+        self._values = functools.lru_cache(CACHED_MATRICES)(lambda layer: dequantize(self._packed[layer]))
         self._rotate = rotate
         self._advance = advance
         self._rotated: dict[str, bool] = {}
@@ -84,9 +84,12 @@ class Sweep:
         return {path: self._packing(path) for path in self._model.weights}
 
     def _answer(self, use: Use) -> Pair:
-        """Returns the result of a use, with the matrix in float on both sides if it is not packed yet."""
+        """Returns the result of a use, with the matrix in float on both sides if it is not packed yet.
+
+        Activations are not rounded. Later layers could only shrink that noise, and a tolerance may yet remove it.
+        """
         matrix = self._model.matrix(use.layer)
-        weight = Pair(matrix, self._packed.get(use.layer, matrix))
+        weight = Pair(matrix, self._values(use.layer) if use.layer in self._packed else matrix)
         return on_both(lambda x, w: apply(use.kind, x, w), use.operand, weight)
 
     def _packing(self, path: str) -> Packing:
@@ -169,7 +172,7 @@ class Sweep:
         self._rotated[path] = packed.rotated
         self._calibrated[path] += packed is not plain
         self._squares[layer] = solver.squares(packed, w)
-        self._packed[layer] = dataclasses.replace(packed, activations=self._activations)
+        self._packed[layer] = packed
         self._advance(w.size)
 
 

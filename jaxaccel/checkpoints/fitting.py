@@ -1,6 +1,7 @@
 """`max_bytes` and calibration for a checkpoint, whose weights are read one at a time."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxaccel.calibration.examples import Example
-from jaxaccel.calibration.model import TappedModel, Use, apply
+from jaxaccel.calibration.model import Kind, TappedModel, Use, apply
 from jaxaccel.calibration.replay import Pair
 from jaxaccel.checkpoints import corpus
 from jaxaccel.checkpoints.conversion import Converter
 from jaxaccel.checkpoints.source import Checkpoint, abstract_model, first_token
-from jaxaccel.formats.array import is_packed
+from jaxaccel.formats.array import QuantizedArray, is_packed
+from jaxaccel.kernels.lookup import lookup
+from jaxaccel.kernels.matmul import matmul
 from jaxaccel.models.config import DecoderConfig
 from jaxaccel.pipeline.fitting import Calibrated, Fitter
 from jaxaccel.pipeline.graph import Graph
@@ -45,8 +48,10 @@ class Fitted:
         def answer(use: Use) -> Pair:
             matrix = model.matrix(use.layer)
             value = value_of(use.layer.path)
-            weights = matrix, value if is_packed(value) else matrix
-            return Pair(*(apply(use.kind, x, w) for x, w in zip(use.operand, weights, strict=True)))
+            exact, packed = use.operand
+            if not is_packed(value):
+                return Pair(apply(use.kind, exact, matrix), apply(use.kind, packed, matrix))
+            return Pair(apply(use.kind, exact, matrix), _apply_packed(use.kind, packed, value))
 
         lost = whole = 0.0
         for example in self.held_out:
@@ -76,6 +81,12 @@ def fit(checkpoint: Checkpoint, graph: Graph, device: Any, progress: bool) -> Fi
             return Fitted(fitter.graph)
         calibrated, model = fitter.calibrate(examples, held_out)
     return Fitted(fitter.graph, calibrated, model, held_out)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply_packed(kind: Kind, operand: jax.Array, weight: QuantizedArray) -> jax.Array:
+    """Our models multiply each weight from one side only."""
+    return lookup(weight, operand) if kind == "lookup" else matmul(operand, weight)
 
 
 def _root_of_probabilities(logits: jax.Array) -> jax.Array:

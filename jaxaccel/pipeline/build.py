@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
-from jaxaccel.calibration.examples import Example, checked, hold_out
+from jaxaccel.calibration.examples import Data, Example
 from jaxaccel.display.terminal import printable, warn
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
@@ -120,12 +120,8 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     given = trees.arrays_by_path(with_float_weights(params))
     _check_fit(graph, given)
     own = Example("the example", program.args, program.kwargs)
-    has_example = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((own.args, own.kwargs)))
-    with_values = [own] if has_example else []
-    fit, held_out = hold_out(checked(graph.calibration.items, own, program.statics) if graph.calibration else [])
-    # Each group has an error, and the worst counts. A single calibration example has no part to hold out.
-    measured = [held_out] if held_out else [group for group in (with_values, fit) if group]
-    if settings.tolerance is not None and not measured:
+    data = Data.of(own, graph.calibration.items if graph.calibration else (), program.statics)
+    if settings.tolerance is not None and not data.measured:
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 
     patterns = graph.settings.get("fuse", {}).get("patterns", ())
@@ -155,19 +151,19 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
         return functools.partial(chosen.pure, changed, *call.args, **call.kwargs)
 
     def bind_measured(values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
-        return lambda: [pooled([bind(call, values, fused)() for call in group]) for group in measured]
+        return lambda: [pooled([bind(call, values, fused)() for call in group]) for group in data.measured]
 
     packer = TreePacker(graph, given, carried)
     fitter = Fitter(graph, params, packer, progress=None)
     if settings.max_bytes is not None:
-        fitter.choose_formats(fit or with_values)
-    if fit:
-        packer.adopt(fitter.calibrate(fit, held_out)[0])
+        fitter.choose_formats(data.fit or data.own_with_values)
+    if data.fit:
+        packer.adopt(fitter.calibrate(data.fit, data.held_out)[0])
     graph = fitter.graph
-    timed = functools.partial(bind, own if has_example or not measured else measured[0][0])
-    error_of = bind_measured if fit else timed if has_example else None
+    timed = functools.partial(bind, data.timed)
+    error_of = bind_measured if data.fit else timed if data.measured else None
     outcome = example.choose(graph, settings, packer, error_of, timed)
-    report = dataclasses.replace(outcome.report, held_out=len(held_out))
+    report = dataclasses.replace(outcome.report, held_out=len(data.held_out))
     if settings.max_bytes is not None and report.bytes_after > settings.max_bytes:
         raise ValueError(
             f"the tolerance was met only in {report.bytes_after} bytes, which is over "

@@ -113,7 +113,7 @@ class Fitter:
         formats = {path: "int8" if plan[path] == "auto" else plan[path] for path in model.weights}
         total = sum(weight.size for weight in model.weights.values())
         with progress_bar("Calibrating", total, show=self._progress) as advance:
-            sweep = Sweep(model, formats, self._settings.activations or "int8", self._calibrate.rotate, advance)
+            sweep = Sweep(model, formats, self._calibrate.rotate, advance)
             packings = sweep.run(examples)
         return {(path, plan[path]): self._reported(path, packings[path]) for path in packings}, model
 

@@ -231,9 +231,10 @@ def test_the_tolerance_holds_on_held_out_data_and_not_on_a_lucky_example():
     w[7] = 0
     for (x,) in data:
         x[:, 7] = 3000
-    fast, packed = ja.accelerate(linear, w, UNSEEN, tolerance=0.02, calibration=data)
-    (x,) = data[0]
-    assert packed.activations == "float" and error(fast(packed, x), np.float64(x) @ w) < 0.02
+    params = PARAMS | {"a": w}
+    fast, packed = ja.accelerate(mlp, params, UNSEEN, tolerance=0.02, calibration=data)
+    assert [(w.format, w.activations) for w in packed.values()] == [("int8", "float"), ("int8", "int8")]
+    assert error(fast(packed, *data[0]), float64(mlp, params, *data[0])) < 0.02
 
 
 @slow
