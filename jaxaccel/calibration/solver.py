@@ -9,7 +9,6 @@ that move, and whether the result is kept.
 import contextlib
 import dataclasses
 import functools
-import os
 from typing import NamedTuple
 
 import jax
@@ -28,6 +27,8 @@ _DAMPINGS = (4.0, 1.0, 0.25, 0.06, 0.015, 0.004)
 """They are tried in this order, for as long as each does better."""
 _PROBES = 64
 """The columns on which dampings are compared."""
+_CAUTION = 0.6
+"""The share that is taken of the move that is best for one product. Later layers make up for the same errors."""
 _LEAST_GAIN = 0.02
 """The share of plain rounding's squared error that another packing must save, beyond chance."""
 _AMPLE_ROWS = 8
@@ -37,7 +38,7 @@ _dot = functools.partial(jnp.dot, precision="highest")
 
 
 class _Recipe(NamedTuple):
-    """How to pack a matrix. `length` is the share of the move that is taken."""
+    """How to pack a matrix. `length` is the share of the move that does best on the check."""
 
     rotated: bool
     feedback_damping: float
@@ -143,9 +144,7 @@ def _choose_recipe(hessian: Hessian, fit: Moments, check: Moments, rotated: bool
 def _follow(recipe: _Recipe, hessian: Hessian, w: jax.Array, pull: np.ndarray, format: str) -> QuantizedArray:
     factor = functools.lru_cache(1)(hessian.factor)
     if recipe.length:
-        w = w + np.float32(recipe.length * float(os.environ.get("ALPHA", 1))) * hessian.solve(
-            factor(recipe.move_damping), pull
-        )
+        w = w + np.float32(_CAUTION * recipe.length) * hessian.solve(factor(recipe.move_damping), pull)
     feedback = hessian.feedback(factor(recipe.feedback_damping))
     packed = round_with_feedback(_rotate(w) if recipe.rotated else w, feedback, format)
     return dataclasses.replace(packed, rotated=recipe.rotated)
