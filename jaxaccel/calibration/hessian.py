@@ -5,10 +5,11 @@ This runs on the host in float64, since a rotation mixes inputs whose sizes may 
 
 import contextlib
 import functools
+import importlib
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from jaxaccel.calibration.gptq import Feedback
 from jaxaccel.formats import hadamard
@@ -24,9 +25,9 @@ def limited_threads(inputs: int) -> contextlib.AbstractContextManager[Any]:
 
 @functools.cache
 def _thread_pools() -> Any:
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController()
+    """Finds the libraries that are loaded. SciPy loads its own only when asked, which keeps our import quick."""
+    importlib.import_module("scipy.linalg")
+    return importlib.import_module("threadpoolctl").ThreadpoolController()
 
 
 class Hessian:

@@ -50,20 +50,17 @@ class Sweep:
     """
 
     def __init__(
-        self,
-        model: TappedModel,
-        formats: Mapping[str, str],
-        rotate: bool,
-        advance: Callable[[int], None],
+        self, model: TappedModel, formats: Mapping[str, str], rotate: bool, advance: Callable[[int], None]
     ) -> None:
-        self._packed: dict[Layer, QuantizedArray] = {}
+        packed: dict[Layer, QuantizedArray] = {}
+        self._packed = packed
         self._model = model
         self._formats = formats
-        self._values = functools.lru_cache(CACHED_MATRICES)(lambda layer: dequantize(self._packed[layer]))
+        self._values = functools.lru_cache(CACHED_MATRICES)(lambda layer: dequantize(packed[layer]))
         self._rotate = rotate
         self._advance = advance
         self._rotated: dict[str, bool] = {}
-        self._squares: dict[Layer, Any] = {}
+        self._squares: dict[Layer, tuple[float, float]] = {}
         self._calibrated: collections.Counter[str] = collections.Counter()
         self._counts: collections.Counter[tuple[str, Kind]] = collections.Counter()
         self._shared: dict[Layer, Statistics] = {}
