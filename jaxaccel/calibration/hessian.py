@@ -5,10 +5,11 @@ This runs on the host in float64, since a rotation mixes inputs whose sizes may 
 
 import contextlib
 import functools
+import importlib
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from jaxaccel.calibration.gptq import Feedback
 from jaxaccel.formats import hadamard
@@ -24,9 +25,9 @@ def limited_threads(inputs: int) -> contextlib.AbstractContextManager[Any]:
 
 @functools.cache
 def _thread_pools() -> Any:
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController()
+    """Finds the libraries that are loaded. SciPy loads its own only when asked, which keeps our import quick."""
+    importlib.import_module("scipy.linalg")
+    return importlib.import_module("threadpoolctl").ThreadpoolController()
 
 
 class Hessian:
@@ -79,8 +80,8 @@ class Hessian:
     def _prior(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the rows, columns and values of what damping adds, in the Hessian's own basis.
 
-        Each input is damped by its own size, so that a few large ones do not drown the rest, and by a usual size, so
-        that a dead one keeps its weights.
+        Each input is damped by its own size, so that a few large ones do not drown the rest, and by a usual size, since
+        the smallest may only seem so.
         """
         diagonal = np.pad(sizes + np.median(sizes[sizes > 0]), (0, self._padding), constant_values=1e-12)
         mixed = self._rotated_inputs

@@ -9,7 +9,6 @@ that move, and whether the result is kept.
 import contextlib
 import dataclasses
 import functools
-import os
 from typing import NamedTuple
 
 import jax
@@ -28,6 +27,8 @@ _DAMPINGS = (4.0, 1.0, 0.25, 0.06, 0.015, 0.004)
 """They are tried in this order, for as long as each does better."""
 _PROBES = 64
 """The columns on which dampings are compared."""
+_CAUTION = 0.6
+"""The share that is taken of the move that is best for one product. Later layers make up for the same errors."""
 _LEAST_GAIN = 0.02
 """The share of plain rounding's squared error that another packing must save, beyond chance."""
 _AMPLE_ROWS = 8
@@ -37,7 +38,7 @@ _dot = functools.partial(jnp.dot, precision="highest")
 
 
 class _Recipe(NamedTuple):
-    """How to pack a matrix. `length` is the share of the move that is taken."""
+    """How to pack a matrix. `length` is the share of the move that does best on the check."""
 
     rotated: bool
     feedback_damping: float
@@ -66,12 +67,14 @@ def solve(
         values then counts as much as that of the product.
     """
     unit = np.abs(np.asarray(w)).max()
-    both = Moments(*(np.add(*pair) for pair in zip(fit, check, strict=True)))
-    fit, check, both = (_normalized(moments, unit, has_other_uses) for moments in (fit, check, both))
+    both = Moments(fit.hessian + check.hessian, fit.pull + check.pull, fit.rows + check.rows)
+    is_dead = np.diag(both.hessian) == 0
+    fit, check, both = (_normalized(moments, unit, has_other_uses, is_dead) for moments in (fit, check, both))
     if not all(np.isfinite(x).all() for x in (*fit, *check, *both)):  # All is zero, or too large to square.
         return plain
 
-    best, best_recipe = plain, None
+    best = plain
+    best_recipe = None
     own_loss, loss = _losses(plain, w, check)
     # By chance alone, two packings' losses differ by about 2 / sqrt(values of the product), relative to either.
     least_loss = loss - own_loss * min(_LEAST_GAIN + 6 / (check.rows * w.shape[1]) ** 0.5, 0.6)
@@ -83,7 +86,8 @@ def solve(
             recipe = _choose_recipe(hessian, fit, check, rotated)
             packed = _follow(recipe, hessian, w, fit.pull * unit, plain.format)
             if (loss := _losses(packed, w, check)[1]) < least_loss:
-                best, best_recipe = packed, recipe
+                best = packed
+                best_recipe = recipe
                 least_loss = loss
         if best_recipe and fit.rows < _AMPLE_ROWS * len(w):
             hessian = Hessian(both.hessian, plain.spec.padded_inputs(len(w)), best_recipe.rotated)
@@ -98,12 +102,17 @@ def squares(packed: QuantizedArray, w: jax.Array) -> tuple[float, float]:
     return float(np.square(lost, dtype=np.float64).sum()), float(np.square(values, dtype=np.float64).sum())
 
 
-def _normalized(moments: Moments, unit: float, has_other_uses: bool) -> Moments:
-    """Returns them for inputs with a mean square of 1 and weights up to 1. Other uses add white noise of that size."""
+def _normalized(moments: Moments, unit: float, has_other_uses: bool, is_dead: np.ndarray) -> Moments:
+    """Returns them for inputs with a mean square of 1 and weights up to 1.
+
+    Other uses add white noise of that size to every input. A dead input gets noise of a usual size, or feedback would
+    move errors there that other data may meet.
+    """
     with np.errstate(all="ignore"):
         size = np.diag(moments.hessian).mean()
         hessian = moments.hessian / size
-        hessian[np.diag_indices_from(hessian)] += has_other_uses
+        usual = 0 if is_dead.all() else np.median(np.diag(hessian)[~is_dead])
+        hessian[np.diag_indices_from(hessian)] += has_other_uses + is_dead * usual
         return Moments(hessian, moments.pull / size / unit, moments.rows)
 
 
@@ -135,9 +144,7 @@ def _choose_recipe(hessian: Hessian, fit: Moments, check: Moments, rotated: bool
 def _follow(recipe: _Recipe, hessian: Hessian, w: jax.Array, pull: np.ndarray, format: str) -> QuantizedArray:
     factor = functools.lru_cache(1)(hessian.factor)
     if recipe.length:
-        w = w + np.float32(recipe.length * float(os.environ.get("ALPHA", 1))) * hessian.solve(
-            factor(recipe.move_damping), pull
-        )
+        w = w + np.float32(_CAUTION * recipe.length) * hessian.solve(factor(recipe.move_damping), pull)
     feedback = hessian.feedback(factor(recipe.feedback_damping))
     packed = round_with_feedback(_rotate(w) if recipe.rotated else w, feedback, format)
     return dataclasses.replace(packed, rotated=recipe.rotated)

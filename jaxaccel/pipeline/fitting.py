@@ -115,10 +115,10 @@ class Fitter:
             for path in model.weights
         }
         # A convolution rounds each pixel once for all its taps, so it cannot rotate a window.
-        rotatable = [path for path in formats if self._calibrate.rotate and not self._parameters[path].is_filter]
+        rotatable = [path for path in formats if self._calibrate.rotate and not self._parameters[path].taps]
         total = sum(weight.size for weight in model.weights.values())
         with progress_bar("Calibrating", total, show=self._progress) as advance:
-            sweep = Sweep(model, formats, self._settings.activations or "int8", rotatable, advance)
+            sweep = Sweep(model, formats, rotatable, advance)
             packings = sweep.run(examples)
         return {(path, plan[path]): self._reported(path, packings[path]) for path in packings}, model
 
@@ -136,8 +136,8 @@ class Fitter:
     def _sizes(self, path: str, copies: int) -> dict[str | None, int]:
         """Returns the bytes in each format. In float, the report counts an array once for each of its paths."""
         parameter = self._parameters[path]
-        packed = {format: _packed_bytes(parameter, format) for format in budget.ERRORS}
-        return {**packed, None: copies * _float_bytes(parameter)}
+        sizes: dict[str | None, int] = {format: _packed_bytes(parameter, format) for format in budget.ERRORS}
+        return sizes | {None: copies * _float_bytes(parameter)}
 
     def _fixed_bytes(self, path: str, format: str | None) -> int:
         if format and self._weights.twin(path, format) != path:

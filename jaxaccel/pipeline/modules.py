@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+import jax
 from flax import nnx
 
 from jaxaccel.formats import trees
@@ -103,6 +104,8 @@ def _checked_methods(plain: type, methods: Mapping[str, Sequence[Any]]) -> dict[
             raise ValueError(f"methods: {plain.__name__} has no further method {name!r}")
         if not isinstance(args, tuple):
             raise TypeError(f"methods: the example of {name!r} must be a tuple of arguments, not {type(args).__name__}")
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(args)):
+            raise TypeError(f"methods: the example of {name!r} needs values, not only shapes")
     return dict(methods)
 
 

@@ -15,6 +15,7 @@ from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.terminal import warn
 from jaxaccel.display.units import format_bytes
 from jaxaccel.formats import trees
+from jaxaccel.formats.convert import unsharded
 from jaxaccel.formats.spec import FORMATS
 from jaxaccel.tracing.fusion.replace import Fusion
 
@@ -132,7 +133,7 @@ class Report(Tabular):
             outcome = f"Fused {fusion.pattern}" if fusion.is_fused else f"Did not fuse {fusion.pattern}"
             notes.append(f"{outcome}, {fusion.count}x: {fusion.note}.")
         if self.held_out:
-            notes.append(f"The output's error is that on {self.held_out} held-out calibration examples.")
+            notes.append(f"The output's error is that on held-out calibration examples: {self.held_out}.")
         if self.speedup is not None:
             notes.append(f"On the example it ran {self.speedup:.2f}x as fast as plain jax.jit.")
         error = "not measured" if self.output_error is None else f"{self.output_error:.2%}"
@@ -161,8 +162,8 @@ def output_error(actual: Any, expected: Any) -> float:
 
 def pooled(results: Sequence[Any]) -> list[jax.Array]:
     """Returns the results of several calls as one, in which each array holds the values of all."""
-    arrays = ([x for x in _arrays(result) if x is not None] for result in results)
-    return [jnp.concatenate([x.reshape(-1) for x in same if x is not None]) for same in itertools.zip_longest(*arrays)]
+    arrays = ([unsharded(x).reshape(-1) for x in _arrays(result) if x is not None] for result in results)
+    return [jnp.concatenate([x for x in same if x is not None]) for same in itertools.zip_longest(*arrays)]
 
 
 def _arrays(result: Any) -> Sequence[Any]:

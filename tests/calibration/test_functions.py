@@ -185,6 +185,14 @@ def test_a_module_is_calibrated_on_examples_of_any_length_and_keeps_its_state():
     assert model.calls[...] == fast.calls[...] == 0 and error(fast(UNSEEN), UNSEEN @ matrix(0)) < 0.04
 
 
+@slow
+def test_examples_may_be_sharded_or_empty():
+    mesh = jax.make_mesh((4,), ("data",))
+    data = [(jax.device_put(x, jax.NamedSharding(mesh, jax.P("data"))),) for (x,) in [(UNSEEN[:0],), *DATA]]
+    fast, packed = ja.accelerate(mlp, PARAMS, *data[1], max_bytes=2 * INT4, calibration=data)
+    assert error(fast(packed, UNSEEN), float64(mlp, PARAMS, UNSEEN)) < 0.05
+
+
 def test_a_layer_that_the_data_never_reaches_is_rounded_plainly():
     def fn(params, x):
         return lax.cond(x[0, 0] < 100, lambda: x @ params["a"], lambda: x @ params["b"])
@@ -198,6 +206,7 @@ ALIVE = np.float32(np.arange(WIDTH) % 5 > 0)
 UNIFORM = np.random.default_rng(0).uniform(-1, 1, (WIDTH, WIDTH)).astype(np.float32)
 HARD = {
     "dead channels": (matrix(0), [(x * ALIVE,) for (x,) in DATA], UNSEEN * ALIVE),
+    "channels that come alive": (matrix(0), [(x * ALIVE,) for (x,) in DATA], UNSEEN),
     "few rows": (matrix(0), [(correlated(seed, 8),) for seed in range(3)], UNSEEN),
     "few rows of noise": (
         matrix(0),
@@ -222,9 +231,10 @@ def test_the_tolerance_holds_on_held_out_data_and_not_on_a_lucky_example():
     w[7] = 0
     for (x,) in data:
         x[:, 7] = 3000
-    fast, packed = ja.accelerate(linear, w, UNSEEN, tolerance=0.02, calibration=data)
-    (x,) = data[0]
-    assert packed.activations == "float" and error(fast(packed, x), np.float64(x) @ w) < 0.02
+    params = PARAMS | {"a": w}
+    fast, packed = ja.accelerate(mlp, params, UNSEEN, tolerance=0.02, calibration=data)
+    assert [(w.format, w.activations) for w in packed.values()] == [("int8", "float"), ("int8", "int8")]
+    assert error(fast(packed, *data[0]), float64(mlp, params, *data[0])) < 0.02
 
 
 @slow
@@ -326,7 +336,7 @@ def test_a_function_without_a_gradient_is_weighed_by_its_products(last):
 
 @slow
 def test_a_size_and_a_tolerance_that_exclude_each_other_are_an_error():
-    with pytest.raises(ValueError, match=r"tolerance=0.02 was met only in \d+ bytes"):
+    with pytest.raises(ValueError, match=r"tolerance was met only in \d+ bytes"):
         ja.accelerate(linear, matrix(0), UNSEEN, max_bytes=INT4, tolerance=0.02)
 
 
