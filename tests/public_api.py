@@ -32,8 +32,10 @@ INTERNAL = {
     *("Graph.program", "Parameter.split", "Totals.of", "KernelHints.given", "KernelHints.over"),
     *("QuantizedArray.check", "QuantizedArray.spec", "QuantizedArray.split", "Report.warn"),
     *("Graph.calibration", "Graph.planned_for", "Parameter.cast", "Parameter.settled"),
+    *("Parameter.default_format", "Parameter.is_filter", "Parameter.taps", "Report.warn_of_floats"),
+    *("WeightReport.float_bytes", "WeightReport.is_matrix", "WeightReport.is_packed", "WeightReport.is_weight"),
     *("FloatWeight.settings", "QuantizedArray.rounds_activations", "QuantizedArray.settings"),
-    *("Table.has_total", "Table.most_rows", "Table.numbers"),
+    *("Table.has_total", "Table.summary", "Table.most_rows", "Table.numbers"),
 }
 """Members that the package's folders need of each other, and that may change."""
 UNANNOTATED = {"TextClassifier": [Label]}

@@ -1,6 +1,5 @@
 """Packing a small weight in blocks of a few fixed shapes. A program for its own shape would take longer to compile."""
 
-import dataclasses
 import functools
 
 import jax
@@ -64,7 +63,7 @@ def quantize_in_blocks(w: np.ndarray, format: str, split: Split) -> tuple[Quanti
     scales = joined(1, [2 if is_by_column else count for count in groups])[:, :columns].reshape(like.scales.shape)
     squares = joined(2, groups).reshape(layers, -1, 2).sum(axis=1, dtype=np.float64)
     lost, whole = np.exp2(2.0 * (exponent - exponent.max())) @ squares
-    packed = dataclasses.replace(like, codes=codes, scales=scales, exponent=exponent.reshape(like.exponent.shape))
+    packed = jax.tree.unflatten(jax.tree.structure(like), (codes, scales, exponent.reshape(like.exponent.shape)))
     return packed, float(np.sqrt(lost / max(whole, 1e-30)))
 
 

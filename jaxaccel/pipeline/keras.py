@@ -2,32 +2,9 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
-
-if TYPE_CHECKING:
-    from jaxaccel.pipeline.build import Accelerated
-
-
-class AcceleratedKerasModel:
-    """Calls a Keras model for inference, on packed copies of the variables that it had when it was accelerated.
-
-    Attributes:
-      accelerated: the function of `params`, with the `report` and the `graph`.
-      params: the packed variables, by their paths in Keras.
-    """
-
-    def __init__(self, accelerated: "Accelerated", params: Mapping[str, Any]) -> None:
-        self.accelerated = accelerated
-        self.params = params
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Returns what the model does for these arguments."""
-        return self.accelerated(self.params, *args, **kwargs)
-
-    def __repr__(self) -> str:
-        return f"AcceleratedKerasModel({self.accelerated.report.table().title})"
 
 
 def is_keras_layer(value: Any) -> bool:

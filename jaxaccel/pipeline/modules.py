@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxaccel.formats import trees
 from jaxaccel.pipeline import keras
-from jaxaccel.pipeline.build import USAGE, Further, build
+from jaxaccel.pipeline.build import USAGE, Accelerated, Further, build
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.trace import trace_graph
 
@@ -22,10 +22,30 @@ _traced: contextvars.ContextVar[Any] = contextvars.ContextVar("traced", default=
 """The module whose method is being traced. Its other methods are then part of that program."""
 
 
+class AcceleratedKerasModel:
+    """Calls a Keras model for inference, on packed copies of the variables that it had when it was accelerated.
+
+    Attributes:
+      accelerated: the function of `params`, with the `report` and the `graph`.
+      params: the packed variables, by their paths in Keras.
+    """
+
+    def __init__(self, accelerated: Accelerated, params: Mapping[str, Any]) -> None:
+        self.accelerated = accelerated
+        self.params = params
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns what the model does for these arguments."""
+        return self.accelerated(self.params, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"AcceleratedKerasModel({self.accelerated.report.table().title})"
+
+
 @overload
 def accelerate_module(module: Module, *example_args: Any, **settings: Any) -> Module: ...
 @overload
-def accelerate_module(module: Any, *example_args: Any, **settings: Any) -> keras.AcceleratedKerasModel: ...
+def accelerate_module(module: Any, *example_args: Any, **settings: Any) -> AcceleratedKerasModel: ...
 def accelerate_module(
     module: Any,
     *example_args: Any,
@@ -69,7 +89,7 @@ def accelerate_module(
         if methods:
             raise TypeError("methods= is for NNX modules; accelerate each part of a Keras model by itself")
         fn, params = keras.as_function(module)
-        return keras.AcceleratedKerasModel(*build(pipeline(trace_graph(fn, params, *example_args, **example)), params))
+        return AcceleratedKerasModel(*build(pipeline(trace_graph(fn, params, *example_args, **example)), params))
     if not isinstance(module, nnx.Module) or not callable(module):
         raise TypeError(
             f"accelerate_module needs a callable nnx.Module, and this {type(module).__name__} is none; {USAGE}"

@@ -92,8 +92,8 @@ def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics 
         if not is_traced and not isinstance(leaf, Hashable):
             path = trees.paths({"arguments": marked[0], "kwargs": marked[1]})[number].removeprefix("arguments/0/")
             raise TypeError(
-                f"{printable(path)} is a {type(leaf).__name__}, which is neither an array nor hashable, so it cannot be "
-                "static. If it wraps an array, pass that; a whole Keras model goes to accelerate_module"
+                f"{printable(path)} is a {type(leaf).__name__}, which is neither an array nor hashable, so it cannot "
+                "be static. If it wraps an array, pass that; a whole Keras model goes to accelerate_module"
             )
         if not is_traced:
             trees.check_opaque(leaf)

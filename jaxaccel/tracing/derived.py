@@ -128,12 +128,8 @@ def _reshape(weight: Derived, axes: Axes) -> Plan | None:
     params = weight.eqn.params
     old, new = weight.input_shape(0), weight.shape
     placed = list(params.get("broadcast_dimensions", ()))
-    if (
-        math.prod(old) != math.prod(new)
-        or params.get("dimensions")
-        and "new_sizes" in params
-        or placed != sorted(placed)
-    ):
+    is_transposed = weight.eqn.primitive.name == "reshape" and params["dimensions"] is not None
+    if math.prod(old) != math.prod(new) or is_transposed or placed != sorted(placed):
         return None
     old_ends, new_ends = (list(itertools.accumulate(shape, lambda a, b: a * b)) for shape in (old, new))
     cuts = sorted(set(old_ends) & set(new_ends))
@@ -167,9 +163,13 @@ def _scaled_operand(eqn: Equation, inputs: Sequence[Any]) -> int | None:
     )
 
 
+def _weight_operand(weight: Derived) -> int:
+    """Returns which input of a deferred `mul`, `div` or cast is the weight."""
+    return int(len(weight.inputs) > 1 and _scaled_operand(weight.eqn, weight.inputs) == 1)
+
+
 def _scale(weight: Derived, axes: Axes) -> Plan | None:
-    number = _scaled_operand(weight.eqn, weight.inputs)
-    assert number is not None
+    number = _weight_operand(weight)
     other, aval = weight.inputs[1 - number], weight.eqn.invars[1 - number].aval
     varying = {axis for axis, size in enumerate(aval.shape) if size > 1}
     comes_first = not varying.isdisjoint(axes.contracted)
@@ -356,7 +356,7 @@ _FILTER_STEPS = ("copy", "name", "convert_element_type", "mul", "div", "transpos
 
 
 def scaled_table(weight: Derived, reader: Equation) -> tuple[View, list[tuple[Any, str]]] | None:
-    """Returns the view that a weight is an elementwise function of, and what else it needs, if `reader` may go first."""
+    """Returns the view that a weight is a multiple of, and what else it needs, if `reader` may go first."""
     name = weight.eqn.primitive.name
     if name not in ("mul", "div", "convert_element_type") or reader.primitive.name not in (
         "gather",
@@ -366,7 +366,7 @@ def scaled_table(weight: Derived, reader: Equation) -> tuple[View, list[tuple[An
         return None
     if reader.primitive.name == "gather" and not _fills_with_nan(reader):
         return None
-    number = _scaled_operand(weight.eqn, weight.inputs) or 0 if len(weight.inputs) > 1 else 0
+    number = _weight_operand(weight)
     inner = weight.inputs[number]
     found = (inner, []) if isinstance(inner, View) else scaled_table(inner, reader)
     return found and (found[0], [*found[1], *((x, name) for place, x in enumerate(weight.inputs) if place != number)])
@@ -378,7 +378,7 @@ def scale_rows(
     """Returns some rows of a `scaled_table`, from those of its view. `read` takes the same rows of any array."""
     if isinstance(weight, View):
         return rows
-    number = _scaled_operand(weight.eqn, weight.inputs) or 0 if len(weight.inputs) > 1 else 0
+    number = _weight_operand(weight)
     operands = [
         scale_rows(x, rows, read, runner)
         if place == number

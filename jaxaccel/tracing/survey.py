@@ -50,7 +50,7 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Value:
-    """What is known of a value: the steps that made it, a constant, the weight that it is, or a view it was cut from."""
+    """What is known of a value: the steps that made it, a constant, the weight that it is or was cut from."""
 
     steps: frozenset[int] = frozenset()
     constant: Any = None
@@ -160,8 +160,9 @@ class _Surveyor(Walker[_Value]):
         """Returns the operand whose floats an equation can do without, the uses in its place, and what those need."""
         weights = [x.view or x.deferred for x in inputs]
         if (product := uses.product_axes(eqn, weights)) and (weight := weights[product[0]]):
-            plan = derived.plan(weight, product[1])
-            return plan and (product[0], [(view, axes.use) for view, axes in plan.products], plan.needed)
+            if (plan := derived.plan(weight, product[1])) is None:
+                return None
+            return product[0], [(view, axes.use) for view, axes in plan.products], plan.needed
         if inputs and inputs[0].deferred and (table := derived.scaled_table(inputs[0].deferred, eqn)):
             use = uses.classify(eqn, [table[0]], 0)
             if isinstance(use, uses.Rows) and use.axis is not None:

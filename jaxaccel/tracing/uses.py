@@ -57,9 +57,8 @@ class Axes(NamedTuple):
     reversed: tuple[int, ...] = ()
 
     def renamed(self, rename: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Axes":
-        return self._replace(
-            **{name: rename(getattr(self, name)) for name in ("batch", "contracted", "free", "reversed")}
-        )
+        batch, contracted, free = map(rename, (self.batch, self.contracted, self.free))
+        return Axes(batch, contracted, free, self.is_routed, self.slides, rename(self.reversed))
 
     @property
     def use(self) -> "Product | Filter":
@@ -124,7 +123,8 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
 def product_axes(eqn: Equation, weights: Sequence[Any]) -> tuple[int, Axes] | None:
     """Returns which operand is the weight and its axes, for a product that `classify` does not know.
 
-    That is a `ragged_dot`, an einsum with gates, a convolution that is no matmul, or any product with a weight that is no `View`.
+    That is a `ragged_dot`, an einsum with gates, a convolution that is no matmul, or any product with a weight that
+    is no `View`.
 
     Args:
       eqn: any equation.

@@ -104,9 +104,22 @@ def test_convolutions_match_float64(run, case, format, kind, last):
     steps = [Step("product"), Step("operand", (0,)), Step("operand", (1,)), Step("constant", constant=0.5)]
     steps += [Step("mul", (0, 1)), Step("add", (4, 2)), Step(last, (5, 3))]
     code = assemble(tuple(steps), [outputs, outputs], outputs, after_product=True)
-    numbers = [list(SPECS).index(format) if format else -1, bool(format), *case.images[:2], outputs, case.groups, height * width]
+    numbers = [
+        list(SPECS).index(format) if format else -1,
+        bool(format),
+        *case.images[:2],
+        outputs,
+        case.groups,
+        height * width,
+    ]
     for axis, step in enumerate((width, 1)):
-        numbers += [case.images[2 + axis], case.counts[axis], case.filter[2 + axis], case.strides[axis], case.dilation[axis]]
+        numbers += [
+            case.images[2 + axis],
+            case.counts[axis],
+            case.filter[2 + axis],
+            case.strides[axis],
+            case.dilation[axis],
+        ]
         numbers += [case.input_dilation[axis], case.padding[axis][0], axis in case.reversed, step]
     matrix = (qw.codes, qw.scales, qw.exponent) if format else (np.float32(values),)
     arrays = (np.int32(code), x.transpose(0, 2, 3, 1), row, residual, *matrix)

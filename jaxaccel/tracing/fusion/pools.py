@@ -13,6 +13,7 @@ from jaxaccel.kernels.axes import transposed
 from jaxaccel.tracing.fusion.flat import Graph, Match, Node
 
 _MOST_TAPS = 9
+_ORDERS: dict[tuple[int, ...], tuple[int, ...]] = {(1, 2): (0, 1, 2, 3), (2, 3): (0, 2, 3, 1)}
 
 
 def find(graph: Graph, pattern: str) -> Iterator[Match]:
@@ -29,11 +30,8 @@ def _channels_last(node: Node) -> tuple[int, ...] | None:
     is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1} and math.prod(window) <= _MOST_TAPS
     if not (is_plain and node.outputs[0].dtype == "float32" and node.outputs[0].size and node.inputs[0].size):
         return None
-    return (
-        {(1, 2): (0, 1, 2, 3), (2, 3): (0, 2, 3, 1)}.get(tuple(axis for axis, size in enumerate(window) if size > 1))
-        if len(window) == 4
-        else None
-    )
+    pooled = tuple(axis for axis, size in enumerate(window) if size > 1)
+    return _ORDERS.get(pooled) if len(window) == 4 else None
 
 
 def _pool(node: Node, order: tuple[int, ...], x: Any) -> list[Any]:
@@ -41,7 +39,7 @@ def _pool(node: Node, order: tuple[int, ...], x: Any) -> list[Any]:
         [node.params[name][axis] for axis in order] for name in ("window_dimensions", "window_strides", "padding")
     )
     counts = [node.outputs[0].shape[axis] for axis in order]
-    x = lax.pad(transposed(x, order), np.float32(-np.inf), [(*sides, 0) for sides in padding])
+    x = lax.pad(transposed(x, order), np.float32(-np.inf), [(before, after, 0) for before, after in padding])
     spans = np.subtract(counts, 1) * strides + 1
     parts = (lax.slice(x, start, (start + spans).tolist(), strides) for start in itertools.product(*map(range, window)))
     return [transposed(functools.reduce(lax.max, parts), np.argsort(order).tolist())]
