@@ -72,7 +72,7 @@ def dequantize(qw: QuantizedArray) -> jax.Array:
 
 def is_ternary(w: jax.Array, split: Split) -> bool:
     """Whether each column holds only `-s`, 0 and `s`, so that `"ternary"` stores it without loss."""
-    if not _is_small(w):
+    if not _is_small(jnp.asarray(w)):
         return w.size == 0 or bool(_is_ternary(w, split))
     matrices = blocks.as_matrices(np.asarray(w), split)
     # Most weights fail in their first column.

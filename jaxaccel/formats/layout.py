@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaccel.formats.spec import GROUP, SUPER_BLOCK, Format, Scales
+from jaxaccel.formats.spec import GROUP, PANEL, SUPER_BLOCK, Format, Scales
 
 _GROUPS_PER_SUPER = SUPER_BLOCK // GROUP
 
@@ -62,6 +62,11 @@ def pack_super_scales(scale: jax.Array, minimum: jax.Array, d: jax.Array, dmin: 
     nibbles = (multipliers >> (4 * lax.broadcasted_iota(jnp.int32, scale.shape, 1))) & 15
     rows = scale.astype(jnp.int32) | (minimum.astype(jnp.int32) << 6) | (nibbles << 12)
     return rows.astype(jnp.uint16).reshape(-1, scale.shape[2])
+
+
+def widened(leaf: jax.Array) -> jax.Array:
+    """Returns codes or scales with whole panels."""
+    return jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, PANEL - leaf.shape[-1])])
 
 
 def half_to_float(bits: jax.Array) -> jax.Array:

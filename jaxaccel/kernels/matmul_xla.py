@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxaccel.formats import layout
 from jaxaccel.formats.loops import repeat
-from jaxaccel.formats.spec import FORMATS, GROUP, Format
+from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format
 
 
 def round_activations(spec: Format, x: jax.Array) -> jax.Array:
@@ -55,13 +55,12 @@ def _panel_by_panel(
     """The padded product with one layer of a stack. One panel at a time is expanded to floats."""
     panels = jnp.arange(codes.shape[1])
     inputs = codes.shape[2] * 32 // spec.bits
-    columns = codes.shape[3]
 
     def expand(panel: jax.Array) -> jax.Array:
-        return layout.unpack(spec, codes[layer, panel], scales[layer, panel])
+        return layout.unpack(spec, *(layout.widened(leaf[layer, panel]) for leaf in (codes, scales)))
 
     if mode == "transposed":
-        parts = jnp.pad(x, ((0, 0), (0, panels.size * columns - x.shape[1]))).reshape(x.shape[0], -1, columns)
+        parts = jnp.pad(x, ((0, 0), (0, panels.size * PANEL - x.shape[1]))).reshape(x.shape[0], -1, PANEL)
 
         def add(panel: jax.Array, total: jax.Array) -> jax.Array:
             return total + jnp.dot(parts[:, panel], expand(panel).T, precision="highest")

@@ -160,7 +160,7 @@ def test_bad_arguments_are_named(arguments, kind, message):
 
 
 def test_leaves_that_do_not_fit_the_format_are_refused():
-    with pytest.raises(ValueError, match=r"codes of int8\[33, 7\] must be int32\[1, 16, 128\]"):
+    with pytest.raises(ValueError, match=r"codes of int8\[33, 7\] must be int32\[1, 16, 7\]"):
         ja.dequantize(dataclasses.replace(weight("int4", 33, 7)[0], format="int8"))
 
 

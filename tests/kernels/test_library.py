@@ -84,7 +84,7 @@ def call_native(name, changes):
         ("matmul", {"i": ints(3)}, "leading axes"),
         ("matmul", {"i": ints() - 1}, "outside the stack"),
         ("matmul", {"format": "int8"}, "codes and scales"),
-        ("matmul", {"format": "int5"}, "unknown format"),
+        ("matmul", {"format": "int9"}, "unknown format"),
         ("matmul", {"mode": "fast"}, "unknown mode"),
         ("attention", {"v": zeros(1, 4, 2, 8)}, "do not agree"),
         ("attention", {"k": zeros(1, 5, 0, 8), "v": zeros(1, 5, 0, 8)}, "do not agree"),

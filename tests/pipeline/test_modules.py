@@ -78,6 +78,7 @@ def test_bad_methods_are_refused(methods, message):
         ja.accelerate_module(Autoencoder(), X, methods=methods)
 
 
+@jax.numpy_rank_promotion("allow")
 def test_a_keras_model_is_accelerated_in_one_call():
     import keras
     from keras import layers

@@ -15,7 +15,7 @@ X = normal(4, 64)
 
 
 def mixed(p, x):
-    return (x @ p["w"] + p["offset"])[0] @ jnp.exp(p["<large>"] / 9) @ (p["small"] + 1)
+    return ((x @ p["w"])[None] + p["offset"])[0] @ jnp.exp(p["<large>"] / 9) @ (p["small"] + 1)
 
 
 def params(large):

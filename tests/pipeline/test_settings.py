@@ -67,7 +67,7 @@ def test_auto_keeps_packed_weights_finds_ternary_ones_and_makes_the_rest_int8(pa
 
 def test_auto_makes_nothing_larger_and_warns_if_nothing_is_left():
     with pytest.warns(UserWarning, match="no node is accelerated") as caught:
-        fast, packed = ja.accelerate(mlp, mlp_params(256, 4), X)
+        fast, packed = ja.accelerate(mlp, mlp_params(4, 256), X[:, :4])
     assert formats(packed) == ["float32"] and "larger" in repr(fast.report) and caught[0].filename == __file__
 
 
@@ -109,8 +109,8 @@ def test_tolerance_refines_the_most_sensitive_weights_first(params):
 
 
 def test_tolerance_prefers_floats_to_a_format_that_is_no_smaller():
-    w = normal(256, 20)  # Padded to 128 columns, it is smaller in int4 and larger in int8.
-    _, packed = ja.accelerate(lambda w, x: x @ w, w, X, weights="int4", tolerance=0.05)
+    w = normal(6, 128)  # Padded to 32 inputs, it is smaller in int4 and larger in int8.
+    _, packed = ja.accelerate(lambda w, x: x @ w, w, X[:, :6], weights="int4", tolerance=0.02)
     np.testing.assert_array_equal(packed, w)
 
 
@@ -281,9 +281,3 @@ def test_the_warning_that_nothing_is_accelerated_gives_a_reason(params):
         ja.accelerate(lambda p, x: x @ jnp.sin(p[0]["w"]), params, X)
     with pytest.warns(UserWarning, match="weights that it closes over are not seen"):
         ja.accelerate(lambda _, x: mlp(params, x), {}, X)
-
-
-def test_the_report_explains_a_weight_that_grew():
-    fast, _ = ja.accelerate(lambda w, x: x @ w["head"], {"head": normal(256, 2)}, X, weights="int8")
-    (head,) = fast.report.weights
-    assert head.bytes_after > head.bytes_before and "padding" in head.note

@@ -271,9 +271,9 @@ OTHER_USES = {
     "used by mul": lambda w, x: x @ w + (w * w).sum(),
     "returned": lambda w, x: (x @ w, w),
     "state of a loop": lambda w, x: x @ lax.scan(lambda w, _: (w.T, None), w, length=3)[0],
-    "no matmul": lambda w, x: lax.conv(x.T[None], w.reshape(32, 64, 2), (1,), "SAME"),
+    "used by conv": lambda w, x: lax.conv(w[None], jnp.ones((3, 64, 2)), (1,), "SAME"),
     "different axes": lambda w, x: (x @ w, x[:, :32] @ w.reshape(32, 128)),
-    "equal parts": lambda w, x: x @ w[:50].T,
+    "small or strided slice": lambda w, x: x @ w[:50:2].T,
     "used by convert_element_type": lambda w, x: x @ w.astype(jnp.float8_e4m3fn).astype(jnp.float32),
     "used by shard_map": lambda w, x: jax.shard_map(
         jnp.matmul, mesh=jax.make_mesh((1,), ("d",), (AxisType.Auto,)), in_specs=P(), out_specs=P()

@@ -72,7 +72,7 @@ def matmul(
         raise Unserved("the GPU kernel cannot index an array of 2**31 elements")
 
     codes, scales = (leaf.reshape(depth, *leaf.shape[-3:]) for leaf in (codes, scales))
-    codes, scales = (jnp.pad(leaf, [(0, 0)] * 3 + [(0, PANEL - leaf.shape[3])]) for leaf in (codes, scales))
+    codes, scales = map(layout.widened, (codes, scales))
     layers = jnp.clip(layer.reshape(-1), 0, depth - 1)
     gain = jnp.where(layers == layer.reshape(-1), layout.power_of_two(exponent.reshape(depth)[layers]), jnp.nan)
     by_column = problem.spec.scales is Scales.COLUMN
