@@ -96,7 +96,8 @@ def _traced_reference(call: Convolution, *types: object) -> object:
         matrix: QuantizedArray = jax.tree.unflatten(jax.tree.structure(like), list(one))
         return [call.through_xla(x, dequantize(matrix))]
 
-    return jax.make_jaxpr(reference)(*types)
+    with jax.disable_jit():  # Each operator would be a `jit` of its own, which takes far longer to trace.
+        return jax.make_jaxpr(reference)(*types)
 
 
 def _by_patches(eqn: Equation, view: View, use: uses.Filter, x: jax.Array) -> jax.Array:

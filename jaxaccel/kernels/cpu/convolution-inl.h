@@ -198,35 +198,40 @@ class Convolver {
   void Run(Range pixels, Range columns, float* sums) {
     const int64_t count = pixels.end - pixels.begin, width = columns.end - columns.begin;
     const bool has_phases = plan_.height.input_dilation > 1 || plan_.width.input_dilation > 1;
-    // A strip's last vector may reach into the next pixel's first columns, so those are written later.
-    for (int64_t strip = CeilDiv(width, kStrip) - 1; strip >= 0; --strip) {
-      const Range own{columns.begin + strip * kStrip, Min(columns.begin + (strip + 1) * kStrip, columns.end)};
-      const bool is_first = own.end == columns.end;
-      if (is_first || has_phases) ListPhases(pixels);
-      for (int64_t first = 0; first < count; ++first) {
-        if (has_phases ? phases_[first] == kDone : first > 0) continue;
-        if (is_first || has_phases) ListPixels(pixels, first, sums, width);
+    const int64_t strips = CeilDiv(width, kStrip);
+    if (has_phases) ListPhases(pixels);
+    for (int64_t first = 0; first < (has_phases ? count : 1); ++first) {
+      if (has_phases && phases_[first] == kDone) continue;
+      ListPixels(pixels, has_phases ? phases_[first] : kAll, sums, width);
+      // A strip's last vector may reach into the next pixel's first columns, so those are written later.
+      for (int64_t strip = strips - 1; strip >= 0; --strip) {
+        const Range own{columns.begin + strip * kStrip, Min(columns.begin + (strip + 1) * kStrip, columns.end)};
         WithCount<kTileVectors>(CeilDiv(own.end - own.begin, kLanes), [&](auto vectors) {
           ListEntries<vectors.value>(own);
-          PrefetchStrip(strip ? own.begin - kStrip : columns.begin + width + (CeilDiv(width, kStrip) - 1) * kStrip);
+          PrefetchStrip(strip ? own.begin - kStrip : columns.end + (strips - 1) * kStrip);
           Multiply<decltype(vectors)::value>(strip * kStrip, own.end - own.begin, has_phases || width < kStrip);
         });
       }
     }
   }
 
-  static constexpr int64_t kDone = -1;
+  static constexpr int64_t kDone = -1, kAll = -2;
 
   template <class F>
   JA_INLINE void ForPixels(Range pixels, F f) const {
     const int64_t width = plan_.width.outputs, height = plan_.height.outputs;
     int64_t x = pixels.begin % width, y = pixels.begin / width % height, image = pixels.begin / width / height;
     WindowStart top = StartOf(plan_.height, y);
+    WindowStart left = StartOf(plan_.width, x);
+    const int64_t period = plan_.width.input_dilation;
+    const WindowStart step{plan_.width.stride / period, plan_.width.stride % period};
     for (int64_t i = 0; i < pixels.end - pixels.begin; ++i) {
-      const Window& across = plan_.width;
-      f(i, image, top, across.input_dilation > 1 ? StartOf(across, x) : WindowStart{x * across.stride - across.padding, 0});
+      f(i, image, top, left);
+      left = {left.position + step.position, left.phase + step.phase};
+      if (left.phase >= period) left = {left.position + 1, left.phase - period};
       if (++x < width) continue;
       x = 0;
+      left = StartOf(plan_.width, 0);
       if (++y == height) y = 0, ++image;
       top = StartOf(plan_.height, y);
     }
@@ -238,12 +243,11 @@ class Convolver {
     });
   }
 
-  // Lists the pixels that have the phase of pixel `first`, and the taps of that phase.
-  void ListPixels(Range pixels, int64_t first, float* sums, int64_t width) {
-    const int64_t phase = phases_[first];
+  // Lists the pixels of one phase, and its taps.
+  void ListPixels(Range pixels, int64_t phase, float* sums, int64_t width) {
     pixel_count_ = 0;
     ForPixels(pixels, [&](int64_t i, int64_t image, WindowStart top, WindowStart left) {
-      if (phases_[i] != phase) return;
+      if (phase != kAll && phases_[i] != phase) return;
       phases_[i] = kDone;
       const int64_t row = image * plan_.rows + top.position - plan_.first_row;
       const int64_t place = row * plan_.columns + left.position - plan_.first_column;
@@ -264,8 +268,8 @@ class Convolver {
       }
     };
     tap_count_ = 0;
-    for_taps(plan_.height, phase / plan_.width.input_dilation, [&](int64_t y, int64_t upper_row) {
-      for_taps(plan_.width, phase % plan_.width.input_dilation, [&](int64_t x, int64_t row) {
+    for_taps(plan_.height, Max(phase, 0) / plan_.width.input_dilation, [&](int64_t y, int64_t upper_row) {
+      for_taps(plan_.width, Max(phase, 0) % plan_.width.input_dilation, [&](int64_t x, int64_t row) {
         taps_[tap_count_++] = {y * plan_.columns + x, (y * plan_.columns + x) * plan_.channels, upper_row + row};
       });
     });
@@ -278,7 +282,7 @@ class Convolver {
     Spill* next = spills_;
     for (Pixel* pixel = pixels_; pixel < pixels_ + pixel_count_; ++pixel) {
       pixel->spills = next;
-      for (int64_t tap = 0; tap < tap_count_; ++tap) {
+      for (int64_t tap = 0, taps = tap_count_; tap < taps; ++tap) {
         const int64_t place = pixel->place + taps_[tap].place;
         if (!plan_.has_excess[place]) continue;
         const uint8_t* excess = plan_.excess + place * plan_.channels;
