@@ -92,6 +92,7 @@ def language(args: argparse.Namespace) -> list[dict]:
         }
         for name, file in files.items():
             rows[name] = {"MB": file.stat().st_size / 1e6, **divergences(accuracy.with_llama_cpp(file))}
+            print(name, rows[name], flush=True)
         size = min(file.stat().st_size for file in files.values())
         settings["max_bytes"] = {"max_bytes": size}
         settings["max_bytes, calibrated"] = {"max_bytes": size, "calibration": [text]}
