@@ -28,7 +28,10 @@ _DAMPINGS = (4.0, 1.0, 0.25, 0.06, 0.015, 0.004)
 _PROBES = 64
 """The columns on which dampings are compared."""
 _CAUTION = 0.6
-"""The share that is taken of the move that is best for one product. Later layers make up for the same errors."""
+"""The share that is taken of the move that is best for one product. Later layers make up for the same errors.
+
+Where rows are few, all of it is: earlier layers were then fitted to the check's rows too, which shortens it already.
+"""
 _LEAST_GAIN = 0.02
 """The share of plain rounding's squared error that another packing must save, beyond chance."""
 _AMPLE_ROWS = 8
@@ -38,7 +41,7 @@ _dot = functools.partial(jnp.dot, precision="highest")
 
 
 class _Recipe(NamedTuple):
-    """How to pack a matrix. `length` is the share of the move that does best on the check."""
+    """How to pack a matrix. `length` is the share of the move that is taken."""
 
     rotated: bool
     feedback_damping: float
@@ -73,6 +76,7 @@ def solve(
     if not all(np.isfinite(x).all() for x in (*fit, *check, *both)):  # All is zero, or too large to square.
         return plain
 
+    has_ample_rows = fit.rows >= _AMPLE_ROWS * len(w)
     best = plain
     best_recipe = None
     own_loss, loss = _losses(plain, w, check)
@@ -84,12 +88,14 @@ def solve(
                 break
             hessian = Hessian(fit.hessian, plain.spec.padded_inputs(len(w)), rotated)
             recipe = _choose_recipe(hessian, fit, check, rotated)
+            if has_ample_rows:
+                recipe = recipe._replace(length=_CAUTION * recipe.length)
             packed = _follow(recipe, hessian, w, fit.pull * unit, plain.format)
             if (loss := _losses(packed, w, check)[1]) < least_loss:
                 best = packed
                 best_recipe = recipe
                 least_loss = loss
-        if best_recipe and fit.rows < _AMPLE_ROWS * len(w):
+        if best_recipe and not has_ample_rows:
             hessian = Hessian(both.hessian, plain.spec.padded_inputs(len(w)), best_recipe.rotated)
             best = _follow(best_recipe, hessian, w, both.pull * unit, plain.format)
     return best
@@ -144,7 +150,7 @@ def _choose_recipe(hessian: Hessian, fit: Moments, check: Moments, rotated: bool
 def _follow(recipe: _Recipe, hessian: Hessian, w: jax.Array, pull: np.ndarray, format: str) -> QuantizedArray:
     factor = functools.lru_cache(1)(hessian.factor)
     if recipe.length:
-        w = w + np.float32(_CAUTION * recipe.length) * hessian.solve(factor(recipe.move_damping), pull)
+        w = w + np.float32(recipe.length) * hessian.solve(factor(recipe.move_damping), pull)
     feedback = hessian.feedback(factor(recipe.feedback_damping))
     packed = round_with_feedback(_rotate(w) if recipe.rotated else w, feedback, format)
     return dataclasses.replace(packed, rotated=recipe.rotated)
