@@ -32,8 +32,9 @@ INTERNAL = {
     *("Graph.program", "Parameter.split", "Totals.of", "KernelHints.given", "KernelHints.over"),
     *("QuantizedArray.check", "QuantizedArray.spec", "QuantizedArray.split", "Report.warn"),
     *("Graph.calibration", "Graph.planned_for", "Parameter.cast", "Parameter.settled"),
-    *("Parameter.default_format", "Parameter.is_filter", "Parameter.taps", "Report.warn_of_floats"),
+    *("Parameter.default_format", "Parameter.spatial_rank", "Parameter.taps", "Report.warn_of_floats"),
     *("WeightReport.float_bytes", "WeightReport.is_matrix", "WeightReport.is_packed", "WeightReport.is_weight"),
+    *(f"QuantizedArray.{name}" for name in ("T", "mT", "astype", "reshape", "swapaxes", "transpose", "__getitem__")),
     *("FloatWeight.settings", "QuantizedArray.rounds_activations", "QuantizedArray.settings"),
     *("Table.has_total", "Table.summary", "Table.most_rows", "Table.numbers"),
 }

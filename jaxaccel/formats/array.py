@@ -11,6 +11,10 @@ from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.spec import FORMATS, PANEL, Format, panel_count, stored_columns
 
 
+class NotAnArray(TypeError, AttributeError):
+    """A packed weight was used as an array. To `hasattr`, it lacks an array's methods."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """How a weight of this shape is a stack of matrices: its contracted axes, its stack axes, and the rest."""
@@ -164,12 +168,13 @@ class QuantizedArray:
                 )
 
     def __jax_array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
+        raise NotAnArray(
             f"the packed weight {self} is used as an array. Call the function through ja.with_packed_weights(fn), or "
             "name a module's method in accelerate_module(..., methods=); ja.dequantize gives the floats"
         )
 
-    __array__ = __getitem__ = __matmul__ = __rmatmul__ = __jax_array__
+    __array__ = __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __truediv__ = __jax_array__
+    T = mT = astype = reshape = swapaxes = transpose = property(__jax_array__)
 
     def __str__(self) -> str:
         # JAX fills the leaves with placeholders that have no shape, for example in a tree of shardings.

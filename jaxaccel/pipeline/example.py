@@ -75,10 +75,13 @@ def choose(graph: Graph, settings: Inference, packer: TreePacker, bind: Bind | N
 
 def _planned_choices(graph: Graph, settings: Inference, given: Mapping[str, Any]) -> dict[str, Choice]:
     plan = graph.plan
-    return {
-        path: Choice(plan.get(path), settings.activations or (leaf.activations if is_packed(leaf) else "int8"))
-        for path, leaf in given.items()
-    }
+    # Under one scale for a whole sequence, later positions would change the results of earlier ones.
+    sequential = {p.path for p in graph.parameters if p.spatial_rank == 1 and p.taps and plan.get(p.path) == "auto"}
+
+    def activations(path: str) -> str:
+        return given[path].activations if is_packed(given[path]) else "float" if path in sequential else "int8"
+
+    return {path: Choice(plan.get(path), settings.activations or activations(path)) for path in given}
 
 
 def _adjustable(graph: Graph, settings: Inference) -> list[str]:

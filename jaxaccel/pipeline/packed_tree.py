@@ -89,7 +89,14 @@ class TreePacker:
 
     def _key(self, path: str, choice: Choice) -> Any:
         parameter = self.parameters[path]
-        return id(self.given[path]), choice.format, parameter.split, parameter.rounded, parameter.is_filter
+        return (
+            id(self.given[path]),
+            choice.format,
+            parameter.split,
+            parameter.rounded,
+            parameter.default_format,
+            parameter.taps,
+        )
 
     def _pack(self, path: str, choice: Choice) -> tuple[Any, WeightReport]:
         if (key := self._key(path, choice)) not in self._packed:

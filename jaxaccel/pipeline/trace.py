@@ -119,10 +119,10 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settl
         split, reason = None, f"its uses do not all round it to {rounded} along the axes that they contract"
     dtype = str(compute_dtype(leaf))
     cast = None if str(leaf.dtype) == dtype else str(leaf.dtype)
-    is_filter = any(step.kind == "convolution" for step in steps)
+    ranks = (len(step.output_shapes[0]) - 2 for step in steps if step.kind == "convolution")
     is_weight = obstacle is None
     parameter = Parameter(path, tuple(leaf.shape), dtype, is_weight, packed, split, reason, rounded, settled, cast)
-    return dataclasses.replace(parameter, is_filter=is_filter, taps=_taps(split, steps) if split else ())
+    return dataclasses.replace(parameter, spatial_rank=max(ranks, default=0), taps=_taps(split, steps) if split else ())
 
 
 def _taps(split: Split, steps: Sequence[Step]) -> tuple[int, ...]:

@@ -73,9 +73,7 @@ class Contractor:
         ends = jnp.cumsum(jnp.asarray(group_sizes, jnp.int32))
         groups = jnp.searchsorted(ends, jnp.arange(len(x), dtype=jnp.int32), side="right", method="compare_all")
         # Rows past the last group give zeros.
-        inside = groups < len(ends)
-        y = plan.run(self, x[:, None], jnp.where(inside, groups, -1).astype(jnp.int32))
-        return jnp.where(inside[:, None, None], y, 0)
+        return plan.run(self, x[:, None], jnp.where(groups < len(ends), groups, -1).astype(jnp.int32))
 
     def _dot(self, plan: Plan, x: jax.Array, operand: int) -> jax.Array:
         contracted, batch = (list(pair[1 - operand]) for pair in self.eqn.params["dimension_numbers"])

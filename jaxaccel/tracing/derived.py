@@ -87,7 +87,7 @@ class Plan(NamedTuple):
       products: the views that are multiplied, and how.
       needed: the other values that are read, each with the name of the primitive that would have read it.
       run: takes a `Runner`, `x[batch, rows, contracted]` and, where `axes.is_routed`, the flat index along the batch
-        axes for each entry of that batch. It returns `float32[batch, rows, free]`, with NaN for an index of -1.
+        axes for each entry of that batch. It returns `float32[batch, rows, free]`, with zeros for an index of -1.
     """
 
     products: list[tuple[View, Axes]]
@@ -208,6 +208,9 @@ def _slice(weight: Derived, axes: Axes) -> Plan | None:
     inner = plan(weight.inputs[0], axes._replace(is_routed=axes.is_routed or cuts_batch))
     if inner is None or math.prod(_sizes(part, matrix)) < _LEAST_SHARE * math.prod(_sizes(whole, matrix)):
         return None
+    cuts_inputs = _sizes(whole, axes.contracted) != _sizes(part, axes.contracted)
+    if cuts_inputs and inner.needed:  # A factor for the inputs that are cut off need not be finite.
+        return None
     kept = [slice(start, start + size) for start, size in zip(starts, part, strict=True)]
 
     def run(runner: Runner, x: jax.Array, layers: jax.Array | None) -> jax.Array:
@@ -216,7 +219,7 @@ def _slice(weight: Derived, axes: Axes) -> Plan | None:
             own = jnp.asarray(numbers[tuple(kept[axis] for axis in axes.batch)].reshape(-1))
             layers = own if layers is None else jnp.where(layers < 0, -1, own[layers])
         lead = x.shape[:2]
-        if _sizes(whole, axes.contracted) != _sizes(part, axes.contracted):
+        if cuts_inputs:
             padding = [(starts[axis], whole[axis] - kept[axis].stop) for axis in axes.contracted]
             x = jnp.pad(x.reshape(*lead, *_sizes(part, axes.contracted)), [(0, 0), (0, 0), *padding]).reshape(*lead, -1)
         y = inner.run(runner, x, layers).reshape(*lead, *_sizes(whole, axes.free))
@@ -274,7 +277,7 @@ def _in_floats(value: Any, aval: Any, axes: Axes) -> Plan:
         groups = axes.batch, axes.contracted, axes.free
         w = jnp.asarray(runner.floats(value, aval), jnp.float32).transpose(sum(groups, ()))
         w = w.reshape([math.prod(_sizes(aval.shape, own)) for own in groups])
-        return x @ (w if layers is None else w.at[layers].get(mode="fill", wrap_negative_indices=False))
+        return x @ (w if layers is None else w.at[layers].get(mode="fill", fill_value=0, wrap_negative_indices=False))
 
     return Plan([], [(value, "concatenate")], run)
 
@@ -331,6 +334,8 @@ def _gather(weight: Derived, axes: Axes) -> Plan | None:
         x = x.reshape(_sizes(sizes, given)).transpose([given.index(axis) for axis in wanted if axis in given])
         x = lax.broadcast_in_dim(x, _sizes(sizes, wanted), [at for at, axis in enumerate(wanted) if axis in given])
         y = inner.run(runner, x.reshape(layers.size, sizes[rows], -1), layers.reshape(-1))
+        if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            y = jnp.where(layers.reshape(-1, 1, 1) < 0, jnp.nan, y)
         made = [*indexed, *others.batch, rows, *others.free]
         summed = [axis for axis in indexed if axis in axes.contracted]
         y = y.reshape(_sizes(sizes, made)).transpose(

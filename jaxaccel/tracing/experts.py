@@ -98,17 +98,16 @@ def run_apart(
 
 
 def run_gated(labels: Labels, x: jax.Array, gates: jax.Array, multiply: Callable[..., jax.Array]) -> jax.Array:
-    """Returns the einsum. `multiply` takes `[entries, 1, inputs]` and each entry's expert, or -1 for none."""
+    """Returns the einsum. `multiply` takes `[entries, 1, inputs]` and each entry's expert, or -1 for zeros."""
     rows = [label for label in labels.result if label != labels.output]
     gates = gates.transpose([labels.gates.index(label) for label in (*rows, labels.expert)])
     wanted = (*rows, labels.expert, labels.input)
     places = [place for place, label in enumerate(wanted) if label in labels.x]
     x = x.transpose([labels.x.index(wanted[place]) for place in places])
     x = lax.broadcast_in_dim(x, (*gates.shape, x.shape[-1]), places)
-    is_open = _is_open(gates) > 0
-    experts = jnp.where(is_open, lax.broadcasted_iota(jnp.int32, gates.shape, len(rows)), -1)
+    experts = jnp.where(_is_open(gates) > 0, lax.broadcasted_iota(jnp.int32, gates.shape, len(rows)), -1)
     y = multiply(x.reshape(math.prod(gates.shape), 1, -1), experts.reshape(-1)).reshape(*gates.shape, -1)
-    total = (jnp.where(is_open[..., None], y, 0) * gates[..., None]).sum(axis=-2)
+    total = (y * gates[..., None]).sum(axis=-2)
     return total.transpose([(*rows, labels.output).index(label) for label in labels.result])
 
 

@@ -90,7 +90,12 @@ def product(eqn: Equation, view: View, use: uses.Product, x: jax.Array, activati
 
 
 def multiply(view: View, axes: uses.Axes, x: jax.Array, layers: jax.Array | None, activations: str | None) -> jax.Array:
-    """Returns `[batch, rows, free]` from `x[batch, rows, contracted]`. `layers` routes each entry of the batch."""
+    """Returns `[batch, rows, free]` from `x[batch, rows, contracted]`.
+
+    `layers` routes each entry of the batch. One that it gives -1 has a result of zeros, and no derivative.
+    """
+    if layers is not None:
+        x = jnp.where(layers[:, None, None] < 0, 0, x)
     batch = [view.shape[axis] for axis in axes.batch] if layers is None else [len(x)]
     inputs = x.reshape(*batch, x.shape[1], *(view.shape[axis] for axis in axes.contracted))
     paired = range(len(batch) if layers is None else 0)
@@ -100,7 +105,8 @@ def multiply(view: View, axes: uses.Axes, x: jax.Array, layers: jax.Array | None
     )
     free = sorted(axes.free)
     y = y.reshape(*x.shape[:2], *(view.shape[axis] for axis in free))
-    return y.transpose(0, 1, *(2 + free.index(axis) for axis in axes.free)).reshape(*x.shape[:2], -1)
+    y = y.transpose(0, 1, *(2 + free.index(axis) for axis in axes.free)).reshape(*x.shape[:2], -1)
+    return y if layers is None else jnp.where(layers[:, None, None] < 0, 0, y)
 
 
 def _contract(

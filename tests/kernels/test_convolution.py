@@ -179,3 +179,22 @@ def test_the_entry_point_refuses_what_does_not_fit():
     ]:
         with pytest.raises(jax.errors.JaxRuntimeError, match="jaxaccel convolution"):
             jax.block_until_ready(call(**changes))
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_later_steps_may_read_a_value_for_each_pixel(outputs, is_packed):
+    case = simple(16, outputs, batch=2)
+    (qw, values), x, mask = packed_filter(case, "int8_channel"), normal(*case.images), normal(2, 9, 9, 1, seed=3)
+    fast = ja.with_packed_weights(lambda w, x: mask - jnp.tanh(case(w, x) / 12) * mask, activations="float")
+    y = fast(qw if is_packed else jnp.float32(case.stored(values, 1)), case.stored(x, 0))
+    assert error(y, mask - np.tanh(case.stored(case.in_float64(values, x), 2) / 12) * mask) < 2e-6
+
+
+def test_by_default_a_causal_convolution_stays_causal():
+    case = Case((1, 32, 20), (32, 32, 4), (1,), ((3, 0),), (1,), (1,))
+    x = normal(*case.images)
+    fast, packed = ja.accelerate(case, normal(*case.filter, seed=1), x)
+    changed = x * np.where(np.arange(20) == 19, np.float32(100), 1)
+    assert packed.format == "int8_channel"
+    np.testing.assert_array_equal(fast(packed, changed)[..., :19], fast(packed, x)[..., :19])

@@ -59,7 +59,7 @@ def test_any_other_use_of_a_packed_weight_says_what_to_do():
         lambda: fast.table(jnp.arange(2)),
         lambda: jnp.asarray(X) @ weight,
     ]
-    for use in [*uses, lambda: jnp.dot(X, weight), lambda: np.asarray(weight)]:
+    for use in [*uses, lambda: jnp.dot(X, weight), lambda: np.asarray(weight), lambda: weight.T, lambda: 2 * weight]:
         with pytest.raises(TypeError, match=r"with_packed_weights.*methods="):
             use()
 

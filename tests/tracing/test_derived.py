@@ -176,3 +176,27 @@ def test_a_one_hot_einsum_reads_only_the_chosen_experts(order, formula, x):
     # A weight that is packed along other axes runs the two products as they were.
     other = ja.quantize(values, "int8", axes=(0, 1))
     assert error(ja.with_packed_weights(fn, activations="float")(other, gates), fn(ja.dequantize(other), gates)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda w, x: lax.ragged_dot(x, w, jnp.int32([0, 1, 0, 1, 0])),
+        lambda w, x: jnp.einsum("te,td,edh->th", jax.nn.one_hot(IDS[:, 1], 5), x, w),
+    ],
+    ids=["ragged_dot", "one-hot"],
+)
+def test_skipped_experts_leave_gradients_finite(product):
+    def loss(w, x, scale):
+        return jnp.sin(product(w * scale[None, None], x) / 16).sum()
+
+    qw, values = weight("int8", 5, 64, 64)
+    actual = jax.grad(ja.with_packed_weights(loss, activations="float"), (1, 2))(qw, X, C)
+    for ours, expected in zip(actual, jax.grad(loss, (1, 2))(jnp.float32(values), X, C), strict=True):
+        assert error(ours, expected) < 1e-5
+
+
+def test_a_divisor_of_zero_for_inputs_that_are_cut_off_does_no_harm():
+    (qw, values), divisor = weight("int8", 70, 48), np.float32(np.arange(70) < 64)[:, None]
+    fast = ja.with_packed_weights(lambda w, x: x @ (w / divisor)[:64], activations="float")
+    assert error(fast(qw, X), X @ values[:64]) < 2e-6

@@ -65,7 +65,8 @@ bool Epilogue::FindPlainSteps() {
 // what is the same for each pixel is repeated.
 void Epilogue::JoinPixels(int64_t most) {
   const int64_t outputs = job_.outputs;
-  const auto can_join = [&](const Operand& x) { return x.columns == outputs || (x.columns == 1 && x.row_step == 0); };
+  // A program reads an operand of one column once for each row.
+  const auto can_join = [&](const Operand& x) { return x.columns == 1 ? x.row_step == 0 : x.columns == outputs; };
   if (!is_plain_ && !std::all_of(operands_.begin(), operands_.end(), can_join)) return;
   const int64_t block = is_plain_ ? 16 : kPanel;
   joined_ = std::min(block / std::gcd(outputs, block), most);

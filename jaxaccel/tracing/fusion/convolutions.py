@@ -1,6 +1,6 @@
 """The pattern of a convolution with the elementwise steps after it, such as a BatchNorm, a residual and a ReLU.
 
-It takes packed convolutions, and those with float filters for which XLA has no fast code on a CPU.
+It takes packed convolutions, and those with float32 filters.
 """
 
 import dataclasses
@@ -43,7 +43,9 @@ def _with_floats(node: Node) -> Convolution | None:
     _, channels, *spatial = node.params["dimension_numbers"].rhs_spec
     order = [*spatial, channels]
     steps = {axis: math.prod(node.inputs[1].shape[later] for later in order[at + 1 :]) for at, axis in enumerate(order)}
-    return Convolution.of(node.eqn, steps)
+    call = Convolution.of(node.eqn, steps)
+    # With other groups, the kernel's zeros for their inputs would turn one group's Inf into NaN in its neighbours.
+    return call if call and (call.groups == 1 or call.is_depthwise) else None
 
 
 def _match(
