@@ -2,13 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from jaxaccel.formats.settings import TreeSettings
-from jaxaccel.formats.spec import FORMATS, PANEL, Format, panel_count
+from jaxaccel.formats.spec import FORMATS, PANEL, Format, panel_count, stored_columns
+
+
+class NotAnArray(TypeError, AttributeError):
+    """A packed weight was used as an array. To `hasattr`, it lacks an array's methods."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,20 +40,25 @@ class Split:
         layers, inputs, outputs = (math.prod(self.sizes(a)) for a in (self.stack_axes, self.in_axes, self.out_axes))
         return layers, inputs, outputs
 
-    def abstract(self, format: str, dtype: Any) -> "QuantizedArray":
-        """The packed weight, with a `ShapeDtypeStruct` for each leaf."""
+    def from_matrices(self, matrices: jax.Array) -> jax.Array:
+        """Returns `[layers, inputs, outputs]` in the shape of the weight."""
+        return matrices.reshape(self.sizes(self.order)).transpose(np.argsort(self.order).tolist())
+
+    def abstract(self, format: str, dtype: Any, shape: tuple[int, ...] | None = None) -> "QuantizedArray":
+        """The packed weight, with a `ShapeDtypeStruct` for each leaf. `shape` is its own, if that is another."""
         (_, inputs, outputs), stack, spec = self.matrices, self.sizes(self.stack_axes), FORMATS[format]
         panels = (*stack, panel_count(outputs))
         leaves: tuple[Any, Any, Any] = (
-            jax.ShapeDtypeStruct((*panels, spec.code_rows(inputs), PANEL), np.int32),
-            jax.ShapeDtypeStruct((*panels, spec.scale_rows(inputs), PANEL), np.uint16),
+            jax.ShapeDtypeStruct((*panels, spec.code_rows(inputs), stored_columns(outputs)), np.int32),
+            jax.ShapeDtypeStruct((*panels, spec.scale_rows(inputs), stored_columns(outputs)), np.uint16),
             jax.ShapeDtypeStruct(stack, np.int32),
         )
         layer = tuple(sorted(self.in_axes + self.out_axes))
         offsets = tuple(axis - index for index, axis in enumerate(self.stack_axes))
         axes = tuple(map(layer.index, self.in_axes))
+        outer_shape = None if shape == self.shape else shape
         return QuantizedArray(
-            *leaves, format, self.sizes(layer), axes, np.dtype(dtype), offsets if any(offsets) else ()
+            *leaves, format, self.sizes(layer), axes, np.dtype(dtype), offsets if any(offsets) else (), outer_shape
         )
 
 
@@ -62,8 +71,8 @@ class QuantizedArray:
     Stack axes lead each leaf and are not part of the static data, so `scan` and `vmap` can slice them.
 
     Attributes:
-      codes: `int32[*stack, panels, words, 128]`.
-      scales: `uint16[*stack, panels, rows, 128]`.
+      codes: `int32[*stack, panels, words, 128]`. With up to 96 outputs, the last axis may have just those.
+      scales: `uint16[*stack, panels, rows, 128]`, or as narrow as `codes`.
       exponent: `int32[*stack]`. A layer's values are multiplied by `2 ** exponent`, which keeps float16 scales
         in range whatever the size of the weights.
       format: the name of the format.
@@ -74,6 +83,8 @@ class QuantizedArray:
       outer_shape: for a weight that was reshaped before it was packed, the shape that it had.
       activations: `"int8"` or `"float"`, for the products with this weight that name neither.
       settings: for a weight that `accelerate` packed, those of its tree.
+      rotated: whether the codes stand for the weight after a Hadamard transform of its inputs, as calibration may
+        choose. Products then transform their activations to match, and `dequantize` and `lookup` undo it.
     """
 
     codes: jax.Array
@@ -87,6 +98,7 @@ class QuantizedArray:
     outer_shape: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
     activations: str = dataclasses.field(default="int8", metadata={"static": True})
     settings: TreeSettings | None = dataclasses.field(default=None, metadata={"static": True})
+    rotated: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def spec(self) -> Format:
@@ -144,13 +156,25 @@ class QuantizedArray:
     def check(self, caller: str) -> None:
         """Raises unless the leaves have the shapes and dtypes that the static data calls for."""
         expected = self.split.abstract(self.format, self.dtype)
+        is_padded = self.codes.shape[-1:] == (PANEL,)
         for name in ("codes", "scales", "exponent"):
             leaf, like = getattr(self, name), getattr(expected, name)
+            if is_padded and name != "exponent":
+                like = like.update(shape=(*like.shape[:-1], PANEL))
             if leaf.shape != like.shape or leaf.dtype != like.dtype:
                 raise ValueError(
                     f"{caller}: the {name} of {self} must be {like.dtype}{list(like.shape)}, "
                     f"not {leaf.dtype}{list(leaf.shape)}; only its stack axes may be sliced or split"
                 )
+
+    def __jax_array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotAnArray(
+            f"the packed weight {self} is used as an array. Call the function through ja.with_packed_weights(fn), or "
+            "name a module's method in accelerate_module(..., methods=); ja.dequantize gives the floats"
+        )
+
+    __array__ = __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __truediv__ = __jax_array__
+    T = mT = astype = reshape = swapaxes = transpose = property(__jax_array__)
 
     def __str__(self) -> str:
         # JAX fills the leaves with placeholders that have no shape, for example in a tree of shardings.
@@ -159,7 +183,8 @@ class QuantizedArray:
 
     def __repr__(self) -> str:
         activations = "" if self.activations == "int8" else f", activations={self.activations!r}"
-        return f"QuantizedArray({self}, axes={self.axes}{activations})"
+        rotated = ", rotated=True" if self.rotated else ""
+        return f"QuantizedArray({self}, axes={self.axes}{activations}{rotated})"
 
 
 def is_packed(value: object) -> bool:

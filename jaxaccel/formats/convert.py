@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats import layout
+from jaxaccel.formats import blocks, hadamard, layout
 from jaxaccel.formats.array import QuantizedArray, Split, require_packed
-from jaxaccel.formats.fit import HEADROOM, fit
+from jaxaccel.formats.fit import exponent_for, pack_block
 from jaxaccel.formats.spec import FITTED, PANEL, panel_count
 
 
@@ -25,7 +26,7 @@ def quantize(
     Args:
       w: floats of any shape. By default the last two axes are `[in, out]`, as in Flax, and any before them are a
         stack of layers.
-      format: `"ternary"`, `"int4"`, `"q4_k"`, `"int8"` or `"int8_channel"`.
+      format: `"ternary"`, `"int4"`, `"q4_k"`, `"int5"`, `"int6"`, `"int8"` or `"int8_channel"`.
       axes: the axes of `w` that `matmul` will contract. Give `axes=1` for an `[out, in]` weight or an embedding
         table.
       stack_axes: the axes of `w` along which it is a stack of layers. There are none by default if `axes` is given.
@@ -55,7 +56,9 @@ def quantize_as(w: jax.Array, format: str, split: Split, name: str) -> tuple[Qua
             f"{printable(name)} is sharded over {len(w.sharding.device_set)} devices, and a packed weight cannot be; "
             "replicate it with jax.device_put first, or keep it in floats, which may have 16 bits"
         )
-    packed, error = _quantize(lax.stop_gradient(w), format, split)
+    packed, error = (
+        _quantize_small(w, format, split) if _is_small(w) else _quantize(lax.stop_gradient(w), format, split)
+    )
     if not isinstance(error, jax.core.Tracer) and np.isnan(error):
         raise ValueError(f"{printable(name)} {w.dtype}{list(w.shape)} holds non-finite values (NaN or Inf)")
     return packed, error
@@ -69,7 +72,31 @@ def dequantize(qw: QuantizedArray) -> jax.Array:
 
 def is_ternary(w: jax.Array, split: Split) -> bool:
     """Whether each column holds only `-s`, 0 and `s`, so that `"ternary"` stores it without loss."""
-    return w.size == 0 or bool(_is_ternary(w, split))
+    if not _is_small(jnp.asarray(w)):
+        return w.size == 0 or bool(_is_ternary(w, split))
+    matrices = blocks.as_matrices(np.asarray(w), split)
+    # Most weights fail in their first column.
+    sizes = (np.abs(some) for some in (matrices[:1, :, :1], matrices))
+    return all(((size == 0) | (size == size.max(axis=1, keepdims=True))).all() for size in sizes)
+
+
+def _is_small(w: jax.Array) -> bool:
+    """Whether a weight has few values, and they are at hand on one CPU device."""
+    if isinstance(w, jax.core.Tracer) or not 0 < w.size <= blocks.MOST_VALUES:
+        return False
+    return [device.platform for device in w.devices()] == ["cpu"] and jax.typeof(w).sharding.mesh.empty
+
+
+def _quantize_small(w: jax.Array, format: str, split: Split) -> tuple[Any, Any]:
+    with jax.ensure_compile_time_eval():
+        packed, error = blocks.quantize_in_blocks(np.asarray(w), format, split)
+        return jax.device_put(packed, w.sharding if w.committed else None), np.float32(error)
+
+
+def unsharded(x: jax.Array) -> jax.Array:
+    """Returns `x` with no sharding in its type. On a mesh with explicit axes, that makes it whole on each device."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else x
 
 
 def _checked_split(
@@ -96,8 +123,7 @@ def _checked_split(
 def _panel_reader(w: jax.Array, split: Split) -> Callable[[jax.Array], jax.Array]:
     """A function from a panel's number in the stack to its `[inputs, 128]` floats, with zeros past the last column."""
     layers, inputs, outputs = split.matrices
-    if (sharding := jax.typeof(w).sharding).mesh.explicit_axes:
-        w = jax.sharding.reshard(w, sharding.update(spec=jax.P()))
+    w = unsharded(w)
     # Both usual orders, [in, out] and [out, in], are read in place, so that a large weight is never copied whole.
     columns_first = split.stack_axes + split.out_axes + split.in_axes == tuple(range(len(split.shape)))
     if columns_first:
@@ -135,7 +161,7 @@ def _is_ternary(w: jax.Array, split: Split) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(w: jax.Array, format: str, split: Split) -> tuple[QuantizedArray, jax.Array]:
-    like = dataclasses.replace(split.abstract(format, w.dtype), outer_shape=None if w.shape == split.shape else w.shape)
+    like = split.abstract(format, w.dtype, w.shape)
     if w.size == 0:
         return jax.tree.map(jnp.zeros_like, like), jnp.float32(0)
     read, spec, (layers, inputs, outputs) = _panel_reader(w, split), like.spec, split.matrices
@@ -146,19 +172,18 @@ def _quantize(w: jax.Array, format: str, split: Split) -> tuple[QuantizedArray, 
         # As integers, magnitudes keep their order and NaN is the largest.
         return jnp.max(lax.bitcast_convert_type(read(number), jnp.int32) & 0x7FFFFFFF)
 
-    peak_exponent = (lax.map(peak_bits, numbers).reshape(layers, panels).max(axis=1) >> 23) - 127
-    finite = peak_exponent < 128
-    exponent = jnp.maximum(peak_exponent + 1 - HEADROOM, -126)
+    peaks = lax.map(peak_bits, numbers).reshape(layers, panels).max(axis=1)
+    finite = peaks < 0x7F800000
+    exponent = exponent_for(peaks)
+    columns = like.codes.shape[-1]
 
     def pack_panel(number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         block = read(number) * layout.power_of_two(-exponent[number // panels])
         block = jnp.pad(block, ((0, spec.padded_inputs(inputs) - inputs), (0, 0)))
-        codes, scales = fit(spec, block)
-        words = layout.pack_codes(codes, spec.bits)
-        lost = (layout.unpack(spec, words, scales) - block)[:inputs]
+        words, scales, squares = pack_block(spec, block, jnp.arange(len(block)) < inputs, len(block))
         # All ones is a NaN in each way of storing scales.
         scales = jnp.where(finite[number // panels], scales, np.uint16(0xFFFF))
-        return words, scales, jnp.stack([jnp.sum(lost * lost), jnp.sum(block * block)])
+        return words[:, :columns], scales[:, :columns], squares.sum(axis=0)
 
     codes, scales, squares = lax.map(pack_panel, numbers)
     share = jnp.exp2(2 * (exponent - exponent.max()).astype(jnp.float32))
@@ -175,4 +200,6 @@ def _dequantize(qw: QuantizedArray) -> jax.Array:
     codes, scales = (leaf.reshape(layers, *leaf.shape[-3:]) for leaf in (qw.codes, qw.scales))
     values = jax.vmap(jax.vmap(functools.partial(layout.unpack, qw.spec), out_axes=1))(codes, scales)
     matrices = lax.collapse(values, 2, 4)[:, :inputs, :outputs] * layout.power_of_two(qw.exponent).reshape(layers, 1, 1)
-    return matrices.reshape(split.sizes(split.order)).transpose(np.argsort(split.order).tolist()).reshape(qw.shape)
+    if qw.rotated:
+        matrices = hadamard.unrotate(matrices, axis=1)
+    return split.from_matrices(matrices).reshape(qw.shape)

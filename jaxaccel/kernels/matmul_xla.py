@@ -57,7 +57,7 @@ def _panel_by_panel(
     inputs = codes.shape[2] * 32 // spec.bits
 
     def expand(panel: jax.Array) -> jax.Array:
-        return layout.unpack(spec, codes[layer, panel], scales[layer, panel])
+        return layout.unpack(spec, *(layout.widened(leaf[layer, panel]) for leaf in (codes, scales)))
 
     if mode == "transposed":
         parts = jnp.pad(x, ((0, 0), (0, panels.size * PANEL - x.shape[1]))).reshape(x.shape[0], -1, PANEL)

@@ -12,7 +12,7 @@ from jaxaccel.pipeline.settings import CASTS
 DEFAULT_TOLERANCE = 0.05
 """For the weights whose format nobody named."""
 
-_FINER = {"ternary": "int4", "int4": "int8", "q4_k": "int8", "int8_channel": "int8"}
+_FINER = {"ternary": "int4", "int4": "int8", "q4_k": "int8", "int5": "int8", "int6": "int8", "int8_channel": "int8"}
 _LARGEST_ERROR = 1e3
 """An infinite error counts as this, so that it can be shared out."""
 _LEAST_SHARE = 0.1
@@ -84,7 +84,7 @@ def back_off(
         return {(path, cause): min(trial.sensitivity(path, choice, cause), _LARGEST_ERROR) ** 2 for cause in found}
 
     def finer_format(path: str) -> str | None:
-        finer = None if parameters[path].packed else _FINER.get(chosen[path].format or "")
+        finer = None if parameters[path].packed or parameters[path].rounded else _FINER.get(chosen[path].format or "")
         # Floats are exact, so a finer format must be smaller than they are.
         return finer if finer and growth(parameters[path], finer) < 0 else None
 
@@ -96,7 +96,7 @@ def back_off(
             return dataclasses.replace(chosen[path], format=finer_format(path))
         if cause == "activations" and may_keep_floats:
             return dataclasses.replace(chosen[path], activations="float")
-        is_lossy = cause == "weight" and squares[path, cause] and not parameters[path].rounded
+        is_lossy = cause == "weight" and squares[path, cause]
         return dataclasses.replace(chosen[path], format=finer_format(path) if is_lossy else None)
 
     def next_step(goal: float) -> tuple[str, Cause]:

@@ -2,31 +2,34 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import linen, nnx
 
+from jaxaccel.calibration.examples import Data, Example
 from jaxaccel.display.terminal import printable, warn
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import compute_dtype
 from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.variables import with_float_weights, with_plain_variables
-from jaxaccel.pipeline import example, stages
+from jaxaccel.pipeline import example, keras, stages
 from jaxaccel.pipeline.batching import Batcher
+from jaxaccel.pipeline.fitting import Fitter
 from jaxaccel.pipeline.graph import Graph, Program
 from jaxaccel.pipeline.packed_tree import TreePacker, saved_settings
+from jaxaccel.pipeline.planning import wanted_in_float
 from jaxaccel.pipeline.presets import inference_pipeline
-from jaxaccel.pipeline.report import Report
+from jaxaccel.pipeline.report import Report, pooled
 from jaxaccel.pipeline.settings import CASTS, Inference
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.tracing.calls import Statics
 from jaxaccel.tracing.function import PackedFunction
 
 USAGE = (
-    "call accelerate_module(model, x) for NNX, accelerate(model.apply, variables, x) for Linen, and "
+    "call accelerate_module(model, x) for NNX and Keras, accelerate(model.apply, variables, x) for Linen, and "
     "accelerate(lambda model, x: model(x), model, x) for Equinox"
 )
 
@@ -54,6 +57,15 @@ class Accelerated:
         return self._function.trace(params, *args, **kwargs).lower()
 
 
+class Further:
+    """Another function of a graph's parameters, with its example. The graph must hold its uses of them too."""
+
+    def __init__(self, graph: Graph, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.args = args
+        self.plain = _jitted(graph, fn, Statics())
+        self.fused = _jitted(graph, fn, Statics(), patterns=graph.settings.get("fuse", {}).get("patterns", ()))
+
+
 def accelerate(
     fn: Callable[..., Any],
     params: Any,
@@ -62,6 +74,7 @@ def accelerate(
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    calibration: Iterable[Any] | None = None,
     **settings: Any,
 ) -> tuple[Accelerated, Any]:
     """Packs the weights of `fn(params, *args, **kwargs)`, and makes a jitted function that runs on them.
@@ -76,7 +89,8 @@ def accelerate(
       kwargs: the example's keyword arguments.
       static_argnums: as for `jax.jit`, with `params` as number 0.
       static_argnames: as for `jax.jit`.
-      **settings: those of `stages.inference`, and `fuse=False` to run every equation on its own.
+      calibration: tuples of arguments like `example_args`, to round the weights against. See `stages.calibrate`.
+      **settings: those of `stages.inference`, such as `max_bytes`, and `fuse=False` to run every equation on its own.
 
     Returns:
       The function, and the packed parameters that it takes.
@@ -89,9 +103,10 @@ def accelerate(
     """
     # In `accelerate(model, x)`, it is `x` that would be packed.
     holds_arrays = not isinstance(fn, jax.tree_util.Partial) and any(map(trees.is_array, jax.tree.leaves(fn)))
-    if isinstance(fn, nnx.Module | linen.Module) or (holds_arrays and not (example_args or kwargs)):
+    is_model = isinstance(fn, nnx.Module | linen.Module) or keras.is_keras_layer(fn)
+    if is_model or (holds_arrays and not (example_args or kwargs)):
         raise TypeError(f"accelerate takes a function of the parameters, not a {type(fn).__name__}; {USAGE}")
-    pipeline = inference_pipeline(weights, **settings)
+    pipeline = inference_pipeline(weights, calibration=calibration, **settings)
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     return build(pipeline(trace_graph(fn, params, *example_args, kwargs=kwargs, **statics)), params)
 
@@ -109,20 +124,22 @@ def build_inference(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     return build(graph, params)
 
 
-def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
-    """For the public builders to call directly, so that warnings point at their caller."""
+def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[Accelerated, Any]:
+    """For the public builders to call directly, so that warnings point at their caller.
+
+    `further` are other functions of the same parameters, whose errors count too.
+    """
     settings = stages.inference_settings(graph)
     program = graph.program
     given = trees.arrays_by_path(with_float_weights(params))
     _check_fit(graph, given)
-    has_example = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((program.args, program.kwargs)))
-    if settings.tolerance is not None and not has_example:
+    own = Example("the example", program.args, program.kwargs)
+    data = Data.of(own, graph.calibration.items if graph.calibration else (), program.statics)
+    if settings.tolerance is not None and not data.measured:
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 
     patterns = graph.settings.get("fuse", {}).get("patterns", ())
-    unfused = functools.partial(
-        PackedFunction, program.fn, settings.activations, program.statics, prepare=_cast_back(graph)
-    )
+    unfused = functools.partial(_jitted, graph, program.fn, program.statics)
     donate = _donated(program, settings)
     function = unfused(patterns=patterns, donate=donate)
     plain = unfused() if patterns else function
@@ -138,18 +155,43 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
                 raise
             warn(f"batches run whole, though the parameters were packed with a batch_size: {error}", stacklevel=3)
 
-    def bind(values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
+    def bind(call: Example, values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
         changed = with_plain_variables(params, values)
         chosen = function if fused else plain
         if batcher:
-            return functools.partial(batcher.around(chosen), changed, (program.args, dict(program.kwargs)))
-        return functools.partial(chosen.pure, changed, *program.args, **program.kwargs)
+            return functools.partial(batcher.around(chosen), changed, (call.args, dict(call.kwargs)))
+        return functools.partial(chosen.pure, changed, *call.args, **call.kwargs)
 
-    outcome = example.choose(graph, settings, TreePacker(graph, given, carried), bind if has_example else None)
+    def bind_measured(values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
+        def run() -> list[Any]:
+            changed = with_plain_variables(params, values)
+            results = [pooled([bind(call, values, fused)() for call in group]) for group in data.measured]
+            return results + [(other.fused if fused else other.plain).pure(changed, *other.args) for other in further]
+
+        return run
+
+    packer = TreePacker(graph, given, carried)
+    fitter = Fitter(graph, params, packer, progress=None)
+    if settings.max_bytes is not None:
+        fitter.choose_formats(data.fit or data.own_with_values)
+    if data.fit:
+        packer.adopt(fitter.calibrate(data.fit, data.held_out)[0])
+    graph = fitter.graph
+    timed = functools.partial(bind, data.timed)
+    error_of = None if not data.measured else bind_measured if data.fit or further else timed
+    outcome = example.choose(graph, settings, packer, error_of, timed)
+    report = dataclasses.replace(outcome.report, held_out=len(data.held_out))
+    if settings.max_bytes is not None and report.bytes_after > settings.max_bytes:
+        raise ValueError(
+            f"the tolerance was met only in {report.bytes_after} bytes, which is over "
+            f"max_bytes={settings.max_bytes}; raise one of them"
+        )
     for event in graph.events:
         if event.level in ("warning", "error"):
             warn(event.message, stacklevel=3)
-    outcome.report.warn(stacklevel=3)
+    report.warn(stacklevel=3)
+    if not any(event.id == "audit.nothing" for event in graph.events):
+        report.warn_of_floats(wanted_in_float(graph, settings), stacklevel=3)
     if outcome.is_blind:
         warn("the example's output does not depend on the packed weights, so it shows no error", stacklevel=3)
     # A call would otherwise delete the arrays that the packed tree shares with `params`.
@@ -162,7 +204,13 @@ def build(graph: Graph, params: Any) -> tuple[Accelerated, Any]:
     fusions = function.fusions(packed, *args, **kwargs) if patterns or 0 in donate.numbers else ()
     if 0 in donate.numbers and not function.donates:
         raise ValueError("of the parameters, only NNX variables that a call replaces can be donated, and it has none")
-    return Accelerated(function, batcher, graph, dataclasses.replace(outcome.report, fusions=fusions)), packed
+    return Accelerated(function, batcher, graph, dataclasses.replace(report, fusions=fusions)), packed
+
+
+def _jitted(graph: Graph, fn: Callable[..., Any], statics: Statics, **options: Any) -> PackedFunction:
+    return PackedFunction(
+        fn, stages.inference_settings(graph).activations, statics, prepare=_cast_back(graph), **options
+    )
 
 
 def _donated(program: Program, settings: Inference) -> Statics:

@@ -33,9 +33,11 @@ class Parameter:
       packed: its format, if it was packed already.
       split: the way to pack it that serves all its uses, or None.
       obstacle: why there is no such way.
-      rounded: whether the function rounds it to ternary before every use, as `TernaryLinear` does.
+      rounded: the format that the function rounds it to before it is used, as `quantization_aware` does, or None.
       settled: whether an earlier `accelerate` chose how it is stored and multiplied, so that `"auto"` keeps that.
       cast: the dtype that it is stored in, if that is not `dtype`.
+      spatial_rank: that of the convolution whose filter it is, or 0.
+      taps: the spatial axes of `split`, if the convolution is no plain product.
     """
 
     path: str
@@ -45,9 +47,16 @@ class Parameter:
     packed: str | None
     split: Split | None
     obstacle: str | None
-    rounded: bool = False
+    rounded: str | None = None
     settled: bool = False
     cast: str | None = None
+    spatial_rank: int = 0
+    taps: tuple[int, ...] = ()
+
+    @property
+    def default_format(self) -> str:
+        """What `"auto"` packs it in, unless it is ternary. Across a filter's taps, only one scale sums in integers."""
+        return "int8_channel" if self.spatial_rank else "int8"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +123,13 @@ class Program:
     parameters: tuple[Parameter, ...] = ()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Calibration:
+    """The data of `stages.calibrate`: tuples of arguments, or for a text model strings."""
+
+    items: tuple[Any, ...]
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Graph(Tabular):
@@ -125,6 +141,7 @@ class Graph(Tabular):
       fingerprint: None until the stage of that name has run, and again once the nodes or settings change.
       program: the function itself, which is in neither the JSON nor the fingerprint.
       planned_for: the `weights`, `rules` and `exclude` from which `stages.inference` last wrote the formats.
+      calibration: the data of `stages.calibrate`, which is in neither the JSON nor the fingerprint.
     """
 
     nodes: tuple[Node, ...]
@@ -135,6 +152,7 @@ class Graph(Tabular):
     events: tuple[Event, ...] = ()
     fingerprint: str | None = None
     planned_for: tuple[Any, ...] | None = None
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "nodes", tuple(self.nodes))

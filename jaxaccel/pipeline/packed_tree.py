@@ -12,8 +12,9 @@ from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.pipeline.backoff import Choice
+from jaxaccel.pipeline.fitting import Calibrated
 from jaxaccel.pipeline.graph import Graph, Parameter
-from jaxaccel.pipeline.packing import pack
+from jaxaccel.pipeline.packing import checked_floats, pack
 from jaxaccel.pipeline.planning import growth
 from jaxaccel.pipeline.report import WeightReport
 
@@ -32,6 +33,27 @@ class TreePacker:
         self.given = given
         self._settings = settings
         self._packed: dict[Any, tuple[Any, WeightReport]] = {}
+        self._first_paths: dict[Any, str] = {}
+        self._stacks: dict[str, Any] = {}
+
+    def floats(self, path: str, format: str) -> Any:
+        """With `stored` and `twin`, this makes it a `fitting.Weights`."""
+        parameter = self.parameters[path]
+        floats = self._stacks[path] if path in self._stacks else checked_floats(parameter, self.given[path])
+        if parameter.split and parameter.split.stack_axes:  # One of NumPy's would be copied whole for each layer.
+            self._stacks[path] = floats
+        return floats
+
+    def stored(self, path: str, format: str | None) -> tuple[Any, int]:
+        value, report = self._pack(path, Choice(format))
+        return value, report.bytes_after
+
+    def twin(self, path: str, format: str | None) -> str:
+        return self._first_paths.setdefault(self._key(path, Choice(format)), path)
+
+    def adopt(self, calibrated: Calibrated) -> None:
+        """Takes these weights in place of packing them."""
+        self._packed |= {self._key(path, Choice(format)): result for (path, format), result in calibrated.items()}
 
     def value(self, path: str, choice: Choice) -> Any:
         """Returns one weight, with no settings of its tree added."""
@@ -66,7 +88,15 @@ class TreePacker:
         return tuple(reports)
 
     def _key(self, path: str, choice: Choice) -> Any:
-        return id(self.given[path]), choice.format, self.parameters[path].split, self.parameters[path].rounded
+        parameter = self.parameters[path]
+        return (
+            id(self.given[path]),
+            choice.format,
+            parameter.split,
+            parameter.rounded,
+            parameter.default_format,
+            parameter.taps,
+        )
 
     def _pack(self, path: str, choice: Choice) -> tuple[Any, WeightReport]:
         if (key := self._key(path, choice)) not in self._packed:
@@ -76,7 +106,7 @@ class TreePacker:
 
 def _would_change(parameter: Parameter) -> bool:
     """Whether the defaults might change this weight, if it were not settled."""
-    return parameter.split is not None and (parameter.packed is not None or growth(parameter, "auto") <= 0)
+    return parameter.split is not None and (parameter.packed is not None or growth(parameter, "auto") < 0)
 
 
 def _has_settings(leaf: Any) -> bool:

@@ -7,14 +7,13 @@ import math
 import jax.numpy as jnp
 
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.spec import FITTED
 from jaxaccel.formats.trees import matching
 from jaxaccel.pipeline.graph import Graph, Parameter
 from jaxaccel.pipeline.settings import CASTS, Inference
 from jaxaccel.tracing.views import nominal
 
-# A format that was asked for by name is used even where padding makes a small weight larger, up to this many bytes.
-_TOLERATED_GROWTH = 256 * 1024
-_TABLE_FORMATS = {"int4": "int8", "q4_k": "int8", "int8_channel": "int8", "ternary": "auto"}
+_TABLE_FORMATS = dict.fromkeys(FITTED, "int8") | {"ternary": "auto"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,18 +25,36 @@ class Decision:
     warning: str | None = None
 
 
-def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
+def wanted_in_float(graph: Graph, settings: Inference) -> set[str]:
+    """Returns the paths that the user, or an earlier call, has asked not to pack."""
+    rules = _rules(graph, settings)
+    wanted = {p.path for p in graph.parameters if p.settled or (p.split and settings.max_bytes is not None)}
+    formats = {p.path: rules.get(p.path, ("", settings.weights))[1] for p in graph.parameters}
+    return wanted | {path for path, format in formats.items() if format is None or format in CASTS}
+
+
+def _rules(graph: Graph, settings: Inference) -> dict[str, tuple[str, str | None]]:
+    """Returns the first pattern that matches each path, with its format."""
     paths = [parameter.path for parameter in graph.parameters]
     rules: dict[str, tuple[str, str | None]] = {}
     for pattern, weights in (*((pattern, None) for pattern in settings.exclude), *settings.rules):
         rules = dict.fromkeys(matching(pattern, paths), (pattern, weights)) | rules
+    return rules
+
+
+def decide(graph: Graph, settings: Inference) -> dict[str, Decision]:
+    rules = _rules(graph, settings)
     kinds = collections.defaultdict(set)
     for node in graph.nodes:
         kinds[node.path].add(node.kind)
-    return {p.path: _decide(p, kinds[p.path], settings.weights, rules.get(p.path)) for p in graph.parameters}
+    return {p.path: _decide(p, kinds[p.path], settings, rules.get(p.path)) for p in graph.parameters}
 
 
-def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str, str | None] | None) -> Decision:
+def _decide(
+    parameter: Parameter, kinds: set[str], settings: Inference, rule: tuple[str, str | None] | None
+) -> Decision:
+    weights = settings.weights
+    has_budget = settings.max_bytes is not None
     if parameter.packed:
         reason = f"it is packed already, but is expanded for each call because {parameter.obstacle}"
         warning = None
@@ -48,17 +65,20 @@ def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str
         if rule[1] is None:
             return Decision(reason=f"the rule {rule[0]!r} excludes it")
         weights = rule[1]
-    elif parameter.settled and weights == "auto":
+    elif parameter.settled and weights == "auto" and not has_budget:
         is_cast = parameter.cast is not None and parameter.is_weight
         return Decision(parameter.cast) if is_cast else Decision(reason="it was left in float when its tree was packed")
     elif "lookup" in kinds:
         # An error in an embedding reaches every later layer.
         weights = _TABLE_FORMATS.get(weights, weights)
+    elif parameter.taps and weights == "int8":
+        # The kernel would round it to one scale per column at each call.
+        weights = "int8_channel"
 
     if parameter.rounded:
         if weights in CASTS:
-            return Decision(reason="a cast would change how the function rounds it to ternary")
-        weights = "ternary"
+            return Decision(reason=f"a cast would change how the function rounds it to {parameter.rounded}")
+        weights = parameter.rounded
     if weights in CASTS:
         if not parameter.is_weight or not (parameter.split or kinds - {"other"}):
             return Decision(reason=parameter.obstacle)
@@ -66,9 +86,9 @@ def _decide(parameter: Parameter, kinds: set[str], weights: str, rule: tuple[str
         return Decision(reason=f"it is {weights} already") if is_done else Decision(weights)
     if parameter.split is None:
         return Decision(reason=parameter.obstacle)
-    if growth(parameter, weights) > (0 if weights == "auto" else _TOLERATED_GROWTH):
-        _, inputs, outputs = parameter.split.matrices
-        return Decision(reason=f"padding would make its {inputs}x{outputs} matrix larger than it is")
+    smallest = "int4" if has_budget and weights == "auto" else weights
+    if growth(parameter, smallest) >= 0:
+        return Decision(reason="it has so few inputs that padding would make it larger")
     return Decision(weights)
 
 
@@ -76,5 +96,5 @@ def growth(parameter: Parameter, format: str) -> int:
     """How many bytes packing adds, which for most weights is below 0."""
     assert parameter.split is not None
     split = Split(nominal(parameter.split.shape), parameter.split.in_axes, parameter.split.stack_axes)
-    packed = split.abstract("int8" if format == "auto" else format, parameter.dtype)
+    packed = split.abstract(parameter.default_format if format == "auto" else format, parameter.dtype)
     return packed.nbytes - math.prod(split.shape) * jnp.dtype(parameter.dtype).itemsize

@@ -19,6 +19,7 @@ from jaxaccel.pipeline.packed_tree import settled_paths
 from jaxaccel.tracing import calls, jaxprs, rewrite, uses
 from jaxaccel.tracing.digest import digest
 from jaxaccel.tracing.survey import Source, Step, survey
+from jaxaccel.tracing.views import axis_factors
 
 
 def trace_graph(
@@ -110,12 +111,25 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settl
     packed = leaf.format if is_packed(leaf) else None
     split, reason = (None, obstacle) if obstacle else _choose_split(leaf, steps)
     sources = [step.view.source for step in steps if step.view]
-    rounded = any(source.rounded is not None for source in sources)
-    if split and rounded and not all(s.rounded is not None and uses.has_inputs(split, s, s.rounded) for s in sources):
-        split, reason = None, "its uses do not all round it to ternary along the axes that they contract"
+    rounded = next((source.rounded.format for source in sources if source.rounded), None)
+    alike = (
+        s.rounded and s.rounded.format == rounded and split and uses.packs_alike(split, s, s.rounded) for s in sources
+    )
+    if split and rounded and not all(alike):
+        split, reason = None, f"its uses do not all round it to {rounded} along the axes that they contract"
     dtype = str(compute_dtype(leaf))
     cast = None if str(leaf.dtype) == dtype else str(leaf.dtype)
-    return Parameter(path, tuple(leaf.shape), dtype, obstacle is None, packed, split, reason, rounded, settled, cast)
+    ranks = (len(step.output_shapes[0]) - 2 for step in steps if step.kind == "convolution")
+    is_weight = obstacle is None
+    parameter = Parameter(path, tuple(leaf.shape), dtype, is_weight, packed, split, reason, rounded, settled, cast)
+    return dataclasses.replace(parameter, spatial_rank=max(ranks, default=0), taps=_taps(split, steps) if split else ())
+
+
+def _taps(split: Split, steps: Sequence[Step]) -> tuple[int, ...]:
+    filters = [(step.view, step.use) for step in steps if step.view and isinstance(step.use, uses.Filter)]
+    spatial = {factor for view, use in filters for factor in view.factors(use.contracted[1:])}
+    factors = axis_factors(split.shape)
+    return tuple(axis for axis in split.in_axes if factors[axis] and factors[axis][0] in spatial)
 
 
 def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str | None]:
@@ -126,7 +140,7 @@ def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str |
     if reason := next((use.reason for _, use in found if isinstance(use, uses.Other)), None):
         return None, reason
     # Products come first, because a split may serve one of them only through the slower transposed kernel.
-    found.sort(key=lambda pair: not isinstance(pair[1], uses.Product))
+    found.sort(key=lambda pair: not isinstance(pair[1], uses.Product | uses.Filter))
     candidates = [leaf.split] if is_packed(leaf) else dict.fromkeys(uses.suggest(*pair) for pair in found)
     for split in candidates:
         if split and all(uses.serves(split, *pair) for pair in found):

@@ -5,11 +5,13 @@ The planner and the rewriter both ask here, so what the audit promises is what r
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jaxaccel.formats import rounding
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.spec import FORMATS, Scales
 from jaxaccel.kernels.checks import FLOAT_DTYPES
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import Factor, Factors, View, axis_factors, digits, extent, nominal
@@ -22,6 +24,49 @@ class Product:
     operand: int
     contracted: tuple[int, ...]
     batch: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    """The weight slides over images.
+
+    Attributes:
+      contracted: the axis of its input channels, and then its spatial axes.
+      outputs: the axis of its output channels.
+      reversed: the spatial axes that are read backwards.
+    """
+
+    contracted: tuple[int, ...]
+    outputs: int
+    reversed: tuple[int, ...] = ()
+
+
+class Axes(NamedTuple):
+    """A weight as a batch of matrices: which of its axes make each dimension, from the most significant on.
+
+    Attributes:
+      is_routed: whether the activations say which matrix each of them takes, as tokens pick experts.
+      slides: whether the product is a convolution. The axes are then as for a `Filter`, and so is `reversed`.
+    """
+
+    batch: tuple[int, ...]
+    contracted: tuple[int, ...]
+    free: tuple[int, ...]
+    is_routed: bool = False
+    slides: bool = False
+    reversed: tuple[int, ...] = ()
+
+    def renamed(self, rename: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Axes":
+        batch, contracted, free = map(rename, (self.batch, self.contracted, self.free))
+        return Axes(batch, contracted, free, self.is_routed, self.slides, rename(self.reversed))
+
+    @property
+    def use(self) -> "Product | Filter":
+        return (
+            Filter(self.contracted, self.free[0], self.reversed)
+            if self.slides
+            else Product(1, self.contracted, self.batch)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +83,17 @@ class Other:
     reason: str
 
 
-Use = Product | Rows | Other
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """The function rounds a weight to a format, with these factors as its inputs."""
+
+    format: str
+    inputs: Factors
+
+
+Use = Product | Filter | Rows | Other
+_LEAST_PIXELS = 32
+PRODUCTS = ("dot_general", "ragged_dot_general", "gated_product", "conv_general_dilated")
 SHARDED = "the function shards it, and a packed weight cannot be sharded"
 
 
@@ -48,7 +103,7 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
     assert view is not None
     if 0 in eqn.invars[operand].aval.shape:
         return Other("it is empty")
-    if name in ("dot_general", "conv_general_dilated") and eqn.outvars[0].aval.dtype.name not in FLOAT_DTYPES:
+    if name in PRODUCTS and eqn.outvars[0].aval.dtype.name not in FLOAT_DTYPES:
         return Other(f"its product is computed in {eqn.outvars[0].aval.dtype}")
     if name == "dot_general":
         sizes = [-1 if other is None else extent(other.factors(range(len(other.axes)))) for other in views]
@@ -56,9 +111,7 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
             contracted, batch = params["dimension_numbers"]
             return Product(operand, tuple(contracted[operand]), tuple(batch[operand]))
         return as_floats(view, "it is multiplied by another parameter, and only one side can be packed")
-    if name == "conv_general_dilated" and operand == 1:
-        if not _covers_patches(eqn):
-            return Other("its convolution has overlapping, dilated or grouped windows, so it is no matmul")
+    if name == "conv_general_dilated" and operand == 1 and _covers_patches(eqn):
         return Product(1, tuple(params["dimension_numbers"].rhs_spec[1:]))
     if operand == 0 and not view.summed and (axis := _indexed_axis(eqn)) is not None:
         return Rows(axis)
@@ -67,11 +120,53 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
     return as_floats(view, f"it is used by {name}")
 
 
-def rounded_factors(eqn: Equation, view: View | None) -> Factors | None:
-    """If the equation rounds this view of a weight's own values to ternary, returns the factors that share a scale."""
+def product_axes(eqn: Equation, weights: Sequence[Any]) -> tuple[int, Axes] | None:
+    """Returns which operand is the weight and its axes, for a product that `classify` does not know.
+
+    That is a `ragged_dot`, an einsum with gates, a convolution that is no matmul, or any product with a weight that
+    is no `View`.
+
+    Args:
+      eqn: any equation.
+      weights: for each input the weight that it is, or None.
+    """
+    name = eqn.primitive.name
+    if name not in PRODUCTS or eqn.outvars[0].aval.dtype.name not in FLOAT_DTYPES:
+        return None
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    if any(0 in aval.shape for aval in avals):
+        return None
+    sizes = [-1 if weight is None else aval.size for weight, aval in zip(weights[:2], avals, strict=False)]
+    operand = int(sizes[1] >= sizes[0]) if name == "dot_general" else 1
+    if weights[operand] is None:
+        return None
+    is_view = isinstance(weights[operand], View)
+    if name == "conv_general_dilated":
+        outputs, *contracted = eqn.params["dimension_numbers"].rhs_spec
+        is_product = is_view and _covers_patches(eqn) and not _suits_the_convolution_kernel(eqn, weights[1])
+        return None if is_product else (1, Axes((), tuple(contracted), (outputs,), slides=True))
+    if name == "gated_product":
+        labels = eqn.params["labels"]
+        batch, contracted = (0,), (labels.weight.index(labels.input),)
+    elif name == "dot_general":
+        contracted, batch = (tuple(pair[operand]) for pair in eqn.params["dimension_numbers"])
+    else:
+        numbers = eqn.params["ragged_dot_dimension_numbers"]
+        (of_x, contracted), (paired, _) = numbers.dot_dimension_numbers
+        batch = tuple(numbers.rhs_group_dimensions)
+        is_by_rows = avals[0].ndim == 2 and avals[2].ndim == len(of_x) == len(batch) == 1 and not paired
+        if not is_by_rows or eqn.params["group_offset"] is not None:
+            return None
+    free = tuple(axis for axis in range(avals[operand].ndim) if axis not in (*contracted, *batch))
+    axes = Axes(batch, tuple(contracted), free, is_routed=name != "dot_general")
+    return None if is_view and name == "dot_general" else (operand, axes)
+
+
+def rounding_of(eqn: Equation, view: View | None) -> Rounding | None:
+    """Returns how the equation rounds this view of a weight's own values, if it does."""
     if eqn.primitive is not rounding.primitive or view is None or view.summed or view.dtype != view.source.dtype:
         return None
-    return view.factors(eqn.params["axes"])
+    return Rounding(eqn.params["format"], view.factors(eqn.params["axes"]))
 
 
 def as_floats(view: View, reason: str) -> Use:
@@ -80,6 +175,19 @@ def as_floats(view: View, reason: str) -> Use:
     if len(table) == 2 and view.picked and all(factor.stride >= table[0].stride for factor in view.picked):
         return Rows(None)
     return Other(reason)
+
+
+def _suits_the_convolution_kernel(eqn: Equation, view: View) -> bool:
+    """Whether a convolution that is also a product runs faster as the former. Either needs the same packing."""
+    taps = [eqn.invars[1].aval.shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[2:]]
+    pixels = [eqn.outvars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"].out_spec[2:]]
+    is_large = all(type(size) is int for size in pixels) and math.prod(pixels) >= _LEAST_PIXELS
+    return (
+        taps == [1, 1]
+        and is_large
+        and getattr(view.source, "format", None) == "int8_channel"
+        and not view.source.rotated
+    )
 
 
 def _covers_patches(eqn: Equation) -> bool:
@@ -115,6 +223,8 @@ def suggest(view: View, use: Use) -> Split | None:
     everything = view.factors(range(len(view.axes)))
     if isinstance(use, Product):
         return _split(view, view.factors(use.contracted), view.picked + view.factors(use.batch))
+    if isinstance(use, Filter):
+        return _split(view, view.factors(use.contracted), view.picked)
     if isinstance(use, Rows) and use.axis is not None:
         return _split(view, tuple(set(everything) - set(view.axes[use.axis])), view.picked)
     if isinstance(use, Rows):
@@ -182,11 +292,16 @@ def serves(split: Split, view: View, use: Use) -> bool:
     view, roles = aligned
     if isinstance(use, Product):
         return contracted_role(view, roles, use) is not None
+    if isinstance(use, Filter):
+        return contracted_role(view, roles, Product(1, use.contracted)) is not None
     found = {roles[factor] for factor in view.picked + (() if use.axis is None else view.axes[use.axis])}
     return "out" in found and "in" not in found
 
 
-def has_inputs(split: Split, source: Any, inputs: Factors) -> bool:
-    """Whether these are exactly what the split contracts."""
+def packs_alike(split: Split, source: Any, rounding: Rounding) -> bool:
+    """Whether the split contracts exactly the rounding's inputs, and puts them in the same groups."""
+    inputs = rounding.inputs
+    if FORMATS[rounding.format].scales is not Scales.COLUMN and list(inputs) != sorted(inputs, reverse=True):
+        return False
     aligned = align(View(source, (), (inputs,), (), (), source.dtype), split)
     return aligned is not None and set(aligned[1].values()) <= {"in"} and extent(inputs) == split.matrices[1]

@@ -2,6 +2,7 @@
 // can be cross-compiled, emulated and sanitized. `test_runner.py` drives it.
 #include <cmath>
 #include <cstdio>
+#include <deque>
 #include <string>
 #include <thread>
 #include <vector>
@@ -19,31 +20,72 @@ std::vector<T> Read(int64_t count) {
   return values;
 }
 
-// format, rows, inputs, words of code, weights, each one's width, and each operand's rows and columns.
+// A stack as Python stores it: codes, scales and exponents.
+struct StoredStack {
+  StoredStack(int64_t format, int64_t inputs, int64_t outputs, int64_t layers = 1) {
+    const Geometry sizes = MakeGeometry(format, inputs, outputs);
+    const int64_t columns = outputs <= 96 ? outputs : kPanel;
+    codes = Read<uint32_t>(layers * sizes.panels * sizes.code_rows * columns);
+    scales = Read<uint16_t>(layers * sizes.panels * sizes.scale_rows * columns);
+    exponents = Read<int32_t>(layers);
+    stack = {sizes, layers, columns, codes.data(), scales.data(), exponents.data()};
+    if (!stack.Open(0, first)) std::exit(4);
+  }
+
+  std::vector<uint32_t> codes;
+  std::vector<uint16_t> scales;
+  std::vector<int32_t> exponents;
+  Stack stack;
+  WholeLayer first;
+};
+
+// format or -1 for floats, `rounds`, images, channels, outputs, groups, the channel step, the fields of both windows,
+// and words of code. The program's operands are a row and a residual.
+bool ComputeConvolution(const Pool& pool, const std::vector<int64_t>& n, std::vector<float>& out) {
+  const auto window = [&](int i) {
+    return Window{n[i], n[i + 1], n[i + 2], n[i + 3], n[i + 4], n[i + 5], n[i + 6], n[i + 7], n[i + 8]};
+  };
+  Convolution job{n[2], n[3], n[4], n[5], window(7), window(16), {nullptr, nullptr, n[6]}, n[1] != 0, {}, {}, {}, 2};
+  const int64_t inputs = job.height.taps * job.width.taps * job.channels / job.groups;
+  out.resize(job.images * job.height.outputs * job.width.outputs * job.outputs);
+  const auto code = Read<int32_t>(n[25]);
+  const auto x = Read<float>(job.images * job.height.inputs * job.width.inputs * job.channels);
+  const auto row = Read<float>(job.outputs), residual = Read<float>(out.size());
+  const auto floats = Read<float>(n[0] < 0 ? inputs * job.outputs : 0);
+  const auto packed = n[0] < 0 ? nullptr : std::make_unique<StoredStack>(n[0], inputs, job.outputs);
+  const Operand operands[] = {{row.data(), job.outputs, 0}, {residual.data(), job.outputs, job.outputs}};
+  Program after;
+  if (!ProgramReader(code.data(), code.size(), operands, 2).Read(job.outputs, true, after)) return false;
+  job.filter.packed = packed ? &packed->first : nullptr;
+  job.filter.floats = floats.data();
+  job.x = x.data();
+  job.out = out.data();
+  job.after = &after;
+  return RunConvolution(pool, job);
+}
+
+// format, rows, inputs, words of code, weights, each one's width, each operand's rows and columns, and `rotated`.
 // The results lie one after the other, and the kept input is the last.
 bool ComputeProducts(const Pool& pool, const std::vector<int64_t>& n, std::vector<float>& out) {
   const int64_t rows = n[1], inputs = n[2], weights = n[4];
   const auto code = Read<int32_t>(n[3]);
   std::vector<std::vector<float>> arrays, results;
   std::vector<Operand> operands;
-  for (size_t i = 5 + weights; i < n.size(); i += 2) {
+  for (size_t i = 5 + weights; i + 1 < n.size(); i += 2) {
     operands.push_back({arrays.emplace_back(Read<float>(n[i] * n[i + 1])).data(), n[i + 1], n[i] == 1 ? 0 : n[i + 1]});
   }
   ProgramReader reader(code.data(), code.size(), operands.data(), operands.size());
   std::vector<Program> programs(weights + 1);
   if (!reader.Read(inputs, false, programs[0])) return false;
-  std::vector<std::vector<uint32_t>> codes;
-  std::vector<std::vector<uint16_t>> scales;
+  std::deque<StoredStack> stored;
   std::vector<Matmul> jobs;
   for (int64_t i = 0; i < weights; ++i) {
-    const Geometry sizes = MakeGeometry(n[0], inputs, n[5 + i]);
-    if (!reader.Read(sizes.outputs, true, programs[i + 1])) return false;
-    codes.push_back(Read<uint32_t>(sizes.panels * sizes.code_rows * kPanel));
-    scales.push_back(Read<uint16_t>(sizes.panels * sizes.scale_rows * kPanel));
-    const Layer layer{sizes, codes[i].data(), scales[i].data(), std::ldexp(1.0f, Read<int32_t>(1)[0])};
-    jobs.push_back({layer, rows, nullptr, results.emplace_back(rows * sizes.outputs).data(), nullptr});
+    if (!reader.Read(n[5 + i], true, programs[i + 1])) return false;
+    const Layer& layer = stored.emplace_back(n[0], inputs, n[5 + i]).first;
+    jobs.push_back({layer, rows, nullptr, results.emplace_back(rows * layer.outputs).data(), nullptr});
   }
   jobs[0].kept_input = results.emplace_back(rows * inputs).data();
+  jobs[0].rotated = n.back();
   if (!RunProducts(pool, jobs.data(), weights, programs.data())) return false;
   for (const auto& result : results) out.insert(out.end(), result.begin(), result.end());
   return true;
@@ -91,17 +133,16 @@ bool ComputeStridedAttention(const Pool& pool, const std::vector<int64_t>& numbe
 }
 
 bool Compute(const Pool& pool, const std::string& op, const std::vector<int64_t>& n, std::vector<float>& out) {
-  if (op == "matmul") {  // format, mode, rows, inputs, outputs, exponent
+  if (op == "matmul") {  // format, mode, rows, inputs, outputs, and layers if each row picks one
     const auto mode = static_cast<MatmulMode>(n[1]);
     const bool transposed = mode == MatmulMode::kTransposed;
-    const Geometry sizes = MakeGeometry(n[0], n[3], n[4]);
     const auto x = Read<float>(n[2] * n[transposed ? 4 : 3]);
-    const auto codes = Read<uint32_t>(sizes.panels * sizes.code_rows * kPanel);
-    const auto scales = Read<uint16_t>(sizes.panels * sizes.scale_rows * kPanel);
+    const StoredStack weight(n[0], n[3], n[4], n.size() > 5 ? n[5] : 1);
     out.resize(n[2] * n[transposed ? 3 : 4]);
-    const Layer layer{sizes, codes.data(), scales.data(), std::ldexp(1.0f, n[5])};
-    return RunMatmul(pool, mode, layer, n[2], x.data(), out.data());
+    if (n.size() == 5) return RunMatmul(pool, mode, weight.first, n[2], x.data(), out.data());
+    return RunGroupedMatmul(pool, mode, weight.stack, Read<int32_t>(n[2]).data(), n[2], 1, x.data(), out.data());
   }
+  if (op == "convolution") return ComputeConvolution(pool, n, out);
   if (op == "products") return ComputeProducts({pool.threads, pool.schedule, true}, n, out);
   if (op == "append") {  // queries, heads, head_size, pairs: one key head, into an empty cache that they fill
     const auto qkv = Read<float>(n[0] * (n[1] + 2) * n[2]), cos = Read<float>(n[0] * n[3]), sin = Read<float>(cos.size());

@@ -11,14 +11,15 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 
 from jaxaccel.formats import ggml
 from jaxaccel.formats.spec import FORMATS as SPECS
 from jaxaccel.kernels.assembler import assemble
-from jaxaccel.kernels.programs import ELEMENTWISE
+from jaxaccel.kernels.programs import ELEMENTWISE, Step
 from tests import oracles
-from tests.kernels import programs, strided_cases
+from tests.kernels import convolutions, programs, strided_cases
 from tests.kernels.cases import ggml_weight, largest_codes, rounded_by_rows
 from tests.oracles import FORMATS, error, normal, weight
 
@@ -66,15 +67,64 @@ def run(request, build):
     return run
 
 
-def matmul(run, x, qw, mode):
-    numbers = (
-        list(SPECS).index(qw.format),
-        ["int8", "float", "transposed"].index(mode),
-        len(x),
-        *qw.split.matrices[1:],
-        qw.exponent,
-    )
-    return run("matmul", numbers, (x, qw.codes, qw.scales), (len(x), -1))
+def matmul(run, x, qw, mode, picks=None):
+    layers, *sizes = qw.split.matrices
+    numbers = [list(SPECS).index(qw.format), ["int8", "float", "transposed"].index(mode), len(x), *sizes]
+    arrays = [x, qw.codes, qw.scales, qw.exponent]
+    if picks is not None:
+        numbers.append(layers)
+        arrays.append(picks)
+    return run("matmul", numbers, arrays, (len(x), -1))
+
+
+@pytest.mark.parametrize(("format", "outputs"), [("int4", 5), ("int8_channel", 300)])
+def test_rows_that_pick_their_layers_match_float64(run, format, outputs):
+    (qw, values), picks = weight(format, 4, 290, outputs), np.int32([3] * 200 + [0, 3, 0, 4, -1, 1, 1])
+    x, y, inside = normal(207, 290), normal(207, outputs), (picks >= 0) & (picks < 4)
+    for mode, rows, formula in (("int8", x, "ti,tio->to"), ("transposed", y, "to,tio->ti")):
+        result = matmul(run, rows, qw, mode, picks)
+        assert np.isnan(result[~inside]).all()
+        assert error(result[inside], np.einsum(formula, rows[inside], values[picks[inside]])) < 0.01
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors])
+@given(
+    case=convolutions.cases().filter(lambda case: len(case.images) == 4),
+    format=st.sampled_from(["int8_channel", "ternary", None]),
+    kind=st.sampled_from(["relu", "gelu", "signed"]),
+    last=st.sampled_from(["max", "mul"]),
+)
+@example(case=convolutions.simple(64, 300, size=25), format="int8_channel", kind="relu", last="max")
+def test_convolutions_match_float64(run, case, format, kind, last):
+    outputs, depth, height, width = case.filter
+    qw, values = weight(format or "int8", depth * height * width, outputs)
+    x = convolutions.exact_images(case.images, 0, kind)
+    y = case.in_float64(values.T.reshape(case.filter), x).transpose(0, 2, 3, 1)
+    row, residual = normal(outputs), normal(*y.shape) * 100
+    steps = [Step("product"), Step("operand", (0,)), Step("operand", (1,)), Step("constant", constant=0.5)]
+    steps += [Step("mul", (0, 1)), Step("add", (4, 2)), Step(last, (5, 3))]
+    code = assemble(tuple(steps), [outputs, outputs], outputs, after_product=True)
+    numbers = [
+        list(SPECS).index(format) if format else -1,
+        bool(format),
+        *case.images[:2],
+        outputs,
+        case.groups,
+        height * width,
+    ]
+    for axis, step in enumerate((width, 1)):
+        numbers += [
+            case.images[2 + axis],
+            case.counts[axis],
+            case.filter[2 + axis],
+            case.strides[axis],
+            case.dilation[axis],
+        ]
+        numbers += [case.input_dilation[axis], case.padding[axis][0], axis in case.reversed, step]
+    matrix = (qw.codes, qw.scales, qw.exponent) if format else (np.float32(values),)
+    arrays = (np.int32(code), x.transpose(0, 2, 3, 1), row, residual, *matrix)
+    expected = {"max": np.maximum, "mul": np.multiply}[last](y * row + residual, 0.5)
+    assert error(run("convolution", [*numbers, len(code)], arrays, y.shape), expected) < 2e-6
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -161,13 +211,13 @@ def test_ggml_types_match_float64(run, number):
 def products(run):
     """Returns what does the work of `multiply` with `keep_input`, through the runner."""
 
-    def multiply(operands, before, products, *, format, rows, inputs, keep_input):
+    def multiply(operands, before, products, *, format, rows, inputs, keep_input, rotated=False):
         columns, widths = [operand.shape[1] for operand in operands], [product.width for product in products]
         code = assemble(before, columns, inputs, after_product=False)
         for product in products:
             code += assemble(product.after, columns, product.width, after_product=True)
         shapes = [size for operand in operands for size in operand.shape]
-        numbers = list(SPECS).index(format), rows, inputs, len(code), len(products), *widths, *shapes
+        numbers = list(SPECS).index(format), rows, inputs, len(code), len(products), *widths, *shapes, rotated
         weights = [array for product in products for array in (product.codes, product.scales, product.exponent)]
         flat = run("products", numbers, (np.int32(code), *operands, *weights), -1)
         return [result.reshape(rows, -1) for result in np.split(flat, rows * np.cumsum(widths))]
@@ -185,6 +235,15 @@ def test_programs_match_float64(run, call):
 def test_each_op_matches_jax_at_the_edges_and_float64_between(run, op):
     programs.check_edges(products(run), op)
     programs.check_accuracy(products(run), op)
+
+
+@pytest.mark.parametrize("format", ["int5", "int6", "int8_channel"])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 64), (35, 200), (2, 33)])
+def test_rotated_products_match_float64(run, format, rows, inputs):
+    x, (qw, values) = normal(rows, inputs), oracles.rotated_weight(format, inputs, 130)
+    options = {"format": format, "rows": rows, "inputs": inputs, "keep_input": True, "rotated": True}
+    y, kept = products(run)([x], (Step("operand", (0,)),), [programs.product(qw)], **options)
+    assert error(y, x @ values) < 0.01 and np.array_equal(kept, x)
 
 
 def test_appended_positions_match_float64(run):

@@ -39,8 +39,13 @@ constexpr Format kFormats[] = {
     {"bf16", 16, 0, Scales::kColumn, Element::kBfloat16},
     {"f32", 32, 0, Scales::kColumn, Element::kFloat32},
     {"int8_channel", 8, 128, Scales::kColumn},
+    {"int5", 5, 16, Scales::kGroup},
+    {"int6", 6, 32, Scales::kGroup},
 };
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
+
+// Whether a column is bytes under one scale, so that its products with 8-bit activations can be summed as integers.
+static constexpr bool HasColumnCodes(const Format& format) { return format.bits == 8 && format.scales == Scales::kColumn; }
 
 // The sizes of one layer.
 struct Geometry {

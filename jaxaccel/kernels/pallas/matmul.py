@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaccel.formats.spec import FORMATS, Scales
+from jaxaccel.formats import layout
+from jaxaccel.formats.spec import FORMATS, PANEL, Scales
 from jaxaccel.kernels.pallas import planner, unpack
 from jaxaccel.kernels.pallas.chips import Chip, Unserved
 from jaxaccel.kernels.pallas.hints import KernelHints
@@ -64,7 +65,7 @@ def matmul(
         raise Unserved(f"there is no kernel for the format {format}")
     problem = problem_of(x, layer, format, mode, width)
     schedule = planner.choose(chip, problem, hints)
-    if chip.family != "tpu" and max(codes.size, schedule.largest_array) >= 1 << 31:
+    if chip.family != "tpu" and max(codes.size // codes.shape[-1] * PANEL, schedule.largest_array) >= 1 << 31:
         raise Unserved("the GPU kernel cannot index an array of 2**31 elements")
 
     # A code is exact in bfloat16, but not once it is multiplied by its group's scale.
@@ -72,8 +73,8 @@ def matmul(
     call = Call(
         schedule,
         x=x.reshape(problem.batch, problem.rows, problem.inputs),
-        codes=codes.reshape(exponent.size, *codes.shape[-3:]),
-        scales=scales.reshape(exponent.size, *scales.shape[-3:]),
+        codes=layout.widened(codes.reshape(exponent.size, *codes.shape[-3:])),
+        scales=layout.widened(scales.reshape(exponent.size, *scales.shape[-3:])),
         exponent=exponent.reshape(-1),
         layers=layer.reshape(-1),
         weight_terms=min(problem.terms + 1, 3) if splits_weights else 1,

@@ -1,6 +1,6 @@
-"""From packed words and floats to what a matrix unit takes. Every accelerator shares this arithmetic.
+"""From packed words and floats to what a matrix unit takes.
 
-The kernels multiply by *planes*. Plane `i` of a span holds input `i` of each of its 16 groups, so it has the shape of
+The TPU and Triton kernels multiply by *planes*. Plane `i` of a span holds input `i` of each of its 16 groups, so it has the shape of
 the span's scales, and of one word of each group. Unpacking is then elementwise: no value crosses a lane. The
 activations are put in the same order beforehand.
 """

@@ -15,7 +15,7 @@ NAME = "products"
 
 
 def find(graph: Graph) -> Iterator[Match | NearMiss]:
-    latest = _latest_products(graph)
+    latest = graph.latest_products
     groups = collections.defaultdict(list)
     for node in graph.nodes:
         if node.name != "packed_matmul" or node.params["implementation"] not in (None, "cpu"):
@@ -23,21 +23,12 @@ def find(graph: Graph) -> Iterator[Match | NearMiss]:
         if reason := _obstacle(node):
             yield NearMiss(NAME, reason)
         else:
-            groups[node.inputs[0], node.params["format"]].append(node)
+            groups[node.inputs[0], node.params["format"], node.params["rotated"]].append(node)
     most = programs.MOST_WEIGHTS
     parts = [group[first : first + most] for group in groups.values() for first in range(0, len(group), most)]
     for siblings in sorted(parts, key=lambda part: part[0].number):
         if found := _match(graph, siblings, latest):
             yield found
-
-
-def _latest_products(graph: Graph) -> dict[Value, int]:
-    """Returns for each value the number of the last packed product that it depends on."""
-    latest: dict[Value, int] = collections.defaultdict(lambda: -1)
-    for node in graph.nodes:
-        number = node.number if node.name == "packed_matmul" else max(map(latest.__getitem__, node.inputs), default=-1)
-        latest.update(dict.fromkeys(node.outputs, number))
-    return latest
 
 
 def _obstacle(product: Node) -> str | None:
@@ -87,7 +78,8 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
     if not _reads(after_nodes, core, x):
         longer = rows.before(x, before.matrix, before.labels, graph.taken)
         before = longer if longer.computes else before
-    if not before.nodes and not after_nodes and len(siblings) == 1:
+    rotated = siblings[0].params["rotated"]
+    if not (before.nodes or after_nodes or rotated) and len(siblings) == 1:
         return None
 
     translator = Translator(graph)
@@ -110,6 +102,7 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
             first,
             weights,
             format=siblings[0].params["format"],
+            rotated=rotated,
             rows=before.matrix.rows,
             inputs=before.matrix.width,
             keep_input=keeps_input,
