@@ -448,13 +448,18 @@ class Convolver {
     const int64_t *offset = offsets_, *end = offsets_ + entry_count_;
     const char* codes = next_codes_;
     const int64_t fetched = Min(Min(next_rows_, rows_per_tile_), entry_count_ / 4);
-    for (int64_t row = 0; row < fetched; ++row, codes += kPanel * 4) {
-      JA_UNROLL for (int byte = 0; byte < kStrip * 4; byte += 64) __builtin_prefetch(codes + byte, 0, 2);
-      _Pragma("GCC unroll 1") for (int i = 0; i < 4; ++i) add_entry(*offset++);
+    // Unrolled, the loop is a fifth faster. Short tiles are too few to be worth the code.
+    constexpr bool kUnrolls = kHeight + 1 >= kRows;
+    for (const char* fetched_end = codes + fetched * kPanel * 4; kUnrolls && end - offset >= 4; offset += 4) {
+      if (codes < fetched_end) {
+        JA_UNROLL for (int byte = 0; byte < kStrip * 4; byte += 64) __builtin_prefetch(codes + byte, 0, 2);
+        codes += kPanel * 4;
+      }
+      JA_UNROLL for (int i = 0; i < 4; ++i) add_entry(offset[i]);
     }
     while (offset < end) add_entry(*offset++);
+    next_rows_ -= (codes - next_codes_) / (kPanel * 4);
     next_codes_ = codes;
-    next_rows_ -= fetched;
     JA_UNROLL for (int m = 0; m < kHeight; ++m) {
       const Pixel& pixel = pixels[m];
       if constexpr (Arithmetic::kSaturates) {
