@@ -51,17 +51,7 @@ def product(call: Call) -> jax.Array:
         def first_group(step: Any) -> jax.Array:
             return (step * warpgroups + warpgroup) * DEPTH
 
-        def open_weight() -> pairs.Reader:
-            return pairs.Reader.open(problem, weights, weight_refs, item, column_tile * width)
-
-        def prefetch() -> None:
-            reader = open_weight()
-            for step in range(min(schedule.stages, schedule.steps)):
-                reader.prefetch(first_group(step))
-
-        # In a stack, the kernel before may still be computing which layer to read.
-        warps.follow_previous_kernel(meanwhile=prefetch if len(call.codes) == 1 else None)
-        reader = open_weight()
+        reader = pairs.Reader.open(problem, weights, weight_refs, item, column_tile * width)
 
         def load(step: Any) -> Loaded:
             group = jnp.minimum(first_group(step) + activations.iota(1), problem.groups - 1)
@@ -90,6 +80,8 @@ def product(call: Call) -> jax.Array:
 
         last = schedule.steps - 1
         carry = [sums.full(0, jnp.float32) for _ in first_rows], load(0)
+        for later in range(1, min(schedule.stages, schedule.steps)):
+            reader.prefetch(first_group(later))
         gain = reader.gain(one_row)
         totals, (packed, x) = lax.fori_loop(0, last, step, carry) if last else carry
         if inputs % schedule.tile_inputs:

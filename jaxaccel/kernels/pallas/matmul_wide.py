@@ -57,7 +57,6 @@ def product(call: Call) -> jax.Array:
         warpgroup = lax.min(lax.axis_index("warpgroup"), warpgroups - 1) if warpgroups > 1 else 0
         column = (column_tile * warpgroups + warpgroup) * width
         first_step = split * schedule.steps
-        warps.follow_previous_kernel()
         reader = pairs.Reader.open(problem, weights, weight_refs, item, lax.min(column, problem.columns - width))
 
         def first_groups(step: Any) -> list[jax.Array]:

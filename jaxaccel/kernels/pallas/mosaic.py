@@ -89,19 +89,6 @@ class Warpgroup:
     chip: Chip
     interpreted: bool
 
-    def follow_previous_kernel(self, meanwhile: Callable[[], None] | None = None) -> None:
-        """Lets this kernel and the next launch while the one before each ends, as Hopper and later chips can.
-
-        Until this returns, operands may be unwritten. So `meanwhile` may prefetch them, but not use them.
-        """
-        overlaps = self.chip.has_copy_engine and not self.interpreted
-        if overlaps:
-            plgpu.griddepcontrol_launch_dependents()
-        if meanwhile:
-            meanwhile()
-        if overlaps:
-            plgpu.griddepcontrol_wait()
-
     def release(self) -> None:
         """Ends a pipeline step, so that the copy engine overwrites nothing that is still being read."""
         if self.interpreted or self.chip.has_copy_engine:
