@@ -15,7 +15,7 @@ from jaxaccel.calibration.examples import Example
 from jaxaccel.calibration.replay import Pair, Replayer, Time, is_tap, on_both
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import Split
-from jaxaccel.kernels.primitive import without_explicit_axes
+from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.tracing import calls, jaxprs, rewrite, taps
 from jaxaccel.tracing.fusion.replace import Fuser
 from jaxaccel.tracing.jaxprs import Equation

@@ -17,7 +17,7 @@ import numpy as np
 from jaxaccel.calibration.examples import Example
 from jaxaccel.calibration.model import Kind, TappedModel, Use, apply
 from jaxaccel.calibration.replay import Pair
-from jaxaccel.formats.convert import unsharded
+from jaxaccel.formats.shards import unsharded
 
 Metric = Callable[[jax.Array], jax.Array]
 """Turns an output into the array whose relative error counts."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccel.calibration.replay import Pair
-from jaxaccel.formats.convert import unsharded
+from jaxaccel.formats.shards import unsharded
 
 _CHECK_PERIOD = 8
 """One use in so many goes to the check."""

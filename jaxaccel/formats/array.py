@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxaccel.formats.settings import TreeSettings
-from jaxaccel.formats.spec import FORMATS, PANEL, Format, panel_count, stored_columns
+from jaxaccel.formats.spec import FORMATS, PANEL, Format, Scales, panel_count, stored_columns
 
 
 class NotAnArray(TypeError, AttributeError):
@@ -17,11 +17,15 @@ class NotAnArray(TypeError, AttributeError):
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """How a weight of this shape is a stack of matrices: its contracted axes, its stack axes, and the rest."""
+    """How a weight of this shape is a stack of matrices: its contracted axes, its stack axes, and the rest.
+
+    `shard_axes` are those of the stack axes that number the shards of the axis after them.
+    """
 
     shape: tuple[int, ...]
     in_axes: tuple[int, ...]
     stack_axes: tuple[int, ...] = ()
+    shard_axes: tuple[int, ...] = ()
 
     @property
     def out_axes(self) -> tuple[int, ...]:
@@ -30,6 +34,31 @@ class Split:
     @property
     def order(self) -> tuple[int, ...]:
         return self.stack_axes + self.in_axes + self.out_axes
+
+    @property
+    def row_shard_axes(self) -> tuple[int, ...]:
+        """The shard axes that cut a contracted axis."""
+        whole = self.joined.in_axes
+        return tuple(axis for axis in self.shard_axes if self._joined_axis(axis) in whole)
+
+    @property
+    def joined(self) -> "Split":
+        """The split of the same weight on one device."""
+        if not self.shard_axes:
+            return self
+        shape = [1] * (len(self.shape) - len(self.shard_axes))
+        for axis, size in enumerate(self.shape):
+            shape[self._joined_axis(axis)] *= size
+        layers = [axis for axis in self.stack_axes if axis not in self.shard_axes]
+        return Split(tuple(shape), *(tuple(map(self._joined_axis, axes)) for axes in (self.in_axes, layers)))
+
+    def _joined_axis(self, axis: int) -> int:
+        return axis - sum(shard < axis for shard in self.shard_axes)
+
+    def keeps_groups(self, spec: Format) -> bool:
+        """Whether no shard ends within a run of inputs that share a scale, other than a whole column."""
+        runs = (math.prod(self.shape[axis] for axis in self.in_axes if axis > cut) for cut in self.row_shard_axes)
+        return spec.scales is Scales.COLUMN or all(spec.padded_inputs(run) == run for run in runs)
 
     def sizes(self, axes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in axes)
@@ -56,9 +85,15 @@ class Split:
         layer = tuple(sorted(self.in_axes + self.out_axes))
         offsets = tuple(axis - index for index, axis in enumerate(self.stack_axes))
         axes = tuple(map(layer.index, self.in_axes))
-        outer_shape = None if shape == self.shape else shape
         return QuantizedArray(
-            *leaves, format, self.sizes(layer), axes, np.dtype(dtype), offsets if any(offsets) else (), outer_shape
+            *leaves,
+            format,
+            self.sizes(layer),
+            axes,
+            np.dtype(dtype),
+            stack_offsets=offsets if any(offsets) else (),
+            outer_shape=None if shape == self.joined.shape else shape,
+            shard_axes=tuple(self.stack_axes.index(axis) - len(stack) for axis in self.shard_axes),
         )
 
 
@@ -85,6 +120,8 @@ class QuantizedArray:
       settings: for a weight that `accelerate` packed, those of its tree.
       rotated: whether the codes stand for the weight after a Hadamard transform of its inputs, as calibration may
         choose. Products then transform their activations to match, and `dequantize` and `lookup` undo it.
+      shard_axes: for a sharded weight, the stack axes that number its shards, counted from the last. A layer is then
+        one shard, so that inside `shard_map` the weight has the shape of a device's own part.
     """
 
     codes: jax.Array
@@ -99,6 +136,7 @@ class QuantizedArray:
     activations: str = dataclasses.field(default="int8", metadata={"static": True})
     settings: TreeSettings | None = dataclasses.field(default=None, metadata={"static": True})
     rotated: bool = dataclasses.field(default=False, metadata={"static": True})
+    shard_axes: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def spec(self) -> Format:
@@ -120,12 +158,14 @@ class QuantizedArray:
         stack = tuple(offset + index for index, offset in enumerate(offsets))
         layer = [axis for axis in range(depth + len(self.layer_shape)) if axis not in stack]
         sizes = dict(zip((*stack, *layer), self.stack_shape + self.layer_shape, strict=True))
-        return Split(tuple(sizes[axis] for axis in sorted(sizes)), tuple(layer[axis] for axis in self.axes), stack)
+        shape = tuple(sizes[axis] for axis in sorted(sizes))
+        in_axes = tuple(layer[axis] for axis in self.axes)
+        return Split(shape, in_axes, stack, tuple(stack[axis] for axis in self.shard_axes))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the weight that this one replaces."""
-        shape = self.split.shape
+        shape = self.split.joined.shape
         return self.outer_shape if self.outer_shape and math.prod(self.outer_shape) == math.prod(shape) else shape
 
     @property
@@ -138,7 +178,8 @@ class QuantizedArray:
 
     @property
     def in_shape(self) -> tuple[int, ...]:
-        return tuple(self.layer_shape[axis] for axis in self.axes)
+        whole = self.split.joined
+        return whole.sizes(whole.in_axes)
 
     @property
     def out_axes(self) -> tuple[int, ...]:
@@ -146,7 +187,8 @@ class QuantizedArray:
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return tuple(self.layer_shape[axis] for axis in self.out_axes)
+        whole = self.split.joined
+        return whole.sizes(whole.out_axes)
 
     @property
     def nbytes(self) -> int:
@@ -155,6 +197,8 @@ class QuantizedArray:
 
     def check(self, caller: str) -> None:
         """Raises unless the leaves have the shapes and dtypes that the static data calls for."""
+        if len(self.stack_shape) < -min(self.shard_axes, default=0):
+            raise ValueError(f"{caller}: an axis that numbers the shards of a {self.format} weight was sliced away")
         expected = self.split.abstract(self.format, self.dtype)
         is_padded = self.codes.shape[-1:] == (PANEL,)
         for name in ("codes", "scales", "exponent"):

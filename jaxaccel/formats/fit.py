@@ -38,7 +38,7 @@ def exponent_for(peak_bits: Any, xp: Any = jnp) -> Any:
 
 
 def pack_block(
-    spec: Format, w: jax.Array, is_real: jax.Array, length: jax.Array | int
+    spec: Format, w: jax.Array, is_real: jax.Array, length: jax.Array | int, shards: tuple[str, ...] = ()
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the words and scales of some rows, and for each group the sums of its squared errors and values.
 
@@ -47,8 +47,9 @@ def pack_block(
       w: whole columns, or for a format with scales per group, any whole groups or super-blocks.
       is_real: for each row, whether it is no padding.
       length: of a stored column, which `w` may exceed with rows of zeros.
+      shards: the names of the mapped axes along which other rows of the same columns lie.
     """
-    codes, scales = fit(spec, w, length)
+    codes, scales = fit(spec, w, length, shards)
     words = layout.pack_codes(codes, spec.bits)
     lost = jnp.where(is_real[:, None], layout.unpack(spec, words, scales) - w, 0)
     return (
@@ -58,10 +59,12 @@ def pack_block(
     )
 
 
-def fit(spec: Format, w: jax.Array, length: jax.Array | int | None = None) -> tuple[jax.Array, jax.Array]:
+def fit(
+    spec: Format, w: jax.Array, length: jax.Array | int | None = None, shards: tuple[str, ...] = ()
+) -> tuple[jax.Array, jax.Array]:
     """Returns `int32[padded inputs, columns]` codes and `uint16[scale rows, columns]` scales."""
     ternary = functools.partial(_fit_ternary, length=len(w) if length is None else length)
-    by_column: Any = ternary if spec.bits == 2 else _fit_columns
+    by_column: Any = functools.partial(ternary if spec.bits == 2 else _fit_columns, shards=shards)
     fitter = {Scales.COLUMN: by_column, Scales.GROUP: _fit_groups, Scales.SUPER: _fit_super_blocks}[spec.scales]
     steps, scales = fitter(spec, w)
     return steps.astype(jnp.int32).reshape(w.shape) + spec.offset, scales
@@ -91,24 +94,28 @@ def _best(trial: Callable[[jax.Array], tuple[jax.Array, ...]], candidates: np.nd
     return repeat(len(candidates), keep_better, start)[1:]
 
 
-def _fit_ternary(spec: Format, w: jax.Array, length: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+def _fit_ternary(
+    spec: Format, w: jax.Array, length: jax.Array | int, shards: tuple[str, ...]
+) -> tuple[jax.Array, jax.Array]:
     w = w.reshape(-1, GROUP, w.shape[1])
-    peak = jnp.abs(w).max(axis=(0, 1), keepdims=True)
+    peak = lax.pmax(jnp.abs(w).max(axis=(0, 1), keepdims=True), shards)
 
     def lloyd_step(_: jax.Array, scale: jax.Array) -> jax.Array:
         # The mean is taken as a distance from the peak, which is exactly 0 for a column that is ternary already.
         kept = jnp.maximum(jnp.sign(jnp.abs(w) - scale / 2), 0.0)
-        shortfall, count = (total.sum(0, keepdims=True) for total in _sums(kept * (peak - jnp.abs(w)), kept))
+        totals = _sums(kept * (peak - jnp.abs(w)), kept)
+        shortfall, count = (lax.psum(total.sum(0, keepdims=True), shards) for total in totals)
         return peak - divide(shortfall, count)
 
-    scale = repeat(_TERNARY_STEPS, lloyd_step, jnp.abs(w).sum(axis=(0, 1), keepdims=True) / length)
+    mean = lax.pmean(jnp.abs(w).sum(axis=(0, 1), keepdims=True) / length, shards)
+    scale = repeat(_TERNARY_STEPS, lloyd_step, mean)
     return jnp.where(jnp.abs(w) > scale / 2, jnp.sign(w), 0.0), layout.pack_column_scales(scale[0, 0])
 
 
-def _fit_columns(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _fit_columns(spec: Format, w: jax.Array, shards: tuple[str, ...]) -> tuple[jax.Array, jax.Array]:
     # Over a whole column the roundings average out, so that a search among scales would gain next to nothing.
     largest_code = spec.offset - 1
-    scale = jnp.abs(w).max(axis=0, keepdims=True) / largest_code
+    scale = lax.pmax(jnp.abs(w).max(axis=0, keepdims=True), shards) / largest_code
     return jnp.round(divide(w, scale)), layout.pack_column_scales(scale[0])
 
 

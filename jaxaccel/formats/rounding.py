@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxaccel.formats.array import Split
 from jaxaccel.formats.convert import dequantize, quantize_as
+from jaxaccel.formats.shards import reshape
 
 primitive = Primitive("round_to_format")
 
@@ -28,7 +29,8 @@ def round_to(w: jax.Array, format: str, axes: tuple[int, ...]) -> jax.Array:
 
 def round_as(w: jax.Array, format: str, split: Split) -> jax.Array:
     """Returns `round_to` for a weight that is packed by `split`."""
-    return round_to(w.reshape(split.shape), format, split.in_axes).reshape(w.shape)
+    split = split.joined
+    return reshape(round_to(reshape(w, split.shape), format, split.in_axes), w.shape)
 
 
 @functools.partial(jax.jit, static_argnames=("format", "axes"))

@@ -15,6 +15,7 @@ from jaxaccel.kernels import checks
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.pallas.attention import attention as pallas_attention
 from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
+from jaxaccel.kernels.partitioning import Signature
 from jaxaccel.kernels.primitive import Kernel
 
 
@@ -126,7 +127,14 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: 
     return kernel(*(lax.collapse(operand, 0, 2) for operand in fronted), **params).reshape(fronted[0].shape), 0
 
 
-kernel = Kernel(
+class _Attention(Kernel):
+    def signature(self, avals: Sequence[Any], **params: Any) -> Signature:
+        """A device has whole key heads, each with the query heads that share it."""
+        names = "batch", None, "heads" if avals[0].shape[2] else None, None
+        return Signature([names, names, names, names[:1]], [names])
+
+
+kernel = _Attention(
     "attention", xla=_xla, cpu=_native, pallas=pallas_attention, row_axes=lambda q, k, v, lengths: (1, 1, 1, 1)
 )
 kernel.differentiate_through_xla()

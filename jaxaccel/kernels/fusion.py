@@ -1,7 +1,7 @@
 """The primitive that stands for several equations, and runs them as one native call where it can.
 
 It keeps the equations as its `reference`. They are its derivative, its batching rule, and its lowering wherever the
-native call does not serve: on a GPU or TPU, in an export, and in a program that XLA partitions.
+native call does not serve: on a GPU or TPU, in an export, and in a program that XLA partitions unless the call can be.
 """
 
 import functools
@@ -12,8 +12,10 @@ import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxaccel.formats.shards import without_explicit_axes
+from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
-from jaxaccel.kernels.primitive import is_left_to_xla, of_only, unvarying
+from jaxaccel.kernels.primitive import of_only, unvarying
 
 Native = Callable[..., Sequence[jax.Array]]
 
@@ -21,7 +23,9 @@ primitive = Primitive("fusion")
 primitive.multiple_results = True
 
 
-def fused(inputs: Sequence[Any], *, name: str, reference: Any, native: Native) -> list[jax.Array]:
+def fused(
+    inputs: Sequence[Any], *, name: str, reference: Any, native: Native, takes_shards: bool = False
+) -> list[jax.Array]:
     """Returns `reference(*inputs)`.
 
     Args:
@@ -29,8 +33,10 @@ def fused(inputs: Sequence[Any], *, name: str, reference: Any, native: Native) -
       name: of the pattern that was found.
       reference: a closed jaxpr without effects.
       native: computes the same from the same inputs, through the CPU's kernels.
+      takes_shards: whether `native` takes `partitioned=True`, and then runs on each device's own shard.
     """
-    return list(primitive.bind(*inputs, name=name, reference=reference, native=native))
+    marker = partitioning.marker(inputs) if takes_shards else None
+    return list(primitive.bind(*inputs, name=name, reference=reference, native=native, partitioned=marker))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, reference: Any, **_: Any) -> Any:
@@ -58,11 +64,14 @@ def _to_low_level(*inputs: Any, reference: Any, **params: Any) -> Any:
     return primitive.bind(*inputs, reference=traced.lojax.jaxpr, **params)
 
 
-def _lower(on_cpu: bool, ctx: Any, *operands: Any, reference: Any, native: Native, **_: Any) -> Any:
+def _lower(on_cpu: bool, ctx: Any, *operands: Any, reference: Any, native: Native, partitioned: Any, **_: Any) -> Any:
     module = ctx.module_context
-    is_alone = not (is_left_to_xla(module.axis_context) or module.lowering_parameters.for_export)
-    if on_cpu and is_alone and library.why_unavailable() is None:
-        return mlir.lower_fun(native)(unvarying(ctx), *operands)
+    is_alone = not (partitioning.is_left_to_xla(module.axis_context) or module.lowering_parameters.for_export)
+    can_split = partitioning.can_ask_xla(ctx, partitioned)
+    if on_cpu and (is_alone or can_split) and library.why_unavailable() is None:
+        call = functools.partial(native, partitioned=True) if can_split else native
+        code = without_explicit_axes(lambda *x: list(call(*x)), [aval.sharding for aval in ctx.avals_out])
+        return mlir.lower_fun(code)(unvarying(ctx), *operands)
     return mlir.lower_fun(jaxpr_as_fun(reference))(ctx, *operands)
 
 

@@ -1,14 +1,19 @@
 """`lookup`: rows of a packed table."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxaccel.formats import hadamard, layout
 from jaxaccel.formats.array import QuantizedArray, require_packed
+from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.formats.spec import PANEL
-from jaxaccel.kernels import checks
-from jaxaccel.kernels.primitive import without_explicit_axes
+from jaxaccel.kernels import checks, stacks
 
 
 def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
@@ -23,31 +28,52 @@ def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
            [1., 0., 0.]], dtype=float32)
     """
     require_packed("lookup", "the table", table)
-    if table.stack_shape or table.outer_shape or table.out_axes != (0,):
+    whole = table.split.joined
+    if whole.stack_axes or table.outer_shape or whole.out_axes != (0,):
         raise ValueError(
             f"lookup: the table must be one layer that contracts every axis but its first, as "
             f"quantize(table, format, axes=1) gives; {table} contracts the axes {table.axes} of {table.layer_shape}"
         )
     ids = checks.as_indices("lookup", "ids", ids, 0, table.shape[0] - 1)
-    return take_columns(table, jnp.zeros_like(ids), ids).reshape(ids.shape + table.in_shape)
+    split = table.split
+    # The shards of the vocabulary come first. Each row is joined from all the shards of the features.
+    shard, column = jnp.divmod(ids, split.matrices[2])
+    parts = split.sizes(split.row_shard_axes)
+    shard, column = (lax.expand_dims(x, range(ids.ndim, ids.ndim + len(parts))) for x in (shard, column))
+    layers = shard * math.prod(parts) + np.arange(math.prod(parts), dtype=np.int32).reshape((1,) * ids.ndim + parts)
+    columns = jnp.where((layers >= 0) & (layers < split.matrices[0]), column, -1)
+    paired = (None,) * ids.ndim + tuple(map(split.stack_axes.index, split.row_shard_axes))
+    rows = take_columns(table, layers, columns, paired).reshape(layers.shape + split.sizes(split.in_axes))
+    order = ids.ndim + np.argsort(split.row_shard_axes + split.in_axes)
+    return rows.transpose(*range(ids.ndim), *order.tolist()).reshape(ids.shape + table.in_shape)
 
 
-@jax.jit
-def take_columns(qw: QuantizedArray, layers: jax.Array, columns: jax.Array) -> jax.Array:
-    """`float32[*columns.shape, inputs]`: the values for these outputs of these layers, or NaN where there is none."""
-    depth, inputs, outputs = qw.split.matrices
-    codes, scales = (leaf.reshape(depth, *leaf.shape[-3:]) for leaf in (qw.codes, qw.scales))
+@functools.partial(jax.jit, static_argnums=3)
+def take_columns(
+    qw: QuantizedArray, layers: jax.Array, columns: jax.Array, paired: tuple[int | None, ...] = ()
+) -> jax.Array:
+    """`float32[*columns.shape, inputs]`: the values for these outputs of these layers, or NaN where there is none.
+
+    `paired` is as for `Pairing`.
+    """
+    _, inputs, outputs = qw.split.matrices
 
     def take(
-        codes: jax.Array, scales: jax.Array, exponent: jax.Array, layer: jax.Array, column: jax.Array
+        column: jax.Array, codes: jax.Array, scales: jax.Array, exponent: jax.Array, layer: jax.Array
     ) -> jax.Array:
-        words, rows = (leaf[layer, column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
-        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(exponent[layer])
+        if column.ndim:
+            return jax.vmap(take, (0, None, None, None, 0))(column, codes, scales, exponent, layer)
+        # Each stack axis has an index of its own, since to merge them would move their shards.
+        place = jnp.unravel_index(layer, exponent.shape)
+        words, rows = (leaf[*place, column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
+        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(exponent[place])
         if qw.rotated:
             values = hadamard.unrotate(values)
         return jnp.where((column >= 0) & (column < outputs), values, jnp.nan)
 
-    for _ in columns.shape:
-        take = jax.vmap(take, (None, None, None, 0, 0))
-    like_ids = jax.typeof(columns).sharding
-    return without_explicit_axes(take, like_ids)(codes, scales, qw.exponent.reshape(depth), layers, columns)
+    result = jax.typeof(columns).sharding
+    if result.mesh.empty:
+        result = jax.typeof(qw.codes).sharding.update(spec=jax.P())
+    run = without_explicit_axes(functools.partial(stacks.mapped_over_pairs, take, stacks.Pairing(paired)), result)
+    values: jax.Array = run(columns, qw.codes, qw.scales, qw.exponent, layers)
+    return values

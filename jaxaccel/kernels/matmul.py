@@ -1,5 +1,6 @@
 """`matmul`: float activations times a packed weight."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,16 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
-from jaxaccel.formats import hadamard
+from jaxaccel.formats import hadamard, shards
 from jaxaccel.formats.array import QuantizedArray, require_packed
-from jaxaccel.kernels import checks, matmul_xla
+from jaxaccel.kernels import checks, matmul_xla, stacks
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
 from jaxaccel.kernels.pallas.matmul import matmul as pallas_matmul
-from jaxaccel.kernels.primitive import Kernel
+from jaxaccel.kernels.partitioning import Placement, Signature, row_names
+from jaxaccel.kernels.primitive import Code, Kernel
+from jaxaccel.kernels.stacks import Pairing
 
 
 def matmul(
@@ -64,14 +68,47 @@ def matmul(
         raise ValueError(
             f"matmul: x has {has} features but the weight expects {expects} (x: {list(x.shape)}, weight: {qw})"
         )
-    if (layer is None) != (not qw.stack_shape):
+    whole = qw.split.joined
+    if (layer is None) != (not whole.stack_axes):
         need = "a stack, so it needs layer=, scan or vmap" if layer is None else "no stack, so it takes no layer="
         raise ValueError(f"matmul: the weight {qw} is {need}")
-    index = checks.as_indices("matmul", "layer", 0 if layer is None else layer, 0, math.prod(qw.stack_shape) - 1)
+    index = checks.as_indices("matmul", "layer", 0 if layer is None else layer, 0, whole.matrices[0] - 1)
     if index.shape != x.shape[:lead][: index.ndim]:
         raise ValueError(f"matmul: layer {list(index.shape)} must match the leading axes of x {list(x.shape)}")
+    multiply = functools.partial(flat_matmul, mode=activations, implementation=implementation, hints=hints)
+    if qw.shard_axes:
+        return _by_shard(multiply, x, qw, index)
     rows = x.reshape(*x.shape[:lead], math.prod(qw.in_shape))
-    return flat_matmul(rows, qw, index, activations, implementation, hints).reshape(x.shape[:lead] + qw.out_shape)
+    return multiply(rows, qw, index).reshape(x.shape[:lead] + qw.out_shape)
+
+
+def _by_shard(multiply: Callable[..., jax.Array], x: jax.Array, qw: QuantizedArray, layer: jax.Array) -> jax.Array:
+    """Returns `matmul` as one product for each shard. Those of rows are summed, and those of columns joined."""
+    split = qw.split
+    rows = x.shape[: x.ndim - len(qw.in_shape)]
+    # An axis is labelled by its number in the split, or by a negative number if it is one of rows.
+    of_rows = list(range(-len(rows), 0))
+    inputs = tuple(sorted(split.in_axes + split.row_shard_axes))
+    given = [*of_rows, *inputs]
+    wanted = [*split.shard_axes, *of_rows, *split.in_axes]
+    parts = shards.reshape(x.astype(jnp.float32), rows + split.sizes(inputs))
+    parts = parts.transpose([given.index(label) for label in wanted if label in given])
+    lead = split.sizes(split.shard_axes) + rows
+    places = [place for place, label in enumerate(wanted) if label in given]
+    parts = shards.reshape(
+        lax.broadcast_in_dim(parts, lead + split.sizes(split.in_axes), places), (*lead, split.matrices[1])
+    )
+
+    paired = tuple(map(split.stack_axes.index, split.shard_axes))
+    numbers = np.moveaxis(
+        np.arange(split.matrices[0], dtype=np.int32).reshape(qw.stack_shape), paired, range(len(paired))
+    )
+    numbers = numbers.reshape(*lead[: len(paired)], -1)
+    index = jnp.asarray(numbers).at[..., layer].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    y = multiply(parts, qw, index, paired=paired).reshape(lead + split.sizes(split.out_axes))
+    made = [label for label in (*split.shard_axes, *of_rows, *split.out_axes) if label not in inputs]
+    y = y.sum([split.shard_axes.index(axis) for axis in split.row_shard_axes]).transpose(np.argsort(made).tolist())
+    return shards.reshape(y, rows + qw.out_shape).astype(x.dtype)
 
 
 def flat_matmul(
@@ -81,12 +118,18 @@ def flat_matmul(
     mode: str,
     implementation: str | None,
     hints: KernelHints | None = None,
+    paired: tuple[int | None, ...] = (),
 ) -> jax.Array:
-    """`matmul` with the features of x and of the result on one axis. `mode="transposed"` goes from out to in."""
-    width = math.prod(qw.in_shape if mode == "transposed" else qw.out_shape)
+    """`matmul` with the features of x and of the result on one axis, and with each shard as a layer.
+
+    `mode="transposed"` goes from out to in. `paired` is as for `Pairing`.
+    """
+    _, inputs, outputs = qw.split.matrices
+    width = inputs if mode == "transposed" else outputs
+    pairing = Pairing(paired, bool(qw.shard_axes))
     operands = x, qw.codes, qw.scales, qw.exponent, layer
     params = {"format": qw.format, "rotated": qw.rotated, "mode": mode, "width": width}
-    return kernel(*operands, implementation=implementation, hints=hints, **params)
+    return kernel(*operands, implementation=implementation, hints=hints, pairing=pairing, **params)
 
 
 def _with_rotation(multiply: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -95,13 +138,10 @@ def _with_rotation(multiply: Callable[..., jax.Array]) -> Callable[..., jax.Arra
     def run(x: jax.Array, *weight: jax.Array, rotated: bool, mode: str, **params: Any) -> jax.Array:
         if not rotated:
             return multiply(x, *weight, mode=mode, **params)
-        # XLA asks for the code of one shard under the caller's mesh, with operands that have none.
-        with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
-            wide = x.astype(jnp.float32)
-            if mode == "transposed":
-                return hadamard.unrotate(multiply(wide, *weight, mode=mode, **params)).astype(x.dtype)
-            wide = hadamard.rotate(wide)
-        return multiply(wide, *weight, mode=mode, **params).astype(x.dtype)
+        wide = x.astype(jnp.float32)
+        if mode == "transposed":
+            return hadamard.unrotate(multiply(wide, *weight, mode=mode, **params)).astype(x.dtype)
+        return multiply(hadamard.rotate(wide), *weight, mode=mode, **params).astype(x.dtype)
 
     return run
 
@@ -111,8 +151,25 @@ def _native(x: jax.Array, *weight: jax.Array, format: str, mode: str, width: int
     return call(x.astype(jnp.float32), *weight, format=format, mode=mode).astype(x.dtype)
 
 
-# Operands: x, codes, scales, exponent, layer. The axes of `layer` are the leading axes of x.
-kernel = Kernel(
+class _Matmul(Kernel):
+    """Its operands are x, codes, scales, exponent and layer. The axes of `layer` are the leading axes of x."""
+
+    def signature(self, avals: Sequence[Any], **params: Any) -> Signature:
+        x, _, _, exponent, layer = avals
+        rows = row_names(x.ndim, x.ndim - 1)
+        stack = params["pairing"].stack_names(exponent.ndim)
+        return Signature([rows, *stacks.weight_names(stack), rows[: layer.ndim]], [rows], weights=[1])
+
+    def on_one_device(self, signature: Signature, code: Code, placement: Placement, *operands: jax.Array) -> list[Any]:
+        return [stacks.on_own_part(code, signature.operands[3], placement, *operands)]
+
+    def partitionable_reference(self, **params: Any) -> Code | None:
+        pairing = params.pop("pairing")
+        reference = functools.partial(self._xla, **params)
+        return functools.partial(stacks.mapped_over_pairs, reference, pairing) if pairing.has_shards else None
+
+
+kernel = _Matmul(
     "packed_matmul",
     xla=_with_rotation(matmul_xla.matmul),
     cpu=_with_rotation(_native),
@@ -145,12 +202,15 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: 
         return kernel(jnp.moveaxis(x, x_axis, layer.ndim), *weight, layer, **params), layer.ndim
     size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
     x, layer = batching.bdim_at_front(x, x_axis, size), batching.bdim_at_front(layer, layer_axis, size)
+    pairing = params.pop("pairing")
+    paired = None, *pairing.axes
     if weight_is_mapped:
+        paired = 0, *(None if axis is None else axis + 1 for axis in pairing.axes)
         weight = [batching.bdim_at_front(leaf, axis, size) for leaf, axis in zip(weight, weight_axes, strict=True)]
         depth = math.prod(weight[-1].shape[1:])
         first = np.arange(size, dtype=np.int32).reshape(size, *[1] * (layer.ndim - 1)) * depth
         layer = jnp.where((layer >= 0) & (layer < depth), first + layer, -1)
-    return kernel(x, *weight, layer, **params), 0
+    return kernel(x, *weight, layer, pairing=pairing._replace(axes=paired), **params), 0
 
 
 ad.defjvp(kernel.primitive, _jvp, None, None, None, None)

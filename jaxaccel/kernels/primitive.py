@@ -1,4 +1,4 @@
-"""What every kernel shares: one primitive that picks its code by platform, and keeps the sharding of its rows."""
+"""What every kernel shares: one primitive that picks its code by platform, and runs on each device's own shard."""
 
 import contextlib
 import functools
@@ -7,15 +7,18 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxaccel.display.terminal import warn
+from jaxaccel.formats.shards import without_explicit_axes
+from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.pallas import chips
 from jaxaccel.kernels.pallas.hints import Unfit
+from jaxaccel.kernels.partitioning import Placement, Signature, is_left_to_xla, row_names
+
+Code = Callable[..., jax.Array]
 
 ROW_AXES: dict[str, Callable[..., tuple[int, ...]]] = {}
 """The `row_axes` of each kernel, by the name of its primitive."""
@@ -33,7 +36,8 @@ class Kernel:
       row_axes: from the operands' ranks, how many leading axes each shares with the result. Work on different
         rows is independent, so these axes may be sharded.
 
-    A `width` parameter, where there is one, is the size of the result's last axis.
+    A `width` parameter, where there is one, is the size of the result's last axis. A `pairing` parameter concerns
+    only sharding, and no implementation gets it.
     """
 
     def __init__(
@@ -60,10 +64,7 @@ class Kernel:
     def __call__(self, *operands: jax.Array, implementation: str | None, partitioned: Any = None, **params: Any) -> Any:
         """Binds the primitive. Rules may pass on all their parameters: `partitioned` is made anew for the operands."""
         operands = _vary_alike(operands)
-        avals = tuple(jax.typeof(operand) for operand in operands)
-        partitioned = None
-        if implementation != "xla" and _may_be_split(avals[0]):
-            partitioned = _partitioning_marker()
+        partitioned = partitioning.marker(operands)
         return self.primitive.bind(*operands, implementation=implementation, partitioned=partitioned, **params)
 
     def differentiate_through_xla(self) -> None:
@@ -80,6 +81,20 @@ class Kernel:
 
         ad.primitive_jvps[self.primitive] = jvp
 
+    def signature(self, avals: Sequence[Any], **params: Any) -> Signature:
+        """Returns which axes may be sharded. A subclass may name more than the rows."""
+        ranks = [aval.ndim for aval in avals]
+        names = list(map(row_names, ranks, self._row_axes(*ranks)))
+        return Signature(names, names[:1])
+
+    def on_one_device(self, signature: Signature, code: Code, placement: Placement, *operands: jax.Array) -> list[Any]:
+        """Returns the results of an implementation for one device's part of the operands."""
+        return [code(*operands)]
+
+    def partitionable_reference(self, **params: Any) -> Code | None:
+        """Returns code that XLA can partition by itself, if gathering the operands would be worse than running that."""
+        return None
+
     def forget_eager_calls(self) -> None:
         """So that the next ones are lowered again."""
         self._jitted.cache_clear()
@@ -90,10 +105,11 @@ class Kernel:
 
     def _abstract_eval(self, *avals: Any, **params: Any) -> Any:
         first = avals[0]
-        rows = self._row_axes(*(aval.ndim for aval in avals))[0]
-        spec = PartitionSpec(*tuple(first.sharding.spec)[:rows], *[None] * (first.ndim - rows))
+        sharding = next((aval.sharding for aval in avals if not aval.sharding.mesh.empty), first.sharding)
+        signature = self.signature(avals, **params)
+        spec = partitioning.spec(signature.results[0], signature.placement(sharding.mesh, avals))
         shape = (*first.shape[:-1], params.get("width", first.shape[-1]))
-        return first.update(shape=shape, weak_type=False, sharding=first.sharding.update(spec=spec))
+        return first.update(shape=shape, weak_type=False, sharding=sharding.update(spec=spec))
 
     def _lower(
         self,
@@ -105,7 +121,15 @@ class Kernel:
         hints: Any,
         **params: Any,
     ) -> Any:
-        can_split = partitioned is not None and not ctx.module_context.lowering_parameters.for_export
+        result = ctx.avals_out[0].sharding
+        is_split = is_left_to_xla(ctx.module_context.axis_context)
+        by_types = is_split and result.mesh.are_all_axes_explicit
+        can_split = by_types or partitioning.can_ask_xla(ctx, partitioned)
+        if is_split and not can_split and (reference := self.partitionable_reference(**params)):
+            return mlir.lower_fun(without_explicit_axes(reference, result), multiple_results=False)(ctx, *operands)
+
+        signature = self.signature(ctx.avals_in, **params)
+        params = {name: value for name, value in params.items() if name != "pairing"}
         code = None
         if implementation == "cpu" and platform != "cpu":
             raise ValueError(
@@ -121,10 +145,13 @@ class Kernel:
             _warn_once(f"{missing}. Until then packed weights run through XLA, which is slower than float32.")
         elif implementation != "xla" and platform == "cpu":
             code = functools.partial(self._cpu, **params)
-        if code and can_split:
-            code = self._with_partitioning(code, [aval.ndim for aval in ctx.avals_in])
-        code = without_explicit_axes(code or functools.partial(self._xla, **params), ctx.avals_out[0].sharding)
-        return mlir.lower_fun(code, multiple_results=False)(ctx, *operands)
+        local = functools.partial(self.on_one_device, signature, code or functools.partial(self._xla, **params))
+        if by_types:
+            return mlir.lower_fun(functools.partial(partitioning.by_types, local, signature, result.mesh))(
+                ctx, *operands
+            )
+        run = functools.partial(partitioning.by_xla, local, signature) if can_split else functools.partial(local, {})
+        return mlir.lower_fun(without_explicit_axes(lambda *x: list(run(*x)), [result]))(ctx, *operands)
 
     def _pallas_code(self, platform: str, ctx: Any, can_split: bool, **params: Any) -> Callable[..., jax.Array]:
         if platform == "tpu" and not can_split and is_left_to_xla(ctx.module_context.axis_context):
@@ -152,28 +179,6 @@ class Kernel:
             raise
         return code
 
-    def _with_partitioning(self, code: Callable[..., jax.Array], ranks: list[int]) -> Callable[..., jax.Array]:
-        """Tells XLA that `code` can run on each shard of the rows. It gathers all operands of an unknown call."""
-        row_axes = self._row_axes(*ranks)
-
-        def partition(mesh: Any, operands: Any, result: Any) -> Any:
-            rows = [*getattr(result.sharding, "spec", ()), *[None] * ranks[0]]
-            shardings = tuple(NamedSharding(mesh, PartitionSpec(*rows[:count])) for count in row_axes)
-            return mesh, code, shardings[0], shardings
-
-        factors = [
-            [f"row{axis}" if axis < count else f"whole{index}_{axis}" for axis in range(rank)]
-            for index, (rank, count) in enumerate(zip([*ranks, ranks[0]], [*row_axes, row_axes[0]], strict=True))
-        ]
-        terms = [" ".join(names) for names in factors]
-        wrapped = custom_partitioning(lambda *operands: code(*operands))
-        wrapped.def_partition(
-            partition,
-            sharding_rule=f"{', '.join(terms[:-1])} -> {terms[-1]}",
-            need_replication_factors=tuple(name for names in factors for name in names if name.startswith("whole")),
-        )
-        return wrapped
-
 
 def of_only(fn: Callable[..., Any], inputs: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
     """Returns `fn(*inputs)` as a function of the inputs at `places`."""
@@ -195,22 +200,6 @@ def _vary_alike(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     )
 
 
-def _may_be_split(aval: Any) -> bool:
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.abstract_device and mesh.abstract_device.device_kind != jax.devices()[0].device_kind:
-        return False  # There are no devices to hand to a lowering for an absent chip.
-    # `jit(in_shardings=...)` leaves no mesh on the value, so several devices are reason enough.
-    return not aval.sharding.mesh.manual_axes and jax.device_count() > 1
-
-
-@functools.cache
-def _partitioning_marker() -> Any:
-    """JAX hands the devices to a lowering only if it finds `custom_partitioning` among the program's jaxprs."""
-    nothing = custom_partitioning(lambda x: x)
-    nothing.def_partition(None, sharding_rule="i -> i")
-    return jax.make_jaxpr(nothing)(jax.ShapeDtypeStruct((1,), "float32"))
-
-
 def unvarying(ctx: Any) -> Any:
     """Inside `shard_map`, Pallas's interpreter cannot mix values that vary between devices with its own."""
     plain = jax.typeof(0).manual_axis_type
@@ -222,20 +211,6 @@ def _without_mesh(platform: str, x: jax.Array) -> Any:
     """XLA asks for the code of one shard under the caller's mesh, with operands that have none."""
     mesh = jax.typeof(x).sharding.mesh
     return jax.sharding.use_abstract_mesh(mesh) if platform == "cpu" and mesh.empty else contextlib.nullcontext()
-
-
-def is_left_to_xla(axis_context: Any) -> bool:
-    """Whether XLA will cut this program up for several devices."""
-    if hasattr(axis_context, "manual_axes"):
-        return not {*axis_context.manual_axes, *axis_context.mesh.manual_axes} >= set(axis_context.mesh.axis_names)
-    return bool(getattr(axis_context, "num_devices", 1) > 1)
-
-
-def without_explicit_axes(code: Callable[..., jax.Array], result: NamedSharding) -> Callable[..., jax.Array]:
-    """Leaves the sharding of `code`'s own steps to XLA. Only its result has a sharding to keep."""
-    if not result.mesh.explicit_axes:
-        return code
-    return jax.sharding.auto_axes(code, axes=result.mesh.explicit_axes, out_sharding=result)
 
 
 @functools.cache

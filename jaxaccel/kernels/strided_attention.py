@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
 
 MOST_OUTER_AXES = 8
@@ -47,6 +49,7 @@ def attend(
     fill: ArrayLike | None = None,
     bias_after_mask: bool = False,
     rounded: bool = False,
+    partitioned: bool = False,
 ) -> jax.Array:
     """Computes `softmax(where(mask, scale * q . k + bias, fill)) . v` on a CPU. It has no derivative or batching rule.
 
@@ -68,6 +71,7 @@ def attend(
       fill: the logit where the mask is false; -inf by default.
       bias_after_mask: adds the bias to the fill too, as in `where(mask, scores, fill) + bias`.
       rounded: allows 16-bit products for many queries, with a relative error under about 1e-3.
+      partitioned: whether XLA may shard the outer axes and the queries, as for `partitioning.by_xla`.
 
     Returns:
       A float32 array with the axes `axes.out`.
@@ -80,22 +84,33 @@ def attend(
         "bias": np.float32(0) if bias is None else bias,
         "mask": np.True_ if mask is None else mask,
     }
-    k_shape, v_shape = map(tuple, shapes or (k.shape, v.shape))
-    shape = _output_shape(axes, {name: array.shape for name, array in arrays.items()} | {"k": k_shape, "v": v_shape})
     scalars = scale, 0.0 if cap is None else cap, -np.inf if fill is None else fill
-    return library.call("jaxaccel_strided_attention", shape)(
-        *arrays.values(),
-        jnp.array(list(picks) or [0], jnp.int32),
-        *(jnp.asarray(scalar, jnp.float32) for scalar in scalars),
-        axes=",".join(dataclasses.astuple(axes)),
-        k_shape=np.array(k_shape, np.int64),
-        v_shape=np.array(v_shape, np.int64),
-        biased=bias is not None,
-        masked=mask is not None,
-        capped=cap is not None,
-        bias_after_mask=bool(bias_after_mask),
-        rounded=bool(rounded),
-    )
+    others = [jnp.array(list(picks) or [0], jnp.int32), *(jnp.asarray(scalar, jnp.float32) for scalar in scalars)]
+
+    def call(shapes: Sequence[Sequence[int]] | None, *operands: Any) -> jax.Array:
+        sizes = {name: array.shape for name, array in zip(arrays, operands, strict=False)}
+        if shapes:
+            sizes["k"], sizes["v"] = map(tuple, shapes)
+        result: jax.Array = library.call("jaxaccel_strided_attention", _output_shape(axes, sizes))(
+            *operands,
+            axes=",".join(dataclasses.astuple(axes)),
+            k_shape=np.array(sizes["k"], np.int64),
+            v_shape=np.array(sizes["v"], np.int64),
+            biased=bias is not None,
+            masked=mask is not None,
+            capped=cap is not None,
+            bias_after_mask=bool(bias_after_mask),
+            rounded=bool(rounded),
+        )
+        return result
+
+    if not partitioned:
+        return call(shapes, *arrays.values(), *others)
+    if shapes:
+        arrays |= {"k": k.reshape(shapes[0]), "v": v.reshape(shapes[1])}
+    *inputs, out = (tuple(None if x in "kde-" else x for x in letters) for letters in dataclasses.astuple(axes))
+    signature = partitioning.Signature([*inputs, (None,), (), (), ()], [out], weights=[1])
+    return partitioning.by_xla(lambda _, *own: [call(None, *own)], signature, *arrays.values(), *others)[0]
 
 
 def _output_shape(axes: Axes, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxaccel.formats import trees
+from jaxaccel.formats import shards, trees
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.formats.settings import TreeSettings
@@ -53,7 +53,9 @@ class TreePacker:
 
     def adopt(self, calibrated: Calibrated) -> None:
         """Takes these weights in place of packing them."""
-        self._packed |= {self._key(path, Choice(format)): result for (path, format), result in calibrated.items()}
+        for (path, format), (value, report) in calibrated.items():
+            placed = shards.placed(value, shards.sharding_of(self.given[path]))
+            self._packed[self._key(path, Choice(format))] = placed, report
 
     def value(self, path: str, choice: Choice) -> Any:
         """Returns one weight, with no settings of its tree added."""

@@ -38,7 +38,7 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
             if format == "auto":
                 format = "ternary" if is_ternary(floats, parameter.split) else parameter.default_format
             result, lost = quantize_as(floats, format, parameter.split, parameter.path)
-            if format == "int8_channel" and parameter.taps and not parameter.rounded:
+            if format == "int8_channel" and parameter.taps and not (parameter.rounded or result.shard_axes):
                 result, lost = _with_balanced_taps(result, floats, parameter)
             lost = np.float32(0) if is_as_trained else lost
         error = float(lost)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxaccel.formats import trees
+from jaxaccel.formats import shards, trees
 from jaxaccel.formats.array import Split, is_packed
 from jaxaccel.formats.floats import compute_dtype
 from jaxaccel.formats.variables import with_float_weights
@@ -19,7 +19,7 @@ from jaxaccel.pipeline.packed_tree import settled_paths
 from jaxaccel.tracing import calls, jaxprs, rewrite, uses
 from jaxaccel.tracing.digest import digest
 from jaxaccel.tracing.survey import Source, Step, survey
-from jaxaccel.tracing.views import axis_factors
+from jaxaccel.tracing.views import View, axis_factors
 
 
 def trace_graph(
@@ -132,6 +132,21 @@ def _taps(split: Split, steps: Sequence[Step]) -> tuple[int, ...]:
     return tuple(axis for axis in split.in_axes if factors[axis] and factors[axis][0] in spatial)
 
 
+def _with_shards(leaf: Any, split: Split, found: Sequence[tuple[View, uses.Use]]) -> tuple[Split | None, str | None]:
+    """Returns the split with a stack axis for each way in which the weight is sharded, or else the reason for none."""
+    cuts = sorted({cut for view, _ in found for cut in view.source.cuts}, key=lambda cut: (-cut.count, cut))
+    if is_packed(leaf):
+        fits = all(shards.carrier(split, *cut) is not None for cut in cuts)
+        return (split, None) if fits else (None, "it was not packed for the way in which the function shards it")
+    fitted: Split | None = split
+    for cut in cuts:
+        fitted = fitted and shards.with_shards(fitted, leaf.shape, *cut)
+    fitted = fitted and shards.fitted_to(fitted, leaf.shape, shards.sharding_of(leaf))
+    if fitted and (fitted == split or all(uses.serves(fitted, *pair) for pair in found)):
+        return fitted, None
+    return None, uses.SHARDED
+
+
 def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str | None]:
     """A split that serves every use of a weight, or else the reason that there is none."""
     found = [(step.view, step.use) for step in steps if step.view and step.use]
@@ -144,7 +159,7 @@ def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str |
     candidates = [leaf.split] if is_packed(leaf) else dict.fromkeys(uses.suggest(*pair) for pair in found)
     for split in candidates:
         if split and all(uses.serves(split, *pair) for pair in found):
-            return split, None
+            return _with_shards(leaf, split, found)
     if is_packed(leaf):
         return None, "it was packed along other axes than those that the function contracts"
     return None, "its uses need it packed along different axes" if any(candidates) else "it is read one row at a time"

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.kernels.axes import transposed
 from jaxaccel.tracing import derived, experts, filters, jaxprs, packed_ops, uses
 from jaxaccel.tracing.derived import Derived, Plan
@@ -24,13 +25,15 @@ class Contractor:
 
     Attributes:
       eqn: which.
-      floats: returns the array that a value stands for, given its type.
+      as_floats: returns the array that a value stands for, given its type.
       activations: as for `matmul`.
+      explicit_axes: those of the mesh that are explicit outside the product, and automatic inside it.
     """
 
     eqn: Equation
-    floats: Callable[[Any, Any], Any]
+    as_floats: Callable[[Any, Any], Any]
     activations: str | None
+    explicit_axes: tuple[Any, ...] = ()
 
     def run(self, inputs: Sequence[Any]) -> jax.Array | None:
         """Returns the equation's result, or None if it is no such product or its weights do not serve it."""
@@ -42,6 +45,24 @@ class Contractor:
         plan = derived.plan(inputs[operand], axes)
         if plan is None or not all(uses.serves(view.source.split, view, own.use) for view, own in plan.products):
             return None
+        result = eqn.outvars[0].aval.sharding
+        if axes.slides or not result.mesh.explicit_axes:
+            return self._product(plan, axes, operand, inputs)
+        # The steps of a plan say nothing of shardings, so XLA chooses theirs.
+        inner = dataclasses.replace(self, explicit_axes=result.mesh.explicit_axes)
+        y: jax.Array = without_explicit_axes(lambda: inner._product(plan, axes, operand, inputs), result)()
+        return y
+
+    def floats(self, value: Any, aval: Any) -> Any:
+        return self._from_outside(lambda: jnp.asarray(self.as_floats(value, aval)))
+
+    def _from_outside(self, read: Callable[[], Any]) -> Any:
+        if not self.explicit_axes:
+            return read()
+        return jax.sharding.explicit_axes(read, axes=self.explicit_axes, in_sharding=())()
+
+    def _product(self, plan: Plan, axes: Axes, operand: int, inputs: Sequence[Any]) -> jax.Array:
+        eqn = self.eqn
         x = self.floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
         if axes.slides:
             y = self._convolution(plan, x)
@@ -57,7 +78,7 @@ class Contractor:
     def multiply(self, view: View, axes: Axes, x: jax.Array, layers: jax.Array | None) -> jax.Array:
         use = axes.use
         if isinstance(use, uses.Product):
-            return packed_ops.multiply(view, axes, x, layers, self.activations)
+            return packed_ops.multiply(self._from_outside(lambda: view), axes, x, layers, self.activations)
         y = filters.convolve(self.eqn, view, use, x, self.activations)
         return y.reshape(1, -1, y.shape[-1])
 
@@ -91,5 +112,5 @@ class Contractor:
         use = uses.classify(eqn, [view], 0)
         if not isinstance(use, uses.Rows) or use.axis is None or not uses.serves(view.source.split, view, use):
             return None
-        rows = packed_ops.rows(eqn, view, use.axis, indices)
+        rows = packed_ops.rows(eqn, use.axis, view, indices)
         return derived.scale_rows(weight, rows, lambda array: jaxprs.bind(eqn, [array, *indices])[0], self)

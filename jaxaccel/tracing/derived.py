@@ -69,7 +69,7 @@ def defer(eqn: Equation, inputs: Sequence[Any]) -> list[Derived] | None:
 
 def _is_plain_matrix(aval: Any) -> bool:
     has_sizes = all(type(size) is int and size for size in aval.shape)
-    return has_sizes and sum(size > 1 for size in aval.shape) > 1 and not any(aval.sharding.spec)
+    return has_sizes and sum(size > 1 for size in aval.shape) > 1
 
 
 class Runner(Protocol):

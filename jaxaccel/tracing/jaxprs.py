@@ -134,6 +134,29 @@ class Cond:
     branches: tuple[Any, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class ShardMap:
+    """One body, on each device's part of the inputs. `options` are the arguments of `jax.shard_map` but `in_specs`."""
+
+    body: Any
+    in_specs: tuple[Any, ...]
+    options: Mapping[str, Any]
+
+
+def shard_map(eqn: Equation) -> ShardMap | None:
+    if eqn.primitive.name != "shard_map":
+        return None
+    params = eqn.params
+    options = {name: params[name] for name in ("mesh", "out_specs", "check_vma")}
+    return ShardMap(params["jaxpr"], params["in_specs"], options | {"axis_names": params["newly_manual_axes"]})
+
+
+def constraint(eqn: Equation) -> Any:
+    """Returns the sharding that an equation gives its operand, if that is all that it does."""
+    key = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}.get(eqn.primitive.name)
+    return key and eqn.params[key]
+
+
 _CALLS = {
     "jit": ("jit", "jaxpr"),
     "closed_call": ("jit", "call_jaxpr"),

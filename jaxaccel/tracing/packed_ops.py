@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxaccel.formats import shards
 from jaxaccel.formats.array import QuantizedArray
 from jaxaccel.formats.convert import dequantize
 from jaxaccel.kernels.lookup import take_columns
@@ -28,9 +29,18 @@ class SwitchedWeight(QuantizedArray):
     rounds: Any = False
 
 
-def _matmul(x: jax.Array, weight: QuantizedArray, layer: jax.Array, mode: str) -> jax.Array:
+def _paired(weight: QuantizedArray, factors: Sequence[Factor]) -> tuple[int | None, ...]:
+    """Returns the stack axis that each factor is, if it is a whole one."""
+    spans = shards.spans(weight.split.shape)
+    stack = {spans[axis]: number for number, axis in enumerate(weight.split.stack_axes)}
+    return tuple(stack.get((factor.stride, factor.top)) for factor in factors)
+
+
+def _matmul(x: jax.Array, weight: QuantizedArray, layer: jax.Array, mode: str, layers: Sequence[Factor]) -> jax.Array:
+    """`layers` are the factors that the first axes of `x` run along."""
+
     def run(mode: str) -> jax.Array:
-        return flat_matmul(x, weight, layer, mode, None)
+        return flat_matmul(x, weight, layer, mode, None, paired=_paired(weight, layers))
 
     if isinstance(weight, TappedWeight):
         return weight.multiply(x, layer, mode == "transposed")
@@ -46,7 +56,7 @@ def _in_order(factors: Any) -> list[Factor]:
 def _arrange(array: jax.Array, labels: Sequence[Any], wanted: Sequence[Any]) -> jax.Array:
     """Sums over the axes whose labels are not wanted, and puts the others in the wanted order."""
     if gone := [axis for axis, label in enumerate(labels) if label not in wanted]:
-        array = array.sum(gone)
+        array = lax.reduce_sum(array, gone)
     kept = [label for label in labels if label in wanted]
     return array.transpose([kept.index(label) for label in wanted])
 
@@ -72,7 +82,8 @@ def product(eqn: Equation, view: View, use: uses.Product, x: jax.Array, activati
     x = jnp.asarray(x, jnp.float32)
     if eqn.primitive.name == "dot_general":
         contracted, batch = (pair[1 - use.operand] for pair in eqn.params["dimension_numbers"])
-        return _contract(x, contracted, batch, view, use, activations).reshape(result.shape).astype(result.dtype)
+        y = _contract(x, contracted, batch, view, use, activations, sum_dtype=result.dtype)
+        return shards.reshape(y, result.shape).astype(result.dtype)
 
     numbers = eqn.params["dimension_numbers"]
     windows = [view.shape[axis] for axis in numbers.rhs_spec[2:]]
@@ -117,10 +128,12 @@ def _contract(
     use: uses.Product,
     activations: str,
     routes: jax.Array | None = None,
+    sum_dtype: Any = jnp.float32,
 ) -> jax.Array:
     """The product, with its axes in the order of `dot_general` but those of the weight still cut into factors.
 
     With `routes`, `x` has no batch axes. Each entry of its first axis takes the matrix that its route numbers.
+    The products of shards of rows are summed in `sum_dtype`, so that devices send no more than they would for floats.
     """
     aligned = uses.align(view, view.source.split)
     assert aligned is not None
@@ -131,14 +144,17 @@ def _contract(
     labels = [label for axis in range(x.ndim) for label in (view.axes[partner[axis]] if axis in partner else [axis])]
     rows = [axis for axis in range(x.ndim) if axis not in partner]
     row_shape = [x.shape[axis] for axis in rows]
-    inner = _in_order(view.factors(use.contracted))
+    inner = _in_order(factor for factor in roles if roles[factor] == inner_role)
+    summed = tuple(factor for factor in view.factors(use.contracted) if roles[factor] == "stack")
     chosen = view.factors(use.batch)
-    paired = chosen if routes is None else ()
-    loose = [factor for factor in roles if roles[factor] == "stack" and factor not in view.picked + chosen]
+    kept = chosen if routes is None else ()
+    paired = summed + kept
+    loose = [factor for factor in roles if roles[factor] == "stack" and factor not in view.picked + chosen + summed]
     outer = _in_order(factor for factor in roles if roles[factor] not in ("stack", inner_role))
 
-    x = x.reshape([label.size if isinstance(label, Factor) else x.shape[label] for label in labels])
-    x = _arrange(x, labels, [*paired, *rows, *inner]).reshape(*(f.size for f in paired), *row_shape, extent(inner))
+    x = shards.reshape(x, [label.size if isinstance(label, Factor) else x.shape[label] for label in labels])
+    x = _arrange(x, labels, [*paired, *rows, *inner])
+    x = shards.reshape(x, [*(factor.size for factor in paired), *row_shape, extent(inner)])
     x = lax.broadcast(x, [factor.size for factor in loose])
     layers = [*loose, *paired]
     indices = dict(zip(view.picked, view.indices, strict=True)) | _every_index(layers)
@@ -149,13 +165,14 @@ def _contract(
         indices |= {factor: index[..., None] for factor, index in _every_index(layers).items()}
         indices |= dict(zip(chosen, digits(routes, chosen), strict=False))
         layer = jnp.where(routes < 0, -1, position(roles, "stack", indices, x.shape[: len(layers) + 1]))
-    y = _matmul(x, view.source, layer, activations if inner_role == "in" else "transposed")
+    y = _matmul(x, view.source, layer, activations if inner_role == "in" else "transposed", layers)
     y = y.reshape(*y.shape[:-1], *(factor.size for factor in outer))
+    y = y.astype(sum_dtype) if summed and view.source.shard_axes else y
     free = view.factors([axis for axis in range(len(view.axes)) if axis not in use.contracted + use.batch])
-    return _arrange(y, [*layers, *rows, *outer], [*paired, *rows, *free] if use.operand else [*paired, *free, *rows])
+    return _arrange(y, [*layers, *rows, *outer], [*kept, *rows, *free] if use.operand else [*kept, *free, *rows])
 
 
-def rows(eqn: Equation, view: View, axis: int, others: Sequence[Any]) -> jax.Array:
+def rows(eqn: Equation, axis: int, view: View, others: Sequence[Any]) -> jax.Array:
     """A gather or a slice along `axis` of a view whose weight serves this use."""
     params, count = eqn.params, view.shape[axis]
     if eqn.primitive.name != "gather":
@@ -189,11 +206,20 @@ def _read_columns(view: View, axis: int, ids: jax.Array) -> jax.Array:
     indices = dict(zip(view.picked + view.axes[axis], view.indices + digits(spread, view.axes[axis]), strict=True))
     indices |= _every_index(every, ids.ndim)
     shape = (*ids.shape, *(factor.size for factor in every))
-    take = TappedWeight.take_columns if isinstance(view.source, TappedWeight) else take_columns
-    values = take(view.source, *(position(roles, role, indices, shape) for role in ("stack", "out")))
+    layers, columns = (position(roles, role, indices, shape) for role in ("stack", "out"))
+    if isinstance(view.source, TappedWeight):
+        values = view.source.take_columns(layers, columns)
+    else:
+        values = take_columns(view.source, layers, columns, (None,) * ids.ndim + _paired(view.source, every))
     values = values.reshape(*shape, *(factor.size for factor in inner))
     values = _arrange(values, [*range(ids.ndim), *every, *inner], [*range(ids.ndim), *rest])
     return values.reshape(*ids.shape, *map(extent, view.without([axis]))).astype(view.dtype)
+
+
+def float_sharding(view: View, of_leaves: jax.NamedSharding) -> jax.NamedSharding:
+    """Returns the sharding of the floats that a view stands for, from that of its weight's leaves."""
+    within = [[(factor.stride, factor.top) for factor in factors] for factors in view.axes]
+    return shards.float_sharding(view.source.split, within, of_leaves)
 
 
 def expand(view: View, shape: Sequence[int]) -> jax.Array:

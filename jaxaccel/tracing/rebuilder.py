@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxaccel.formats.loops import repeat
-from jaxaccel.tracing import jaxprs
+from jaxaccel.tracing import jaxprs, sharded
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import View
 from jaxaccel.tracing.walker import Body, ScanStep, Site, Walker
@@ -40,6 +40,21 @@ class Rebuilder(Walker[Any]):
             return repeat(site.flow.length, lambda i, _: body([], jax.tree.map(lambda x: x[i], ordered))[0], [])
         carry, stacked = lax.scan(body, carry, scanned, reverse=params["reverse"], unroll=params["unroll"])
         return [*carry, *stacked]
+
+    def shard_map(self, site: Site[Any], body: Body[Any]) -> Sequence[Any]:
+        flow = site.flow
+
+        def as_block(value: Any, atom: Any, spec: Any) -> sharded.Block:
+            packed = sharded.block(value, flow.options["mesh"], spec) if isinstance(value, View) else None
+            return packed or sharded.Block(self.as_array(value, atom.aval, "it is sharded"), spec, lambda own: own)
+
+        blocks = list(map(as_block, site.inputs, site.eqn.invars, flow.in_specs))
+
+        def on_each(*own: Any) -> tuple[Any, ...]:
+            return tuple(body([block.inside(x) for block, x in zip(blocks, own, strict=True)]))
+
+        run = jax.shard_map(on_each, in_specs=tuple(block.spec for block in blocks), **flow.options)
+        return list(run(*(block.operand for block in blocks)))
 
     def while_loop(self, site: Site[Any], condition: Body[Any], body: Body[Any], carry: list[Any]) -> Sequence[Any]:
         if not jaxprs.outputs(site.flow.condition)[0].aval.shape:

@@ -4,6 +4,7 @@ Equations that no packed weight reaches run as they stand. Control flow that one
 JAX's public functions, with the weights in its closure, so that no loop carries or slices them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
+from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.kernels.primitive import of_only
-from jaxaccel.tracing import derived, experts, jaxprs, narrow, packed_ops, uses
+from jaxaccel.tracing import derived, experts, jaxprs, narrow, packed_ops, sharded, uses
 from jaxaccel.tracing.contractions import Contractor
 from jaxaccel.tracing.derived import Derived
 from jaxaccel.tracing.fusion.replace import Fuser
@@ -36,11 +38,11 @@ def _stand_in(value: Any) -> Any:
     packed = value.source if isinstance(value, View) else value
     if not is_packed(packed):
         return value
-    codes = jax.typeof(packed.codes) if isinstance(packed.codes, jax.core.Tracer) else None
-    if codes is None or not codes.manual_axis_type.varying:
+    leaf = jax.typeof(packed.exponent)
+    if leaf.sharding.mesh.empty:
         return jax.ShapeDtypeStruct(value.shape, value.dtype)
-    whole = codes.sharding.update(spec=jax.P())
-    return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=whole, manual_axis_type=codes.manual_axis_type)
+    sharding = packed_ops.float_sharding(value if isinstance(value, View) else View.of(value), leaf.sharding)
+    return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding, manual_axis_type=leaf.manual_axis_type)
 
 
 def run_packed(
@@ -76,6 +78,11 @@ def _sharded_as(value: jax.Array, aval: Any) -> jax.Array:
     return value
 
 
+def _by_xla(code: Callable[..., jax.Array], aval: Any) -> Callable[..., jax.Array]:
+    """Returns code whose result has the sharding of this type, and whose own steps XLA shards."""
+    return without_explicit_axes(code, aval.sharding)
+
+
 class _Rewriter(Rebuilder):
     def __init__(self, activations: str | None, products: str | None = None) -> None:
         self._activations = activations
@@ -90,7 +97,8 @@ class _Rewriter(Rebuilder):
     def enters(self, site: Site[Any]) -> bool:
         if any(map(derived.is_weight, site.inputs)):
             return True
-        return self._products is not None and not site.has_own_rule and any(map(narrow.suits, jaxprs.within(site.eqn)))
+        is_closed = site.has_own_rule or isinstance(site.flow, jaxprs.ShardMap)
+        return self._products is not None and not is_closed and any(map(narrow.suits, jaxprs.within(site.eqn)))
 
     def as_array(self, value: Any, aval: Any, reason: str) -> Any:
         return self.floats(value, aval)
@@ -101,7 +109,7 @@ class _Rewriter(Rebuilder):
             return jaxprs.in_context(self._run)(value.eqn, list(value.inputs))[value.output]
         if not isinstance(value, View):
             return value
-        floats = _sharded_as(packed_ops.expand(value, aval.shape), aval)
+        floats = _by_xla(lambda view: packed_ops.expand(view, aval.shape), aval)(value)
         missing = aval.manual_axis_type.varying - jax.typeof(floats).manual_axis_type.varying
         return lax.pcast(floats, tuple(missing), to="varying") if missing else floats
 
@@ -113,8 +121,10 @@ class _Rewriter(Rebuilder):
         return super().scan(site, step, carry, self._settled(stacks))
 
     def sharded(self, value: Any, aval: Any, sharding: Any) -> Any:
-        """A weight that the sharding splits is expanded."""
-        if derived.is_weight(value) and not jaxprs.is_split(sharding):
+        """A weight that was not packed for the sharding is expanded."""
+        if isinstance(value, View) and (view := sharded.constrained(value, sharding)):
+            return view
+        if isinstance(value, Derived) and not jaxprs.is_split(sharding):
             return value
         if isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_explicit:
             return jax.sharding.reshard(self.floats(value, aval), sharding)
@@ -130,6 +140,9 @@ class _Rewriter(Rebuilder):
 
     def primitive(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         views = [x if isinstance(x, View) else None for x in inputs]
+        if views and views[0] and (sharding := jaxprs.constraint(eqn)):
+            view = sharded.constrained(views[0], sharding)
+            return [view] if view else self._run(eqn, inputs)
         if views and views[0] and not any(views[1:]) and (followed := follow(eqn, views[0], inputs[1:])):
             return followed
         if views and views[0] and (rounded := uses.rounding_of(eqn, views[0])) is not None:
@@ -152,7 +165,8 @@ class _Rewriter(Rebuilder):
                 x = self.floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
                 return [_sharded_as(packed_ops.product(eqn, view, use, x, self._activations), eqn.outvars[0].aval)]
             if isinstance(use, uses.Rows) and use.axis is not None:
-                return [_sharded_as(packed_ops.rows(eqn, view, use.axis, inputs[1:]), eqn.outvars[0].aval)]
+                read = functools.partial(packed_ops.rows, eqn, use.axis)
+                return [_by_xla(read, eqn.outvars[0].aval)(view, inputs[1:])]
         floats = [self.floats(x, atom.aval) for x, atom in zip(inputs, eqn.invars, strict=True)]
         if self._products and narrow.suits(eqn):
             return [narrow.product(eqn, floats, self._products)]

@@ -1,12 +1,13 @@
 """Finding every use of each parameter in a jaxpr, and the work between those uses."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxaccel.tracing import derived, experts, jaxprs, uses
+from jaxaccel.tracing import derived, experts, jaxprs, sharded, uses
 from jaxaccel.tracing.derived import Derived
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
@@ -19,12 +20,13 @@ _KINDS = dict.fromkeys(uses.PRODUCTS, "matmul") | {"conv_general_dilated": "conv
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Stands for a parameter in a `View`. `rounded` says how the function rounded it first, if it did."""
+    """Stands for a parameter in a `View`. It holds how the function has rounded and sharded it so far."""
 
     path: str
     shape: tuple[int, ...]
     dtype: Any
     rounded: uses.Rounding | None = None
+    cuts: tuple[sharded.Cut, ...] = ()
 
 
 @dataclasses.dataclass
@@ -33,7 +35,7 @@ class Step:
 
     Attributes:
       inputs: the earlier steps whose results it reads.
-      repeats: how often the scans around it run it.
+      repeats: how often the scans around it, and the devices of a `shard_map`, run it.
       work: each of its equations, with the `while` and `cond` equations around it, and there the branch.
     """
 
@@ -96,10 +98,27 @@ class _Surveyor(Walker[_Value]):
         return _Value(frozenset([self._use("other", value.view, uses.as_floats(value.view, reason), value.steps)]))
 
     def sharded(self, value: _Value, aval: Any, sharding: Any) -> _Value:
-        if not jaxprs.is_split(sharding):
-            return value
         if not value.view:
-            return self._settled(value)
+            return self._settled(value) if jaxprs.is_split(sharding) else value
+        return self._as_sharded(value, sharded.surveyed_under(value.view, sharding))
+
+    def shard_map(self, site: Site[_Value], body: Body[_Value]) -> list[_Value]:
+        mesh = site.flow.options["mesh"]
+        blocks = [
+            self._as_sharded(x, sharded.surveyed_block(x.view, mesh, spec)) if x.view else _Value(x.steps)
+            for x, spec in zip(map(self._settled, site.inputs), site.flow.in_specs, strict=True)
+        ]
+        outer = self._repeats
+        self._repeats *= math.prod(mesh.shape[axis] for axis in site.flow.options["axis_names"])
+        outputs = body(blocks)
+        self._repeats = outer
+        return outputs
+
+    def _as_sharded(self, value: _Value, view: View | None) -> _Value:
+        """Returns a weight as this view of it, or without one as floats."""
+        if view:
+            return _Value(value.steps, view=view)
+        assert value.view is not None
         return _Value(frozenset([self._use("other", value.view, uses.Other(uses.SHARDED), value.steps)]))
 
     def scan(
@@ -135,6 +154,8 @@ class _Surveyor(Walker[_Value]):
     def primitive(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
         views = [x.view for x in inputs]
         before = frozenset[int]().union(*(x.steps for x in inputs))
+        if views and views[0] and (sharding := jaxprs.constraint(eqn)):
+            return [self.sharded(inputs[0], eqn.invars[0].aval, sharding)]
         if views and views[0] and (rounded := uses.rounding_of(eqn, views[0])) is not None:
             source = dataclasses.replace(views[0].source, rounded=rounded)
             return [_Value(before, view=dataclasses.replace(views[0], source=source))]

@@ -94,7 +94,7 @@ class Rounding:
 Use = Product | Filter | Rows | Other
 _LEAST_PIXELS = 32
 PRODUCTS = ("dot_general", "ragged_dot_general", "gated_product", "conv_general_dilated")
-SHARDED = "the function shards it, and a packed weight cannot be sharded"
+SHARDED = "its shards cut across the parts that it would be packed in"
 
 
 def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
@@ -115,8 +115,6 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
         return Product(1, tuple(params["dimension_numbers"].rhs_spec[1:]))
     if operand == 0 and not view.summed and (axis := _indexed_axis(eqn)) is not None:
         return Rows(axis)
-    if name == "sharding_constraint":
-        return Other(SHARDED)
     return as_floats(view, f"it is used by {name}")
 
 
@@ -172,7 +170,9 @@ def rounding_of(eqn: Equation, view: View | None) -> Rounding | None:
 def as_floats(view: View, reason: str) -> Use:
     """The use by something that needs the view's values. For a few rows of a table that is no harm."""
     table = [factors[0] for factors in axis_factors(view.source.shape) if factors]
-    if len(table) == 2 and view.picked and all(factor.stride >= table[0].stride for factor in view.picked):
+    shards = {span for cut in getattr(view.source, "cuts", ()) for span in cut.within}
+    picked = [factor for factor in view.picked if (factor.stride, factor.top) not in shards]
+    if len(table) == 2 and picked and all(factor.stride >= table[0].stride for factor in picked):
         return Rows(None)
     return Other(reason)
 
@@ -277,10 +277,13 @@ def align(view: View, split: Split) -> tuple[View, dict[Factor, str]] | None:
 
 
 def contracted_role(view: View, roles: dict[Factor, str], use: Product) -> str | None:
-    """For an aligned view: "in" if the kernel can run this product, "out" if its transpose can, or else None."""
+    """For an aligned view: "in" if the kernel can run this product, "out" if its transpose can, or else None.
+
+    Stack axes may be contracted too, as the shards of rows are. Their products are summed.
+    """
     if any(roles[factor] != "stack" for factor in view.picked + view.factors(use.batch)):
         return None
-    contracted = set(view.factors(use.contracted))
+    contracted = {factor for factor in view.factors(use.contracted) if roles[factor] != "stack"}
     return next((role for role in ("in", "out") if contracted == {f for f in roles if roles[f] == role}), None)
 
 
@@ -301,7 +304,10 @@ def serves(split: Split, view: View, use: Use) -> bool:
 def packs_alike(split: Split, source: Any, rounding: Rounding) -> bool:
     """Whether the split contracts exactly the rounding's inputs, and puts them in the same groups."""
     inputs = rounding.inputs
-    if FORMATS[rounding.format].scales is not Scales.COLUMN and list(inputs) != sorted(inputs, reverse=True):
+    spec = FORMATS[rounding.format]
+    is_in_order = spec.scales is Scales.COLUMN or list(inputs) == sorted(inputs, reverse=True)
+    if not (is_in_order and split.keeps_groups(spec)):
         return False
+    split = split.joined
     aligned = align(View(source, (), (inputs,), (), (), source.dtype), split)
     return aligned is not None and set(aligned[1].values()) <= {"in"} and extent(inputs) == split.matrices[1]

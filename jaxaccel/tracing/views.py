@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxaccel.tracing.jaxprs import Equation, is_split
+from jaxaccel.tracing.jaxprs import Equation
 
 
 class Factor(NamedTuple):
@@ -25,9 +25,9 @@ class Factor(NamedTuple):
 
 
 Factors = tuple[Factor, ...]
-_IDENTITIES = {"copy", "name", "pvary", "sharding_constraint", "stop_gradient"}
+_IDENTITIES = {"copy", "name", "pvary", "stop_gradient"}
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
-REARRANGEMENTS = _IDENTITIES | _RESHAPES | {"transpose", "convert_element_type"}
+REARRANGEMENTS = _IDENTITIES | _RESHAPES | {"transpose", "convert_element_type", "sharding_constraint", "reshard"}
 
 
 def nominal(shape: Sequence[int]) -> tuple[int, ...]:
@@ -133,7 +133,7 @@ def follow(eqn: Equation, view: View, others: Sequence[Any]) -> list[View] | Non
     name, params = eqn.primitive.name, eqn.params
     outputs: list[View | None] = [None]
     if name in _IDENTITIES:
-        outputs = [None if name == "sharding_constraint" and is_split(params["sharding"]) else view]
+        outputs = [view]
     elif name == "convert_element_type":
         # What a cast between these loses is small beside the error of any packed format.
         if all(dtype.name in ("float32", "bfloat16", "float16") for dtype in (view.dtype, params["new_dtype"])):

@@ -63,6 +63,8 @@ class Walker(abc.ABC, Generic[V]):
                 return self.call(site, lambda inputs: self.body(flow.body, inputs, flow.kind, passed), inputs)
             case jaxprs.Inline():
                 return self.call(site, lambda inputs: self.walk(flow.body, inputs), [inputs[i] for i in flow.operands])
+            case jaxprs.ShardMap():
+                return self.shard_map(site, lambda inputs: self.body(flow.body, inputs, "shard_map"))
             case jaxprs.Cond():
                 branches = [functools.partial(self.body, branch, inputs[1:], "cond") for branch in flow.branches]
                 return self.cond(site, branches)
@@ -99,7 +101,7 @@ class Walker(abc.ABC, Generic[V]):
         return same
 
     def flow(self, eqn: Equation) -> Any:
-        return jaxprs.control_flow(eqn)
+        return jaxprs.control_flow(eqn) or jaxprs.shard_map(eqn)
 
     def enters(self, site: Site[V]) -> bool:
         """Whether to go into a construct. Otherwise it counts as a primitive."""
@@ -116,6 +118,10 @@ class Walker(abc.ABC, Generic[V]):
     def call(self, site: Site[V], body: Body[V], operands: list[V]) -> Sequence[V]:
         """Runs any construct with one body but `jit`, which is always inlined."""
         return body(operands)
+
+    def shard_map(self, site: Site[V], body: Body[V]) -> Sequence[V]:
+        """`body` takes one device's part of each input."""
+        return self.primitive(site.eqn, site.inputs)
 
     @abc.abstractmethod
     def scan(self, site: Site[V], step: ScanStep[V], carry: list[V], stacks: list[V]) -> Sequence[V]: ...

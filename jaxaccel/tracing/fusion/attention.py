@@ -261,7 +261,7 @@ class _Matcher:
         names = _names(letters, {key: "k", feature: "d", value_feature: "e"}, sources, out_labels)
         changes = [*scalings, *weights.changes]
         call = Call(self._graph, letters, names, sources, changes, out, out_labels, weights.is_masked_again, rounded)
-        return Match(NAME, _summary(changes), frozenset(nodes), call.operands, [out], call)
+        return Match(NAME, _summary(changes), frozenset(nodes), call.operands, [out], call, takes_shards=True)
 
 
 def _following(start: Value) -> list[Value]:

@@ -64,7 +64,7 @@ class Call:
             values += [source.value, *(x for x in source.picks.values() if isinstance(x, Value))]
         return list(dict.fromkeys(values))
 
-    def __call__(self, *given: Any) -> list[Any]:
+    def __call__(self, *given: Any, partitioned: bool = False) -> list[Any]:
         arrays = dict(zip(self.operands, given, strict=True))
         bias, mask, options = self._terms(arrays)
         orders = [self.letters.flatten(source.labels) for source in self.sources]
@@ -81,7 +81,7 @@ class Call:
         axes = strided_attention.Axes(*map(self._spell, [*orders, self._varying(bias), self._varying(mask), written]))
         terms = (None if x is None else x.squeeze() for x in (bias, mask))
         q = q.reshape(q_shape).astype(jnp.float32)
-        options |= {"picks": picks, "shapes": shapes, "rounded": self.rounded}
+        options |= {"picks": picks, "shapes": shapes, "rounded": self.rounded, "partitioned": partitioned}
         result = strided_attention.attend(q, k, v, *terms, axes=axes, **options)
         if self.zeroes_hidden_rows:
             places = [self._score_letters.index(letter) for letter in written[:-1]]

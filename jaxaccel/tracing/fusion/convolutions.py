@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxaccel.kernels import convolution
 from jaxaccel.kernels.convolution import Convolution
+from jaxaccel.kernels.products_by_shard import as_matrix
 from jaxaccel.tracing.fusion import pools, rows
 from jaxaccel.tracing.fusion.flat import Graph, Match, NearMiss, Node, Value
 from jaxaccel.tracing.fusion.translate import Translator
@@ -70,7 +71,8 @@ def _match(
         if not is_packed:
             filter = lax.transpose(matrix[0], (*of_filter[2:], of_filter[1], of_filter[0]))
             matrix = (filter.reshape(-1, call.outputs),)
-        images = call.run(convolution.channels_last(x, of_x), matrix, translator.matrices(operands), program)
+        read = [as_matrix(operand, chain.matrix.row_shape) for operand in translator.arrays(operands)]
+        images = call.run(convolution.channels_last(x, of_x), matrix, read, program)
         return [chain.unpack(images)]
 
     kind = "depthwise" if call.is_depthwise else "packed" if is_packed else "float"

@@ -127,6 +127,7 @@ class Match:
       operands: what `native` takes.
       outputs: what `native` returns.
       native: a function of arrays.
+      takes_shards: as for `fusion.fused`.
     """
 
     pattern: str
@@ -135,6 +136,7 @@ class Match:
     operands: Sequence[Value]
     outputs: Sequence[Value]
     native: Callable[..., Sequence[Any]]
+    takes_shards: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,16 +166,24 @@ class Graph:
             value.is_needed = True
         self.taken: set[Node] = set()
         self._varying: dict[Value, frozenset[int]] = {}
-        for node in self.nodes if self.has_plain_types else ():
+        for node in self.nodes if self.has_fixed_sizes else ():
             if (varying := self._varying_output(node)) is not None:
                 self._varying[node.outputs[0]] = varying
 
     @functools.cached_property
+    def _types(self) -> set[Any]:
+        values = itertools.chain(self.inputs, *(node.outputs for node in self.nodes))
+        return {value.aval for value in values if hasattr(value.aval, "sharding")}
+
+    @functools.cached_property
+    def has_fixed_sizes(self) -> bool:
+        """Whether every size is a number."""
+        return all(type(size) is int for aval in self._types for size in aval.shape)
+
+    @functools.cached_property
     def has_plain_types(self) -> bool:
         """Whether every size is a number, and no array is sharded by its type."""
-        values = itertools.chain(self.inputs, *(node.outputs for node in self.nodes))
-        avals = {value.aval for value in values if hasattr(value.aval, "sharding")}
-        return all(all(type(size) is int for size in aval.shape) and not any(aval.sharding.spec) for aval in avals)
+        return self.has_fixed_sizes and not any(any(aval.sharding.spec) for aval in self._types)
 
     def run(self, inputs: Sequence[Any], step: Callable[[Node, list[Any]], Sequence[Any]]) -> list[Any]:
         """Returns the outputs. `step` returns those of one node from its inputs."""

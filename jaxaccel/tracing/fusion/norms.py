@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxaccel.kernels import products, programs
+from jaxaccel.kernels import products_by_shard, programs
 from jaxaccel.tracing.fusion import rows
 from jaxaccel.tracing.fusion.flat import Graph, Match, Node, Value
 from jaxaccel.tracing.fusion.rows import Chain, Matrix
@@ -33,7 +33,7 @@ def _chain_around(reduction: Node, graph: Graph) -> Chain | None:
     if not _LEAST_WIDTH <= width <= programs.MOST_INPUTS:
         return None
     for end in sorted(_ends(reduction, graph), key=lambda value: value.producer.number if value.producer else 0):
-        matrix = Matrix(source.size // width, width)
+        matrix = Matrix(source.shape)
         chain = rows.before(end, matrix, matrix.labels(end.shape), graph.taken)
         if reduction in chain.nodes and any(node.name in ("sqrt", "rsqrt") for node in chain.nodes):
             return chain
@@ -62,10 +62,12 @@ def _stays_on_rows(node: Node) -> bool:
 
 
 def _match(chain: Chain, translator: Translator, program: programs.Program) -> Match:
-    def native(*arrays: Any) -> list[Any]:
-        operands = translator.matrices(arrays)
-        matrix = chain.matrix
-        (result,) = products.multiply(operands, program, [], rows=matrix.rows, inputs=matrix.width, keep_input=True)
+    def native(*arrays: Any, partitioned: bool = False) -> list[Any]:
+        operands = translator.arrays(arrays)
+        options: dict[str, Any] = {"inputs": chain.matrix.width, "keep_input": True, "partitioned": partitioned}
+        (result,) = products_by_shard.multiply(operands, program, [], row_shape=chain.matrix.row_shape, **options)
         return [chain.unpack(result)]
 
-    return Match(NAME, "steps on rows", frozenset(chain.nodes), translator.operands, [chain.result], native)
+    return Match(
+        NAME, "steps on rows", frozenset(chain.nodes), translator.operands, [chain.result], native, takes_shards=True
+    )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jaxaccel.formats.spec import FORMATS
-from jaxaccel.kernels import products, programs
+from jaxaccel.kernels import products, products_by_shard, programs
 from jaxaccel.tracing.fusion import rows
 from jaxaccel.tracing.fusion.flat import Graph, Match, NearMiss, Node, Value
 from jaxaccel.tracing.fusion.rows import Chain, Matrix
@@ -39,7 +39,8 @@ def _obstacle(product: Node) -> str | None:
         return "its activations are not rounded to int8"
     if x.dtype not in rows.FLOATS:
         return f"its activations are {x.dtype}"
-    if layer.shape:
+    pairing = product.params["pairing"]
+    if layer.shape and not (pairing.has_shards and len(pairing.axes) == len(layer.shape) and None not in pairing.axes):
         return "its rows use different layers of a stack"
     if not (x.size and 1 < x.shape[-1] <= programs.MOST_INPUTS and product.params["width"] > 1):
         return f"it has no rows, one column, or over {programs.MOST_INPUTS} inputs"
@@ -49,7 +50,7 @@ def _obstacle(product: Node) -> str | None:
 def _input_chain(graph: Graph, siblings: Sequence[Node]) -> Chain:
     """Returns a chain without nodes that ends in the input, from before the views that only these products read."""
     x = siblings[0].inputs[0]
-    matrix = Matrix(x.size // x.shape[-1], x.shape[-1])
+    matrix = Matrix(x.shape)
     labels = matrix.labels(x.shape)
     readers = set(siblings)
     while (node := x.producer) and node not in graph.taken and readers.issuperset(x.users):
@@ -91,19 +92,21 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
     results = afters + [before] * keeps_input
     operands = translator.operands
 
-    def native(*arrays: Any) -> list[Any]:
+    def native(*arrays: Any, partitioned: bool = False) -> list[Any]:
         leaves = iter(arrays[len(operands) :])
         weights = [
             products.Product(next(leaves), next(leaves), next(leaves), next(leaves), node.params["width"], program)
             for node, program in zip(siblings, lasts, strict=True)
         ]
-        matrices = products.multiply(
-            translator.matrices(arrays[: len(operands)]),
+        matrices = products_by_shard.multiply(
+            translator.arrays(arrays[: len(operands)]),
             first,
             weights,
             format=siblings[0].params["format"],
             rotated=rotated,
-            rows=before.matrix.rows,
+            row_shape=before.matrix.row_shape,
+            pairings=[node.params["pairing"] for node in siblings],
+            partitioned=partitioned,
             inputs=before.matrix.width,
             keep_input=keeps_input,
         )
@@ -116,6 +119,7 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
         operands + [leaf for node in siblings for leaf in node.inputs[1:]],
         [chain.result for chain in results],
         native,
+        takes_shards=True,
     )
 
 

@@ -77,7 +77,7 @@ class Fuser(Rebuilder):
 
     def walk(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         graph = Graph(jaxprs.without_dead_code(jaxpr))
-        matches = self._matches(graph) if graph.has_plain_types else []
+        matches = self._matches(graph) if graph.has_fixed_sizes else []
         order = _schedule(graph, matches)
         if order is None:
             # Only fusions with several outputs can wait for each other.
@@ -191,11 +191,15 @@ def _fused(match: Match, arrays: dict[Value, Any]) -> list[Any]:
             flat.run_node(node, own, lambda node, operands: jaxprs.bind(node.eqn, operands))
         return [own[value] for value in match.outputs]
 
-    def native(*given: Any) -> Sequence[Any]:
+    def native(*given: Any, **options: Any) -> Sequence[Any]:
         own = dict(zip(inputs, given, strict=True))
-        return match.native(*(own[x] if x in own else jnp.asarray(x.constant, x.aval.dtype) for x in match.operands))
+        arrays = (own[x] if x in own else jnp.asarray(x.constant, x.aval.dtype) for x in match.operands)
+        return match.native(*arrays, **options)
 
     operands = flat.read(inputs, arrays)
     anchor = next((node for node in nodes if node.name in _ANCHORS), nodes[0])
     with source_info_util.user_context(anchor.eqn.source_info.traceback):
-        return fusion.fused(operands, name=match.pattern, reference=jax.make_jaxpr(reference)(*operands), native=native)
+        jaxpr = jax.make_jaxpr(reference)(*operands)
+        return fusion.fused(
+            operands, name=match.pattern, reference=jaxpr, native=native, takes_shards=match.takes_shards
+        )

@@ -27,14 +27,16 @@ _SMALL_POWERS = (1, 2, 3, 4)
 
 
 class Matrix:
-    """The letters of a `[rows, width]` matrix."""
+    """The letters of an array of this shape, as a matrix whose columns are its last axis."""
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, shape: Sequence[int]) -> None:
         self.letters = Letters()
-        self.rows = rows
-        self.width = width
-        self._row_label = self.letters.new(rows)
-        self._column_label = self.letters.new(width)
+        self.row_shape = tuple(shape[:-1])
+        self.rows = math.prod(self.row_shape)
+        self.width = shape[-1]
+        self._labels = tuple(map(self.letters.new, shape))
+        self._row_label = sum(self._labels[:-1], ())
+        self._column_label = self._labels[-1]
 
     def labels(self, shape: tuple[int, ...]) -> Labels:
         """Returns those of the matrix when its rows are cut into several axes."""
@@ -66,10 +68,11 @@ class Matrix:
         return tuple(kept)
 
     def pack(self, array: Any, labels: Labels) -> Any:
-        """Returns an array as float32 `[rows or 1, width or 1]`."""
+        """Returns an array in float32 with the axes of the matrix, of size 1 where it does not vary."""
         given = self.letters.flatten(labels)
-        groups = [group if set(group) & set(given) else [] for group in self._letters()]
-        wanted = [*groups[0], *groups[1]]
+        axes = (self.letters.flatten([label]) for label in self._labels)
+        groups = [group if set(group) & set(given) else [] for group in axes]
+        wanted = [letter for group in groups for letter in group]
         present = [letter for letter in wanted if letter in given]
         array = self.letters.permuted(lax.convert_element_type(array, jnp.float32), given, present)
         if present != wanted:
@@ -145,7 +148,7 @@ def after(
     """
     order = range(len(start.shape)) if order is None else order
     shape = tuple(start.shape[axis] for axis in order)
-    matrix = Matrix(start.size // shape[-1], shape[-1])
+    matrix = Matrix(shape)
     in_order = matrix.labels(shape)
     made = {start: tuple(in_order[order.index(axis)] for axis in range(len(shape)))}
     best = Chain(matrix, {}, start, made[start])

@@ -31,9 +31,9 @@ class _Operand:
     matrix: Matrix
     labels: Labels | None
 
-    def as_matrix(self, array: Any) -> Any:
+    def as_array(self, array: Any) -> Any:
         if self.labels is None:
-            return array.reshape(self.matrix.rows, -1).astype("float32")
+            return array.reshape(*self.matrix.row_shape, -1).astype("float32")
         varying = frozenset(axis for axis, label in enumerate(self.labels) if label)
         return self.matrix.pack(flat.without_broadcasts(array, varying), self.labels)
 
@@ -55,9 +55,9 @@ class Translator:
         """Whether the programs so far are within the limits of a call."""
         return len(self._operands) <= programs.MOST_OPERANDS and self._longest <= programs.MOST_STEPS
 
-    def matrices(self, arrays: Sequence[Any]) -> list[Any]:
-        """Returns the arrays of `operands` as the call takes them."""
-        return [operand.as_matrix(array) for operand, array in zip(self._operands, arrays, strict=True)]
+    def arrays(self, arrays: Sequence[Any]) -> list[Any]:
+        """Returns the arrays of `operands`, each with the axes of its program's matrix."""
+        return [operand.as_array(array) for operand, array in zip(self._operands, arrays, strict=True)]
 
     def program(self, chain: Chain, product: Value | None = None) -> Program:
         """Returns the steps of a chain. `product` is the value that it starts from, if it runs after one."""

@@ -1,0 +1,200 @@
+"""Where the shards of a packed weight lie.
+
+A device holds the packed form of its own part of a weight. So an axis that is sharded gives up its most significant
+digit to a new stack axis, and only stack axes are ever sharded: `[in, out]` over 8 devices by columns is packed as 8
+matrices of `[in, out / 8]`.
+
+An axis is named here by its span: the strides at which it begins and ends in the flattened weight. Those stay the same
+under any reshape.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jaxaccel.formats.array import QuantizedArray, Split
+
+Span = tuple[int, int]
+
+
+def spans(shape: Sequence[int]) -> list[Span]:
+    """Returns the span of each axis."""
+    return [(math.prod(shape[axis + 1 :]), math.prod(shape[axis:])) for axis in range(len(shape))]
+
+
+def mesh_axes(entry: Any) -> tuple[Any, ...]:
+    """Returns the names in one entry of a `PartitionSpec`."""
+    if entry is None or entry is jax.P.UNCONSTRAINED:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
+def device_count(mesh: Any, entry: Any) -> int:
+    """Returns into how many parts one entry of a `PartitionSpec` cuts its axis."""
+    return math.prod(mesh.shape[name] for name in mesh_axes(entry))
+
+
+def sharding_of(w: Any) -> NamedSharding | None:
+    """Returns the sharding of an array, a `ShapeDtypeStruct` or a tracer's type, if it names any axis of a mesh.
+
+    Raises:
+      ValueError: if it is sharded without a mesh.
+    """
+    sharding = jax.typeof(w).sharding if isinstance(w, jax.core.Tracer) else getattr(w, "sharding", None)
+    if isinstance(sharding, NamedSharding):
+        return sharding if any(map(mesh_axes, sharding.spec)) and math.prod(w.shape) else None
+    if sharding is not None and not sharding.is_fully_replicated:
+        raise ValueError(f"a weight to be packed must have a NamedSharding, not a {type(sharding).__name__}")
+    return None
+
+
+def carrier(split: Split, within: Sequence[Span], count: int) -> int | None:
+    """Returns the stack axis by which `count` devices can share the part of a weight `within` these spans."""
+    own = spans(split.shape)
+
+    def fits(axis: int) -> bool:
+        top = own[axis][1]
+        return split.shape[axis] % count == 0 and any(low * count <= top <= high for low, high in within)
+
+    return next(filter(fits, (*split.shard_axes, *split.stack_axes)), None)
+
+
+def with_shards(split: Split, shape: Sequence[int], within: Sequence[Span], count: int) -> Split | None:
+    """Returns a split that has a `carrier`, or None if no axis can be cut so.
+
+    Args:
+      split: of a weight.
+      shape: the weight's own.
+      within: the spans to cut.
+      count: of the parts.
+    """
+    if carrier(split, within, count) in split.shard_axes:
+        return split
+    own = spans(split.shape)
+    # A product takes one layer of a stack, so each device does better with a part of every layer.
+    axes = sorted(range(len(own)), key=lambda axis: axis in split.stack_axes)
+    for axis, (low, high) in itertools.product(axes, within):
+        stride, end = own[axis]
+        top = min(high, end)
+        if end % top or top % (max(low, stride) * count) or top % (stride * count):
+            continue
+        before = [end // top] if end > top else []
+        place = axis + len(before)
+        if axis not in split.stack_axes:
+            return _with_shard_axis(_divided(split, axis, [*before, count, top // stride // count]), place)
+        split = _divided(split, axis, [*before, top // stride])
+        ends_an_axis = any(stride == edge for edge, _ in spans(shape))
+        is_shard = top == stride * count and not ends_an_axis and place + 1 not in split.stack_axes
+        return _with_shard_axis(split, place) if is_shard else split
+    return None
+
+
+def _divided(split: Split, axis: int, sizes: Sequence[int]) -> Split:
+    """Returns the split with several axes of the same role in place of one."""
+
+    def renumbered(axes: Sequence[int]) -> tuple[int, ...]:
+        more = len(sizes) - 1
+        return tuple(new for old in axes for new in range(old + more * (old > axis), old + more * (old >= axis) + 1))
+
+    shape = (*split.shape[:axis], *sizes, *split.shape[axis + 1 :])
+    return Split(shape, *map(renumbered, (split.in_axes, split.stack_axes, split.shard_axes)))
+
+
+def _with_shard_axis(split: Split, axis: int) -> Split:
+    in_axes = tuple(other for other in split.in_axes if other != axis)
+    stack_axes, shard_axes = (tuple(sorted({*axes, axis})) for axes in (split.stack_axes, split.shard_axes))
+    return Split(split.shape, in_axes, stack_axes, shard_axes)
+
+
+def fitted_to(split: Split, shape: Sequence[int], sharding: NamedSharding | None) -> Split | None:
+    """Returns a split by which a weight of this shape can keep its sharding, or None if there is none."""
+    fitted: Split | None = split
+    for span, entry in zip(spans(shape), sharding.spec, strict=False) if sharding else ():
+        assert sharding is not None
+        if fitted and mesh_axes(entry):
+            fitted = with_shards(fitted, shape, [span], device_count(sharding.mesh, entry))
+    return fitted
+
+
+def stack_sharding(split: Split, shape: Sequence[int], sharding: NamedSharding) -> NamedSharding:
+    """Returns the sharding of a packed weight's leaves from that of its floats. The split must be `fitted_to` it."""
+    entries = {
+        carrier(split, [span], device_count(sharding.mesh, entry)): entry
+        for span, entry in zip(spans(shape), sharding.spec, strict=False)
+        if mesh_axes(entry)
+    }
+    assert None not in entries
+    return sharding.update(spec=jax.P(*map(entries.get, split.stack_axes)))
+
+
+def float_sharding(split: Split, axes: Sequence[Sequence[Span]], of_leaves: NamedSharding) -> NamedSharding:
+    """Returns the sharding of floats whose axes are made of these spans, from that of the packed weight's leaves."""
+    own = spans(split.shape)
+    ends = [(own[axis][1], mesh_axes(entry)) for axis, entry in zip(split.stack_axes, of_leaves.spec, strict=False)]
+    entries = [sum((names for low, high in within for top, names in ends if low < top <= high), ()) for within in axes]
+    return of_leaves.update(spec=jax.P(*(entry or None for entry in entries)))
+
+
+def placed(qw: QuantizedArray, sharding: NamedSharding | None) -> QuantizedArray:
+    """Returns a packed weight, or the shapes of one, where floats of this sharding would be."""
+    if sharding is None:
+        return qw
+    of_leaves = stack_sharding(qw.split, qw.shape, sharding)
+
+    def place(leaf: Any) -> Any:
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf.update(sharding=of_leaves)
+        return jax.make_array_from_callback(leaf.shape, of_leaves, leaf.__getitem__)
+
+    result: QuantizedArray = jax.tree.map(place, qw)
+    return result
+
+
+def reshape(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Returns `x.reshape(shape)`. It keeps what it can of a sharding in the type, and never fails for one."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec) or tuple(shape) == x.shape:
+        return x.reshape(shape)
+    entries: list[tuple[Any, ...]] = [() for _ in shape]
+    # What is left to cut of each new axis: where that part ends, and its size.
+    rests = [(top, size) for (_, top), size in zip(spans(shape), shape, strict=True)]
+    for (_, top), entry in zip(spans(x.shape), sharding.spec, strict=False):
+        for name in mesh_axes(entry):
+            count = sharding.mesh.shape[name]
+            axis = next((axis for axis, (end, size) in enumerate(rests) if end == top and size % count == 0), None)
+            if axis is None:
+                break
+            top //= count
+            entries[axis] += (name,)
+            rests[axis] = top, rests[axis][1] // count
+    spec = jax.P(*(entry or None for entry in entries))
+    return lax.reshape(x, tuple(shape), out_sharding=sharding.update(spec=spec))
+
+
+def without_explicit_axes(code: Any, results: Any) -> Any:
+    """Leaves the sharding of `code`'s own steps to XLA. Only its results have shardings to keep."""
+    mesh = jax.tree.leaves(results)[0].mesh
+    if not mesh.explicit_axes:
+        return code
+    return jax.sharding.auto_axes(code, axes=mesh.explicit_axes, out_sharding=results)
+
+
+def constrained(x: jax.Array, like: jax.NamedSharding, entries: Sequence[Any]) -> jax.Array:
+    """Returns an array with these entries as its sharding, where XLA chooses shardings."""
+    if not any(entries):
+        return x
+    mesh = jax.typeof(x).sharding.mesh
+    sharding = jax.NamedSharding(like.mesh if mesh.empty else mesh, jax.P(*entries))
+    result: jax.Array = lax.with_sharding_constraint(x, sharding)
+    return result
+
+
+def unsharded(x: jax.Array) -> jax.Array:
+    """Returns `x` with no sharding in its type. On a mesh with explicit axes, that makes it whole on each device."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else x

@@ -1,0 +1,147 @@
+"""Views of a packed weight under a sharding constraint, and inside `shard_map`.
+
+The survey notes what the function asks for as `Cut`s, so that the weight is packed with a stack axis for each. The
+rewriter then puts the sharding on those axes of its leaves.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from jaxaccel.formats import shards
+from jaxaccel.formats.shards import Span
+from jaxaccel.tracing import uses
+from jaxaccel.tracing.taps import TappedWeight
+from jaxaccel.tracing.views import Factor, Factors, View
+
+
+class Cut(NamedTuple):
+    """The part of a weight `within` these spans is shared by `count` devices."""
+
+    within: tuple[Span, ...]
+    count: int  # type: ignore[assignment]
+
+
+def _cut_axes(view: View, mesh: Any, spec: Sequence[Any]) -> Iterator[tuple[int, Any, int]]:
+    """Yields each axis that a spec cuts, with its entry and the number of parts."""
+    for axis, entry in enumerate(spec):
+        if shards.mesh_axes(entry):
+            yield axis, entry, shards.device_count(mesh, entry)
+
+
+def _spans(factors: Factors) -> tuple[Span, ...]:
+    return tuple((factor.stride, factor.top) for factor in factors)
+
+
+def _merged(view: View) -> View:
+    """Returns the view with neighbouring factors of an axis as one."""
+    return view.reshape(view.shape) or view
+
+
+def _noting(view: View, cuts: Sequence[Cut]) -> View:
+    return dataclasses.replace(view, source=dataclasses.replace(view.source, cuts=(*view.source.cuts, *cuts)))
+
+
+def surveyed_under(view: View, sharding: Any) -> View | None:
+    """Returns a surveyed view after a constraint, or None if no packed weight could follow that."""
+    if not isinstance(sharding, jax.NamedSharding):
+        return view if sharding.is_fully_replicated else None
+    axes = _merged(view).axes
+    cut = _cut_axes(view, sharding.mesh, sharding.spec)
+    return _noting(view, [Cut(_spans(axes[axis]), count) for axis, _, count in cut if count > 1])
+
+
+def surveyed_block(view: View, mesh: Any, spec: Sequence[Any]) -> View | None:
+    """Returns the part of a surveyed view that one device has inside `shard_map`, or None if that is no view."""
+    for axis, _, count in _cut_axes(view, mesh, spec):
+        block = view.part(axis, 0, view.shape[axis] // count)
+        if block is None or len(block.picked) > len(view.picked) + 1:
+            return None
+        view = _noting(block, [Cut(_spans(block.picked[-1:]), count)] * (count > 1))
+    return view
+
+
+def constrained(view: View, sharding: Any) -> View | None:
+    """Returns the view with a constraint put on its leaves, or None if it was not packed for that."""
+    if not isinstance(sharding, jax.NamedSharding):
+        return view if sharding.is_fully_replicated else None
+    weight = view.source
+    split = weight.split
+    axes = _merged(view).axes
+    cut = _cut_axes(view, sharding.mesh, sharding.spec)
+    asked = {shards.carrier(split, _spans(axes[axis]), count): entry for axis, entry, count in cut if count > 1}
+    if None in asked:
+        return None
+    if isinstance(weight, TappedWeight) or not split.stack_axes:
+        return view
+
+    # To gather one layer, all would have to be gathered. So a stack's shards stay, and the activations come to them.
+    entries = [*sharding.spec, *[None] * (len(axes) - len(sharding.spec))]
+    whole = [f for own, entry in zip(axes, entries, strict=True) for f in own if entry is None and not view.picked]
+    tops = [top for _, top in shards.spans(split.shape)]
+    for axis in split.stack_axes:
+        if any(factor.stride < tops[axis] <= factor.top for factor in whole):
+            asked.setdefault(axis, None)
+    spec = [asked.get(axis, jax.P.UNCONSTRAINED) for axis in split.stack_axes]
+
+    def constrain(leaf: jax.Array) -> Any:
+        if not sharding.mesh.are_all_axes_explicit:
+            return lax.with_sharding_constraint(leaf, sharding.update(spec=jax.P(*spec)))
+        taken = {name for entry in spec for name in shards.mesh_axes(entry)}
+        present = (None if taken.intersection(shards.mesh_axes(x)) else x for x in jax.typeof(leaf).sharding.spec)
+        chosen = [own if entry is jax.P.UNCONSTRAINED else entry for entry, own in zip(spec, present, strict=False)]
+        return jax.sharding.reshard(leaf, sharding.update(spec=jax.P(*chosen)))
+
+    leaves = {name: constrain(getattr(weight, name)) for name in ("codes", "scales", "exponent")}
+    return dataclasses.replace(view, source=dataclasses.replace(weight, **leaves))
+
+
+class Block(NamedTuple):
+    """How a view passes into `shard_map`.
+
+    Attributes:
+      operand: what to pass.
+      spec: its `in_specs`.
+      inside: returns the view of one device's part from what arrives.
+    """
+
+    operand: Any
+    spec: Any
+    inside: Callable[[Any], Any]
+
+
+def block(view: View, mesh: Any, spec: Sequence[Any]) -> Block | None:
+    """Returns None if the weight was not packed for this spec."""
+    weight = view.source
+    split = weight.split
+    aligned = uses.align(_merged(view), split)
+    if aligned is None or isinstance(weight, TappedWeight):
+        return None
+    view = aligned[0]
+    tops = [shards.spans(split.shape)[axis][1] for axis in split.stack_axes]
+    entries: list[Any] = [None] * len(tops)
+    counts: dict[Factor, int] = {}
+    for axis, entry, count in _cut_axes(view, mesh, spec):
+        first = view.axes[axis][0] if view.axes[axis] else None
+        if first and aligned[1][first] == "stack" and first.top in tops and first.size % count == 0:
+            entries[tops.index(first.top)] = entry
+            counts[first] = count
+        elif count > 1:
+            return None
+
+    def local(factors: Factors) -> Factors:
+        strides = (f.stride // math.prod(n for cut, n in counts.items() if cut.top <= f.stride) for f in factors)
+        own = (Factor(stride, f.size // counts.get(f, 1)) for f, stride in zip(factors, strides, strict=True))
+        return tuple(factor for factor in own if factor.size > 1)
+
+    def inside(own: View) -> View:
+        axes = tuple(map(local, own.axes))
+        return dataclasses.replace(own, axes=axes, picked=local(own.picked), summed=local(own.summed))
+
+    whole = jax.tree.map(lambda _: jax.P(), view)
+    of_leaves = dict.fromkeys(("codes", "scales", "exponent"), jax.P(*entries))
+    return Block(view, dataclasses.replace(whole, source=dataclasses.replace(whole.source, **of_leaves)), inside)
