@@ -11,7 +11,7 @@ under any reshape.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -20,6 +20,13 @@ from jax.sharding import NamedSharding
 from jaxaccel.formats.array import QuantizedArray, Split
 
 Span = tuple[int, int]
+
+
+class Cut(NamedTuple):
+    """The part of a weight `within` these spans is shared by so many `devices`."""
+
+    within: tuple[Span, ...]
+    devices: int
 
 
 def spans(shape: Sequence[int]) -> list[Span]:
@@ -53,8 +60,9 @@ def sharding_of(w: Any) -> NamedSharding | None:
     return None
 
 
-def carrier(split: Split, within: Sequence[Span], count: int) -> int | None:
-    """Returns the stack axis by which `count` devices can share the part of a weight `within` these spans."""
+def carrier(split: Split, cut: Cut) -> int | None:
+    """Returns the stack axis to shard for a cut, if there is one."""
+    within, count = cut
     own = spans(split.shape)
 
     def fits(axis: int) -> bool:
@@ -64,17 +72,17 @@ def carrier(split: Split, within: Sequence[Span], count: int) -> int | None:
     return next(filter(fits, (*split.shard_axes, *split.stack_axes)), None)
 
 
-def with_shards(split: Split, shape: Sequence[int], within: Sequence[Span], count: int) -> Split | None:
+def with_shards(split: Split, shape: Sequence[int], cut: Cut) -> Split | None:
     """Returns a split that has a `carrier`, or None if no axis can be cut so.
 
     Args:
       split: of a weight.
       shape: the weight's own.
-      within: the spans to cut.
-      count: of the parts.
+      cut: what is to be sharded.
     """
-    if carrier(split, within, count) in split.shard_axes:
+    if carrier(split, cut) in split.shard_axes:
         return split
+    within, count = cut
     own = spans(split.shape)
     # A product takes one layer of a stack, so each device does better with a part of every layer.
     axes = sorted(range(len(own)), key=lambda axis: axis in split.stack_axes)
@@ -111,23 +119,26 @@ def _with_shard_axis(split: Split, axis: int) -> Split:
     return Split(split.shape, in_axes, stack_axes, shard_axes)
 
 
+def cuts_of(shape: Sequence[int], sharding: NamedSharding | None) -> list[tuple[Cut, Any]]:
+    """Returns the cut of each axis that a sharding names, with its entry."""
+    if sharding is None:
+        return []
+    pairs = zip(spans(shape), sharding.spec, strict=False)
+    return [(Cut((span,), device_count(sharding.mesh, entry)), entry) for span, entry in pairs if mesh_axes(entry)]
+
+
 def fitted_to(split: Split, shape: Sequence[int], sharding: NamedSharding | None) -> Split | None:
     """Returns a split by which a weight of this shape can keep its sharding, or None if there is none."""
     fitted: Split | None = split
-    for span, entry in zip(spans(shape), sharding.spec, strict=False) if sharding else ():
-        assert sharding is not None
-        if fitted and mesh_axes(entry):
-            fitted = with_shards(fitted, shape, [span], device_count(sharding.mesh, entry))
+    for cut, _ in cuts_of(shape, sharding):
+        if fitted and carrier(fitted, cut) is None:
+            fitted = with_shards(fitted, shape, cut)
     return fitted
 
 
 def stack_sharding(split: Split, shape: Sequence[int], sharding: NamedSharding) -> NamedSharding:
     """Returns the sharding of a packed weight's leaves from that of its floats. The split must be `fitted_to` it."""
-    entries = {
-        carrier(split, [span], device_count(sharding.mesh, entry)): entry
-        for span, entry in zip(spans(shape), sharding.spec, strict=False)
-        if mesh_axes(entry)
-    }
+    entries = {carrier(split, cut): entry for cut, entry in cuts_of(shape, sharding)}
     assert None not in entries
     return sharding.update(spec=jax.P(*map(entries.get, split.stack_axes)))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,9 @@ from jaxaccel.pipeline.settings import CASTS
 def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tuple[Any, WeightReport]:
     """`w` in this format, or as it is for None. `"auto"` is resolved here, where the values are."""
     result, error = w, 0.0
-    if format is not None and not is_packed(w):
+    if format is not None and isinstance(w, jax.ShapeDtypeStruct):
+        result, error = _shapes_of(parameter, w, format), math.nan
+    elif format is not None and not is_packed(w):
         floats = checked_floats(parameter, w)
         if format in CASTS:
             result, lost = _cast(floats, format)
@@ -45,6 +48,13 @@ def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tu
     name = result.format if is_packed(result) else str(result.dtype)
     sizes = _nbytes(w), _nbytes(result)
     return result, WeightReport(parameter.path, parameter.shape, name, *sizes, error, note, parameter.is_weight)
+
+
+def _shapes_of(parameter: Parameter, w: jax.ShapeDtypeStruct, format: str) -> Any:
+    if format in CASTS:
+        return w.update(dtype=jnp.dtype(format))
+    assert parameter.split is not None
+    return quantize_as(w, parameter.default_format if format == "auto" else format, parameter.split, parameter.path)[0]
 
 
 def _with_balanced_taps(plain: QuantizedArray, floats: jax.Array, parameter: Parameter) -> tuple[QuantizedArray, Any]:

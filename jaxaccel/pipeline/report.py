@@ -26,7 +26,7 @@ LARGE_FLOAT_SHARE = 0.25
 
 @dataclasses.dataclass(frozen=True)
 class WeightReport:
-    """One parameter. `error` is the norm of its change, relative to its own norm.
+    """One parameter. `error` is the norm of its change, relative to its own norm, or NaN if it has no values.
 
     `is_weight` is False for what is never packed: integers, a module's state and adapters.
     """
@@ -128,7 +128,9 @@ class Report(Tabular):
         rows = []
         for w in shown:
             sizes = format_bytes(w.bytes_before), format_bytes(w.bytes_after)
-            rows.append((w.path, list(w.shape), w.format, *sizes, f"{w.error:.2%}", w.note))
+            rows.append(
+                (w.path, list(w.shape), w.format, *sizes, "" if math.isnan(w.error) else f"{w.error:.2%}", w.note)
+            )
         notes = [f"{hidden} vectors and scalars are unchanged."] if (hidden := len(self.weights) - len(shown)) else []
         for fusion in self.fusions:
             outcome = f"Fused {fusion.pattern}" if fusion.is_fused else f"Did not fuse {fusion.pattern}"
@@ -148,7 +150,9 @@ class Report(Tabular):
         """Warns if ordinary weights were rounded to ternary, or else if the output's error is large."""
         data = "held-out examples" if self.held_out else "example"
         output = "" if self.output_error is None else f"the output on the {data} is off by {self.output_error:.0%}"
-        if worst := max((weight.error for weight in self.weights if weight.format == "ternary"), default=0):
+        if worst := max(
+            (weight.error for weight in self.weights if weight.format == "ternary" and weight.error > 0), default=0
+        ):
             message = f"rounding to ternary changed weights by up to {worst:.0%}{output and ', and '}{output}"
             warn(f"{message}; only models that were trained as ternary survive it", stacklevel=stacklevel + 1)
         elif self.output_error is not None and self.output_error > LARGE_ERROR:

@@ -134,14 +134,16 @@ def _taps(split: Split, steps: Sequence[Step]) -> tuple[int, ...]:
 
 def _with_shards(leaf: Any, split: Split, found: Sequence[tuple[View, uses.Use]]) -> tuple[Split | None, str | None]:
     """Returns the split with a stack axis for each way in which the weight is sharded, or else the reason for none."""
-    cuts = sorted({cut for view, _ in found for cut in view.source.cuts}, key=lambda cut: (-cut.count, cut))
+    cuts = sorted({cut for view, _ in found for cut in view.source.cuts}, key=lambda cut: (-cut.devices, cut))
     if is_packed(leaf):
-        fits = all(shards.carrier(split, *cut) is not None for cut in cuts)
+        fits = all(shards.carrier(split, cut) is not None for cut in cuts)
         return (split, None) if fits else (None, "it was not packed for the way in which the function shards it")
     fitted: Split | None = split
     for cut in cuts:
-        fitted = fitted and shards.with_shards(fitted, leaf.shape, *cut)
-    fitted = fitted and shards.fitted_to(fitted, leaf.shape, shards.sharding_of(leaf))
+        fitted = fitted and shards.with_shards(fitted, leaf.shape, cut)
+    for cut, _ in shards.cuts_of(leaf.shape, shards.sharding_of(leaf)):
+        if fitted and not (cuts and shards.carrier(fitted, cut) is not None):
+            fitted = shards.with_shards(fitted, leaf.shape, cut)
     if fitted and (fitted == split or all(uses.serves(fitted, *pair) for pair in found)):
         return fitted, None
     return None, uses.SHARDED

@@ -13,17 +13,10 @@ import jax
 from jax import lax
 
 from jaxaccel.formats import shards
-from jaxaccel.formats.shards import Span
+from jaxaccel.formats.shards import Cut, Span
 from jaxaccel.tracing import uses
 from jaxaccel.tracing.taps import TappedWeight
 from jaxaccel.tracing.views import Factor, Factors, View
-
-
-class Cut(NamedTuple):
-    """The part of a weight `within` these spans is shared by `count` devices."""
-
-    within: tuple[Span, ...]
-    count: int  # type: ignore[assignment]
 
 
 def _cut_axes(view: View, mesh: Any, spec: Sequence[Any]) -> Iterator[tuple[int, Any, int]]:
@@ -73,7 +66,7 @@ def constrained(view: View, sharding: Any) -> View | None:
     split = weight.split
     axes = _merged(view).axes
     cut = _cut_axes(view, sharding.mesh, sharding.spec)
-    asked = {shards.carrier(split, _spans(axes[axis]), count): entry for axis, entry, count in cut if count > 1}
+    asked = {shards.carrier(split, Cut(_spans(axes[axis]), count)): entry for axis, entry, count in cut if count > 1}
     if None in asked:
         return None
     if isinstance(weight, TappedWeight) or not split.stack_axes:

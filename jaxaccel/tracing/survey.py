@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxaccel.formats.shards import Cut
 from jaxaccel.tracing import derived, experts, jaxprs, sharded, uses
 from jaxaccel.tracing.derived import Derived
 from jaxaccel.tracing.jaxprs import Equation
@@ -26,7 +27,7 @@ class Source:
     shape: tuple[int, ...]
     dtype: Any
     rounded: uses.Rounding | None = None
-    cuts: tuple[sharded.Cut, ...] = ()
+    cuts: tuple[Cut, ...] = ()
 
 
 @dataclasses.dataclass
