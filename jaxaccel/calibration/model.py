@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jaxaccel.calibration.examples import Example
 from jaxaccel.calibration.replay import Pair, Replayer, Time, is_tap, on_both
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import Split
+from jaxaccel.formats.convert import unsharded
 from jaxaccel.kernels.primitive import without_explicit_axes
 from jaxaccel.tracing import calls, jaxprs, rewrite, taps
 from jaxaccel.tracing.fusion.replace import Fuser
@@ -22,6 +23,8 @@ from jaxaccel.tracing.jaxprs import Equation
 
 Kind = Literal["product", "transposed", "lookup"]
 CACHED_MATRICES = 4
+_LEAST_ROUTED_ROWS = 64
+"""The rows of an expert are padded to a power of two, and to at least this, so that few shapes are compiled."""
 
 
 class Layer(NamedTuple):
@@ -36,6 +39,7 @@ class Use:
     """What a run asks for: `apply(kind, operand, matrix)`, with the matrix of `layer`.
 
     `residual` is an earlier value that the result is added to, so that the product can make up for its errors too.
+    The last `padding` rows of the operand are zeros that only fill up its shape.
     """
 
     layer: Layer
@@ -43,6 +47,12 @@ class Use:
     operand: Pair
     time: Time
     residual: Pair | None = None
+    padding: int = 0
+
+    @property
+    def rows(self) -> int:
+        """How many rows a product has, without the padding."""
+        return math.prod(self.operand.exact.shape[:-1]) - self.padding
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -53,8 +63,8 @@ def apply(kind: Kind, operand: jax.Array, matrix: jax.Array) -> jax.Array:
     return jnp.dot(operand, matrix if kind == "product" else matrix.T, precision="highest")
 
 
-Run = Generator[Use, Pair, list[Pair]]
-"""Yields each use, is sent its result, and returns the function's output arrays."""
+Run = Generator[list[Use], list[Pair], list[Pair]]
+"""Yields the uses of each tap, one for each of its layers, is sent their results, and returns the output arrays."""
 
 
 class TappedModel:
@@ -105,13 +115,17 @@ class TappedModel:
     def outputs(self, example: Example, answer: Callable[[Use], Pair]) -> list[Pair]:
         """Runs an example to its end, with `answer` giving the result of each use."""
         run = self.start(example)
-        result: Any = None
+        results: Any = None
         while True:
             try:
-                use = run.send(result)
+                uses = run.send(results)
             except StopIteration as stop:
                 return list(stop.value)
-            result = answer(use)
+            results = [answer(use) for use in uses]
+
+    def in_float(self, use: Use) -> Pair:
+        """Returns the result of a use in the float model, on both sides."""
+        return Pair.same(apply(use.kind, use.operand.exact, self.matrix(use.layer)))
 
     def _trace(self, example: Example) -> tuple[Any, list[Any]]:
         """Returns the jaxpr with taps for this example's shapes, and its inputs."""
@@ -135,20 +149,55 @@ class TappedModel:
 
 def _by_layer(
     eqn: Equation, time: Time, operand: Pair, picks: Pair, residual: Pair | None = None
-) -> Generator[Use, Pair, Pair]:
-    """Turns a tap, which may use several layers of a stack, into one use of each."""
+) -> Generator[list[Use], list[Pair], Pair]:
+    """Turns a tap into one use of each layer that it picks. An entry with a negative layer has a result of zeros."""
     layers = np.asarray(picks.exact)
     kind = _kind(eqn)
     path = eqn.params["path"]
-    if not layers.size:
-        return Pair.same(jnp.zeros(eqn.outvars[0].aval.shape, jnp.float32))
-    if layers.ndim == 0 or (kind == "lookup" and layers.min() == layers.max()):
-        return (yield Use(Layer(path, int(layers.flat[0])), kind, operand, time, residual))
-    results = []
-    for number, index in enumerate(np.ndindex(layers.shape)):
-        part = on_both(lambda x, index: x[index], operand, Pair.same(index))
-        results.append((yield Use(Layer(path, int(layers[index])), kind, part, (*time, number))))
-    return on_both(lambda *parts: jnp.stack(parts).reshape(eqn.outvars[0].aval.shape), *results)
+    like = eqn.outvars[0].aval
+    numbers = np.unique(layers[layers >= 0]).tolist()
+    if len(numbers) == 1 and layers.min() >= 0:
+        (result,) = yield [Use(Layer(path, numbers[0]), kind, operand, time, residual)]
+        return result
+
+    entry_shape = like.shape[layers.ndim :]
+    entry_rows = max(math.prod(entry_shape[:-1]), 1)
+    places = []
+    uses = []
+    for number in numbers:
+        entries = np.flatnonzero(layers == number).astype(np.int32)
+        length = max(len(entries), math.ceil(_LEAST_ROUTED_ROWS / entry_rows))
+        padding = (1 << (length - 1).bit_length()) - len(entries)
+        places.append(np.pad(entries, (0, padding), constant_values=layers.size))
+        part = on_both(functools.partial(_gather, places=places[-1], entry_axes=layers.ndim), operand)
+        uses.append(Use(Layer(path, number), kind, part, time, padding=padding * math.prod(entry_shape[:-1])))
+    results = (yield uses) if uses else []
+    return on_both(lambda *parts: _merge(parts, places, (layers.size, *entry_shape), like), *results)
+
+
+@functools.partial(jax.jit, static_argnames="entry_axes")
+def _gather(operand: jax.Array, places: jax.Array, entry_axes: int) -> jax.Array:
+    """Returns the entries at these flat places of the leading axes, with zeros for a place past the end."""
+    entries = unsharded(operand).reshape(math.prod(operand.shape[:entry_axes]), *operand.shape[entry_axes:])
+    return entries.at[places].get(mode="fill", fill_value=0)
+
+
+def _merge(parts: Sequence[jax.Array], places: Sequence[np.ndarray], flat_shape: Sequence[int], like: Any) -> jax.Array:
+    """Returns an array of the type `like`, with each part's entries at their places and zeros elsewhere."""
+    merged = jnp.zeros(flat_shape, jnp.float32)
+    for part, own_places in zip(parts, places, strict=True):
+        merged = _scatter(merged, own_places, part)
+    merged = merged.reshape(like.shape)
+    return _with_sharding(merged, like.sharding) if parts and any(like.sharding.spec) else merged
+
+
+_with_sharding = jax.jit(jax.sharding.reshard, static_argnums=1)
+"""Outside `jit`, the abstract mesh of a type would not do."""
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _scatter(merged: jax.Array, places: jax.Array, part: jax.Array) -> jax.Array:
+    return merged.at[places].add(part, mode="drop")
 
 
 def _kind(eqn: Equation) -> Kind:

@@ -39,31 +39,41 @@ class _Rows(NamedTuple):
 
 
 class Statistics:
-    """Moments to round `float32[inputs, outputs]` against, and those of other rows to check the result on."""
+    """Moments to round `float32[inputs, outputs]` against, and those of other rows to check the result on.
+
+    Attributes:
+      rows: how many it has taken.
+    """
 
     def __init__(self, w: jax.Array) -> None:
         self._fit = _Sums(w)
         self._check = _Sums(w)
         self._uses = 0
+        self.rows = 0
 
     @staticmethod
     def nbytes(inputs: int, outputs: int) -> int:
         return 4 * inputs * (4 * inputs + 3 * outputs)
 
-    def add(self, operand: Pair, residual: Pair | None) -> None:
-        """Takes the `[..., inputs]` operand of one use, and any value that its product is added to."""
+    def add(self, operand: Pair, residual: Pair | None, count: int) -> None:
+        """Takes the `[..., inputs]` operand of one use, and any value that its product is added to.
+
+        Rows after the first `count` are zeros, and do not count.
+        """
         if not operand.exact.size:
             return
         if residual is not None and residual.exact is residual.packed:
             residual = None
         rows = _as_rows(operand.exact, None if operand.exact is operand.packed else operand.packed, residual)
         if self._uses == 0:  # There may be no more, so it serves both purposes.
-            first, last = _cut(rows)
-            self._fit.add(first)
-            self._check.add(last)
+            fit_count = count * 3 // 4 or 1
+            first, last = _cut(rows, fit_count) if count == len(rows.packed) else _cut_by_zeros(rows, fit_count)
+            self._fit.add(first, fit_count)
+            self._check.add(last, count - fit_count)
         else:
-            (self._check if self._uses % _CHECK_PERIOD == 3 else self._fit).add(rows)
+            (self._check if self._uses % _CHECK_PERIOD == 3 else self._fit).add(rows, count)
         self._uses += 1
+        self.rows += count
 
     def moments(self) -> tuple[Moments, Moments] | None:
         """Returns those for the fit and for the check, or None if either has no rows."""
@@ -87,7 +97,8 @@ class _Sums:
         self._waiting: list[_Rows] = []
         self._waiting_rows = 0
 
-    def add(self, rows: _Rows) -> None:
+    def add(self, rows: _Rows, count: int) -> None:
+        self._rows += count
         if self._waiting and [x is None for x in rows] != [x is None for x in self._waiting[0]]:
             self._flush()
         self._waiting.append(rows)
@@ -102,7 +113,6 @@ class _Sums:
     def _flush(self) -> None:
         if self._waiting_rows:
             self._totals = _updated(self._totals, self._waiting, self._w)
-        self._rows += self._waiting_rows
         self._waiting = []
         self._waiting_rows = 0
 
@@ -124,10 +134,18 @@ def _as_rows(exact: jax.Array, packed: jax.Array | None, residual: Pair | None) 
     return _Rows(rows if drift is None else rows - drift, drift, difference(*residual) if residual else None)
 
 
-@jax.jit
-def _cut(rows: _Rows) -> tuple[_Rows, _Rows]:
-    count = len(rows.packed) * 3 // 4 or 1
+@functools.partial(jax.jit, static_argnums=1)
+def _cut(rows: _Rows, count: int) -> tuple[_Rows, _Rows]:
     return jax.tree.map(lambda x: x[:count], rows), jax.tree.map(lambda x: x[count:], rows)
+
+
+@jax.jit
+def _cut_by_zeros(rows: _Rows, count: jax.Array) -> tuple[_Rows, _Rows]:
+    """Both parts keep the whole shape, so that one program serves every count."""
+    is_first = jnp.arange(len(rows.packed))[:, None] < count
+    first = jax.tree.map(lambda x: jnp.where(is_first, x, 0), rows)
+    last = jax.tree.map(lambda x: jnp.where(is_first, 0, x), rows)
+    return first, last
 
 
 @jax.jit

@@ -1,7 +1,8 @@
 """Packing a model's weights in the order of their use, with all examples run side by side.
 
 Each run waits at a matrix that is not packed yet. Once all wait, the earliest such matrix is rounded against their
-rows, and they go on with it packed. So the work is one pass, and one matrix's statistics are held at a time.
+rows, and they go on with it packed. So the work is one pass, and one matrix's statistics are held at a time. A product
+with routed experts is one wait, for all the experts that it picks.
 
 A matrix that one run uses several times cannot be waited for. It stays in float while the rows of all its uses are
 summed, and is packed at the end of the pass.
@@ -63,6 +64,7 @@ class Sweep:
         self._squares: dict[Layer, tuple[float, float]] = {}
         self._calibrated: collections.Counter[str] = collections.Counter()
         self._counts: collections.Counter[tuple[str, Kind]] = collections.Counter()
+        self._repeated: set[Layer] = set()
         self._shared: dict[Layer, Statistics] = {}
         self._is_crowded = False
 
@@ -73,6 +75,7 @@ class Sweep:
         for path, weight in self._model.weights.items():
             if not self._counts[path, "product"] or weight.split.matrices[1] > MOST_INPUTS:
                 self._pack_rest(path)
+        self._repeated = self._repeated_layers(examples)
         self._run_once(examples)
         while self._is_crowded:
             self._run_once(examples)
@@ -104,42 +107,76 @@ class Sweep:
         lost, whole = (sum(squares) for squares in zip(*(self._squares[layer] for layer in layers), strict=True))
         return Packing(weight, (lost / whole) ** 0.5 if whole else 0.0, self._calibrated[path])
 
+    def _repeated_layers(self, examples: Sequence[Example]) -> set[Layer]:
+        """Returns the matrices that one run multiplies in several places."""
+        sizes = {path: weight.split.matrices[0] for path, weight in self._model.weights.items()}
+        busy = [path for path, size in sizes.items() if self._counts[path, "product"] > size]
+        repeated = {Layer(path, 0) for path in busy if sizes[path] == 1}
+        if len(repeated) < len(busy):  # Only the values tell which layers of a stack each product picks.
+            for example in examples:
+                repeated |= {layer for layer, count in self._products(example).items() if count > 1}
+        return repeated
+
+    def _products(self, example: Example) -> collections.Counter[Layer]:
+        """Runs an example in float, and returns how many products it makes with each matrix."""
+        products: collections.Counter[Layer] = collections.Counter()
+
+        def answer(use: Use) -> Pair:
+            if use.kind == "product":
+                products[use.layer] += 1
+            return self._model.in_float(use)
+
+        self._model.outputs(example, answer)
+        return products
+
     def _run_once(self, examples: Sequence[Example]) -> None:
         self._is_crowded = False
         runs = {example: self._waits(example) for example in examples}
-        waiting = {example: use for example, run in runs.items() if (use := next(run, None))}
+        waiting = {example: uses for example, run in runs.items() if (uses := next(run, None))}
         while waiting:
-            layer = min(waiting.values(), key=lambda use: use.time).layer
-            arrived = [example for example, use in waiting.items() if use.layer == layer]
-            statistics = Statistics(self._model.matrix(layer))
-            for example in arrived:
-                _observe(statistics, waiting.pop(example), example)
-            self._pack(layer, statistics)
-            del statistics
-            waiting |= {example: use for example in arrived if (use := next(runs[example], None))}
-        while self._shared:
-            self._pack(*self._shared.popitem())
+            self._pack_earliest(waiting)
+            for example in list(waiting):
+                unpacked = [use for use in waiting.pop(example) if use.layer not in self._packed]
+                if uses := unpacked or next(runs[example], None):
+                    waiting[example] = uses
+        for layer in sorted(self._shared, key=lambda layer: -self._shared[layer].rows):
+            self._pack(layer, self._shared.pop(layer))
 
-    def _waits(self, example: Example) -> Iterator[Use]:
-        """Runs an example up to its last product, and yields each use that has to wait until its matrix is packed."""
+    def _pack_earliest(self, waiting: Mapping[Example, list[Use]]) -> None:
+        """Packs the matrices of the earliest wait, by falling rows, since the first decides the rotation."""
+        by_layer = collections.defaultdict(list)
+        rows: collections.Counter[Layer] = collections.Counter()
+        for example, uses in waiting.items():
+            for use in uses:
+                by_layer[use.layer].append((example, use))
+                rows[use.layer] += use.rows
+        now = min((uses[0].time, uses[0].layer.path) for uses in waiting.values())
+        for layer, _ in rows.most_common():
+            if any((use.time, layer.path) == now for _, use in by_layer[layer]):
+                statistics = Statistics(self._model.matrix(layer))
+                for example, use in by_layer[layer]:
+                    _observe(statistics, use, example)
+                self._pack(layer, statistics)
+                del statistics
+
+    def _waits(self, example: Example) -> Iterator[list[Use]]:
+        """Runs an example up to its last product, and yields the uses of each tap that wait for their matrices."""
         products_left = sum(count for (_, kind), count in self._model.counts(example).items() if kind == "product")
         run = self._model.start(example)
-        use = next(run, None)
-        while use:
-            if use.kind == "product":
-                products_left -= 1
-            if use.kind == "product" and use.layer not in self._packed:
-                if self._is_shared(use.layer.path):
-                    self._add_shared(use, example)
-                else:
-                    yield use
+        uses = next(run, None)
+        while uses:
+            if uses[0].kind == "product":
+                products_left -= len(uses)
+                unpacked = [use for use in uses if use.layer not in self._packed]
+                for use in unpacked:
+                    if use.layer in self._repeated:
+                        self._add_shared(use, example)
+                if awaited := [use for use in unpacked if use.layer not in self._repeated]:
+                    yield awaited
             try:
-                use = run.send(self._answer(use)) if products_left else None
+                uses = run.send([self._answer(use) for use in uses]) if products_left else None
             except StopIteration:
                 return
-
-    def _is_shared(self, path: str) -> bool:
-        return self._counts[path, "product"] > self._model.weights[path].split.matrices[0]
 
     def _add_shared(self, use: Use, example: Example) -> None:
         if use.layer not in self._shared:
@@ -176,4 +213,4 @@ class Sweep:
 def _observe(statistics: Statistics, use: Use, example: Example) -> None:
     if not jnp.isfinite(use.operand.exact).all():
         raise ValueError(f"on {example.name}, the inputs of {printable(use.layer.path)} hold NaN or Inf")
-    statistics.add(use.operand, use.residual)
+    statistics.add(use.operand, use.residual, use.rows)

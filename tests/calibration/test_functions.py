@@ -141,6 +141,57 @@ def test_products_are_found_wherever_they_are(name):
     assert ratio < 0.7 and {weight.note for weight in fast.report.weights} == {"calibrated"}
 
 
+def routed(w, x, sizes):
+    return lax.ragged_dot(x, w, sizes)
+
+
+def with_sizes(*sizes):
+    """Returns the data and an unseen example, each with these sizes of the experts' groups."""
+    return [(x, np.int32(sizes)) for (x,) in DATA], (UNSEEN, np.int32(sizes))
+
+
+def test_rows_of_no_expert_take_no_part_and_the_busiest_expert_decides_the_rotation():
+    """The first expert has too few rows to gain anything, and the last rows belong to none."""
+    data, unseen = with_sizes(1, 200)
+    ratio, fast, packed = against_plain(routed, matrix(0, 2), data[-2:], unseen)
+    assert ratio < 0.7 and packed.rotated
+    assert fast.report.weights[0].note == "calibrated in 1 of 2 layers"
+
+
+@slow
+def test_layers_of_routed_experts_take_one_pass_and_one_product_each(monkeypatch):
+    def fn(w, x, sizes):
+        return lax.scan(lambda h, experts: (h + routed(experts, h, sizes), None), x, w)[0]
+
+    products = []
+    apply = sweep.apply
+    monkeypatch.setattr(sweep, "SHARED_BYTES", 1)
+    monkeypatch.setattr(sweep, "apply", lambda *args: products.append(1) or apply(*args))
+    ratio, fast, _ = against_plain(fn, matrix(0, 3, 2), *with_sizes(100, 150))
+    assert ratio < 0.5 and fast.report.weights[0].note == "calibrated"
+    assert len(products) <= 2 * 3 * 2 * len(DATA[:-1])  # Both sides, layers, experts and examples.
+
+
+@slow
+def test_experts_that_two_products_share_are_rounded_against_the_inputs_of_both():
+    low = np.float32(np.arange(WIDTH) < 64)[None]
+
+    def fn(w, x, sizes):
+        return jnp.stack([routed(w, x * low, sizes), routed(w, x * (1 - low), sizes)])
+
+    assert against_plain(fn, matrix(0, 2), *with_sizes(100, 150))[0] < 0.6
+
+
+@slow
+def test_the_bytes_go_to_the_experts_that_matter():
+    def fn(params, x, sizes):
+        return routed(params["a"], x, sizes) / 100 + routed(params["b"], x, sizes)
+
+    params = {"a": matrix(0, 2), "b": matrix(1, 2)}
+    fast, _ = ja.accelerate(fn, params, *with_sizes(100, 150)[1], max_bytes=2 * (INT4 + INT8))
+    assert fast.graph.plan == {"a": "int4", "b": "int8"}
+
+
 @slow
 def test_shared_weights_that_do_not_fit_in_memory_together_take_more_passes(monkeypatch):
     monkeypatch.setattr(sweep, "SHARED_BYTES", 1)
@@ -191,6 +242,12 @@ def test_examples_may_be_sharded_or_empty():
     data = [(jax.device_put(x, jax.NamedSharding(mesh, jax.P("data"))),) for (x,) in [(UNSEEN[:0],), *DATA]]
     fast, packed = ja.accelerate(mlp, PARAMS, *data[1], max_bytes=2 * INT4, calibration=data)
     assert error(fast(packed, UNSEEN), float64(mlp, PARAMS, UNSEEN)) < 0.05
+
+    def both_experts(w, x):
+        return jnp.tanh(jnp.einsum("eri,eio->ero", jnp.stack([x, 2 * x]), w)) + x
+
+    fast, packed = ja.accelerate(both_experts, matrix(0, 2), *data[1], max_bytes=2 * INT4, calibration=data[1:])
+    assert error(fast(packed, UNSEEN), float64(both_experts, matrix(0, 2), UNSEEN)) < 0.05
 
 
 def test_a_layer_that_the_data_never_reaches_is_rounded_plainly():
