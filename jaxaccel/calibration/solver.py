@@ -101,6 +101,13 @@ def solve(
     return best
 
 
+def survives_rotation(w: jax.Array, format: str, name: str) -> bool:
+    """Returns whether plain rounding loses no more after a rotation than without one, beyond chance."""
+    rotated_loss, _ = squares(round_plainly(w, format, name, rotated=True), w)
+    loss, _ = squares(round_plainly(w, format, name), w)
+    return rotated_loss <= loss * (1 + 6 / w.size**0.5)
+
+
 def squares(packed: QuantizedArray, w: jax.Array) -> tuple[float, float]:
     """Returns the sums of the squares of a packed matrix's errors, and of its float values."""
     values = np.asarray(w)

@@ -200,7 +200,7 @@ class Sweep:
         plain = solver.round_plainly(w, self._formats[path], path, self._rotated.get(path, False))
         packed = plain
         if statistics and (moments := statistics.moments()):
-            may_rotate = path in self._rotate and path not in self._rotated
+            may_rotate = path not in self._rotated and self._may_rotate(layer)
             has_other_uses = bool(self._counts[path, "lookup"] or self._counts[path, "transposed"])
             packed = solver.solve(w, plain, *moments, may_rotate=may_rotate, has_other_uses=has_other_uses)
         self._rotated[path] = packed.rotated
@@ -208,6 +208,12 @@ class Sweep:
         self._squares[layer] = solver.squares(packed, w)
         self._packed[layer] = packed
         self._advance(w.size)
+
+    def _may_rotate(self, first: Layer) -> bool:
+        """The other layers of its stack would be rotated too, also those that the data then does nothing for."""
+        path = first.path
+        others = (self._model.matrix(layer) for layer in self._model.layers(path) if layer != first)
+        return path in self._rotate and all(solver.survives_rotation(w, self._formats[path], path) for w in others)
 
 
 def _observe(statistics: Statistics, use: Use, example: Example) -> None:

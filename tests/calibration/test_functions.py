@@ -283,6 +283,14 @@ def test_poor_data_is_never_worse_than_plain_rounding(name):
     assert against_plain(linear, w, data, (unseen,))[0] <= 1
 
 
+def test_a_stack_is_not_rotated_if_that_would_harm_a_layer_that_the_data_never_reaches():
+    data = [(x, np.int32(0)) for (x,) in DATA]
+    stack = np.stack([matrix(0), UNIFORM])
+    ratio, _, packed = against_plain(lambda w, x, number: x @ w[number], stack, data, (UNSEEN, np.int32(0)))
+    assert ratio < 0.5
+    np.testing.assert_array_equal(ja.dequantize(packed)[1], ja.dequantize(ja.quantize(UNIFORM, "int4")))
+
+
 def test_the_tolerance_holds_on_held_out_data_and_not_on_a_lucky_example():
     w, data = matrix(0), [(x.copy(),) for (x,) in DATA]
     w[7] = 0
