@@ -216,7 +216,21 @@ class Sweep:
         return path in self._rotate and all(solver.survives_rotation(w, self._formats[path], path) for w in others)
 
 
-def _observe(statistics: Statistics, use: Use, example: Example) -> None:
+def check_inputs(model: TappedModel, example: Example) -> None:
+    """Runs an example in float, and raises `ValueError` if it multiplies a weight by NaN or Inf."""
+
+    def answer(use: Use) -> Pair:
+        _check_finite(use, example)
+        return model.in_float(use)
+
+    model.outputs(example, answer)
+
+
+def _check_finite(use: Use, example: Example) -> None:
     if not jnp.isfinite(use.operand.exact).all():
         raise ValueError(f"on {example.name}, the inputs of {printable(use.layer.path)} hold NaN or Inf")
+
+
+def _observe(statistics: Statistics, use: Use, example: Example) -> None:
+    _check_finite(use, example)
     statistics.add(use.operand, use.residual, use.rows)

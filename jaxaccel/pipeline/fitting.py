@@ -10,7 +10,7 @@ from jaxaccel.calibration import budget
 from jaxaccel.calibration.examples import Example
 from jaxaccel.calibration.model import TappedModel
 from jaxaccel.calibration.sensitivity import Metric, sensitivities
-from jaxaccel.calibration.sweep import Packing, Sweep
+from jaxaccel.calibration.sweep import Packing, Sweep, check_inputs
 from jaxaccel.display.progress import progress_bar
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
@@ -104,8 +104,8 @@ class Fitter:
             if not (plan[path] in ("auto", "ternary") and self._is_ternary(path, plan[path]))
         }
         model = self._tapped(twins)
-        for example in held_out:  # One that does not fit is named before the long part.
-            model.counts(example)
+        for example in held_out:  # A bad one is named before the long part.
+            check_inputs(model, example)
         if not twins:
             message = "no weight is rounded against the calibration data, since none is being packed with a loss"
             self.graph = self.graph.with_event("calibrate.nothing", "warning", message)

@@ -329,12 +329,23 @@ def with_nan():
         ([DATA[0], (UNSEEN[:, :5],)], ValueError, r"example 1 .* does not fit the function"),
         ([*DATA[:2], with_nan(), DATA[2]], ValueError, r"example 2 .* holds NaN"),
         ([(UNSEEN - np.inf,), DATA[0]], ValueError, r"example 0 .* inputs of a hold NaN or Inf"),
+        ([DATA[0], (UNSEEN - np.inf,)], ValueError, r"example 1 .* inputs of a hold NaN or Inf"),
         ([(jax.ShapeDtypeStruct(UNSEEN.shape, "float32"),)], ValueError, r"example 0 .* no values"),
     ],
 )
 def test_bad_data_is_named(data, kind, message):
     with pytest.raises(kind, match=message):
         ja.accelerate(mlp, PARAMS, UNSEEN, weights="int4", calibration=data)
+
+
+@slow
+def test_a_mask_may_hold_minus_infinity():
+    mask = np.where(np.arange(WIDTH) < 100, 0, -np.inf).astype(np.float32)[None]
+
+    def fn(params, x, mask):
+        return jax.nn.softmax(x @ params["a"] + mask) @ params["b"]
+
+    assert against_plain(fn, PARAMS, [(x, mask) for (x,) in DATA], (UNSEEN, mask))[0] < 1
 
 
 def test_settings_that_would_do_nothing_are_refused():
