@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxaccel.calibration import solver
 from jaxaccel.calibration.examples import Example
@@ -23,13 +24,14 @@ from jaxaccel.calibration.model import CACHED_MATRICES, Kind, Layer, TappedModel
 from jaxaccel.calibration.replay import Pair, on_both
 from jaxaccel.calibration.statistics import Statistics
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.formats.array import QuantizedArray, Split
 from jaxaccel.formats.convert import dequantize
 
 MOST_INPUTS = 16384
 """A matrix with more is rounded plainly, since its statistics grow with the square."""
 SHARED_BYTES = 1 << 30
 """For the statistics of matrices with several uses. Those that do not fit wait for another pass."""
+_LEAVES = ("codes", "scales", "exponent")
 
 
 class Packing(NamedTuple):
@@ -47,11 +49,18 @@ class Sweep:
       model: the function.
       formats: for each tapped path.
       rotate: the paths of the weights that may be rotated.
+      baselines: packings to beat and to fall back on, for weights that without data would not get the nearest codes.
+        These must not be among `rotate`.
       advance: is told the size of each matrix that is packed.
     """
 
     def __init__(
-        self, model: TappedModel, formats: Mapping[str, str], rotate: Collection[str], advance: Callable[[int], None]
+        self,
+        model: TappedModel,
+        formats: Mapping[str, str],
+        rotate: Collection[str],
+        baselines: Mapping[str, QuantizedArray],
+        advance: Callable[[int], None],
     ) -> None:
         packed: dict[Layer, QuantizedArray] = {}
         self._packed = packed
@@ -59,7 +68,9 @@ class Sweep:
         self._formats = formats
         self._values = functools.lru_cache(CACHED_MATRICES)(lambda layer: dequantize(packed[layer]))
         self._rotate = rotate
+        self._baselines = baselines
         self._advance = advance
+        self._reached: set[str] = set()
         self._rotated: dict[str, bool] = {}
         self._squares: dict[Layer, tuple[float, float]] = {}
         self._calibrated: collections.Counter[str] = collections.Counter()
@@ -69,7 +80,7 @@ class Sweep:
         self._is_crowded = False
 
     def run(self, examples: Sequence[Example]) -> dict[str, Packing]:
-        """Returns every weight by path, also those that the examples never reach."""
+        """Returns by path the weights in which the data changed some layer."""
         for example in examples:
             self._counts |= self._model.counts(example)
         for path, weight in self._model.weights.items():
@@ -81,7 +92,15 @@ class Sweep:
             self._run_once(examples)
         for path in self._model.weights:
             self._pack_rest(path)
-        return {path: self._packing(path) for path in self._model.weights}
+        return {path: self._packing(path) for path in self._model.weights if self._calibrated[path]}
+
+    def why_unchanged(self, path: str) -> str:
+        """Returns the reason that `run` left a weight out."""
+        if not self._counts[path, "product"]:
+            return "calibration does not cover the way it is used"
+        if self._model.weights[path].split.matrices[1] > MOST_INPUTS:
+            return f"it has over {MOST_INPUTS:,} inputs"
+        return "the data showed no better way" if path in self._reached else "the data never reaches it"
 
     def _answer(self, use: Use) -> Pair:
         """Returns the result of a use, with the matrix in float on both sides if it is not packed yet.
@@ -101,7 +120,7 @@ class Sweep:
             leaves = [getattr(self._packed[layer], name) for layer in layers]
             return jnp.stack(leaves).reshape(like.stack_shape + leaves[0].shape) if like.stack_shape else leaves[0]
 
-        leaves: dict[str, Any] = {name: stacked(name) for name in ("codes", "scales", "exponent")}
+        leaves: dict[str, Any] = {name: stacked(name) for name in _LEAVES}
         weight = like.split.abstract(self._formats[path], like.dtype, like.shape)
         weight = dataclasses.replace(weight, **leaves, rotated=self._rotated[path])
         lost, whole = (sum(squares) for squares in zip(*(self._squares[layer] for layer in layers), strict=True))
@@ -197,8 +216,13 @@ class Sweep:
         """The first layer of a stack to be packed decides for all whether they are rotated."""
         path = layer.path
         w = self._model.matrix(layer)
-        plain = solver.round_plainly(w, self._formats[path], path, self._rotated.get(path, False))
+        if path in self._baselines:
+            plain = _layer_of(self._baselines[path], layer.number)
+        else:
+            plain = solver.round_plainly(w, self._formats[path], path, self._rotated.get(path, False))
         packed = plain
+        if statistics and statistics.rows:
+            self._reached.add(path)
         if statistics and (moments := statistics.moments()):
             may_rotate = path not in self._rotated and self._may_rotate(layer)
             has_other_uses = bool(self._counts[path, "lookup"] or self._counts[path, "transposed"])
@@ -224,6 +248,14 @@ def check_inputs(model: TappedModel, example: Example) -> None:
         return model.in_float(use)
 
     model.outputs(example, answer)
+
+
+def _layer_of(stack: QuantizedArray, number: int) -> QuantizedArray:
+    """Returns one matrix of a packed weight, as `float32[inputs, outputs]`."""
+    like = Split(stack.split.matrices[1:], (0,)).abstract(stack.format, jnp.float32)
+    index = np.unravel_index(number, stack.stack_shape)
+    leaves: dict[str, Any] = {name: getattr(stack, name)[index] for name in _LEAVES}
+    return dataclasses.replace(like, **leaves)
 
 
 def _check_finite(use: Use, example: Example) -> None:

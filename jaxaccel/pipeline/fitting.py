@@ -1,5 +1,6 @@
 """The steps of a build that look at data: choosing formats for `max_bytes`, and rounding against calibration data."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from jaxaccel.formats.convert import is_ternary
 from jaxaccel.formats.floats import as_computed
 from jaxaccel.formats.spec import FITTED
 from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, Parameter
+from jaxaccel.pipeline.packing import pack
 from jaxaccel.pipeline.report import WeightReport
 from jaxaccel.pipeline.settings import Calibrate, Inference
 from jaxaccel.tracing.taps import TappedWeight
@@ -114,13 +116,21 @@ class Fitter:
             path: self._parameters[path].default_format if plan[path] == "auto" else plan[path]
             for path in model.weights
         }
+        # Without data, the taps of a filter are balanced, which beats the nearest codes.
+        filters = {path: self._weights.stored(path, plan[path])[0] for path in formats if self._parameters[path].taps}
         # A convolution rounds each pixel once for all its taps, so it cannot rotate a window.
-        rotatable = [path for path in formats if self._calibrate.rotate and not self._parameters[path].taps]
+        rotatable = [path for path in formats if self._calibrate.rotate and path not in filters]
         total = sum(weight.size for weight in model.weights.values())
         with progress_bar("Calibrating", total, show=self._progress) as advance:
-            sweep = Sweep(model, formats, rotatable, advance)
+            sweep = Sweep(model, formats, rotatable, filters, advance)
             packings = sweep.run(examples)
-        return {(path, plan[path]): self._reported(path, packings[path]) for path in packings}, model
+        results = {}
+        for path, format in formats.items():
+            if path in packings:
+                results[path, plan[path]] = self._reported(path, packings[path])
+            else:
+                results[path, plan[path]] = self._uncalibrated(path, format, sweep.why_unchanged(path))
+        return results, model
 
     def _is_fitted(self, path: str, format: str) -> bool:
         """Whether packing it in this format has values to choose. One that the function rounds has none."""
@@ -170,12 +180,17 @@ class Fitter:
         params = trees.with_arrays(self._params, values)
         return TappedModel(program.fn, program.statics, params, lambda path: self._weights.floats(path, "int4"))
 
+    def _uncalibrated(self, path: str, format: str, reason: str) -> tuple[Any, WeightReport]:
+        parameter = self._parameters[path]
+        weight, report = pack(parameter, self._weights.floats(path, format), format, f"rounded plainly, since {reason}")
+        return weight, dataclasses.replace(report, bytes_before=_float_bytes(parameter))
+
     def _reported(self, path: str, packing: Packing) -> tuple[Any, WeightReport]:
         parameter = self._parameters[path]
         weight = packing.weight
         layers = weight.split.matrices[0]
-        note = "calibrated" if packing.calibrated_layers else "rounded plainly, since the data showed no better way"
-        if 0 < packing.calibrated_layers < layers:
+        note = "calibrated"
+        if packing.calibrated_layers < layers:
             note += f" in {packing.calibrated_layers} of {layers} layers"
         sizes = _float_bytes(parameter), weight.nbytes
         return weight, WeightReport(path, parameter.shape, weight.format, *sizes, packing.error, note)

@@ -256,7 +256,47 @@ def test_a_layer_that_the_data_never_reaches_is_rounded_plainly():
 
     fast, packed = ja.accelerate(fn, PARAMS, UNSEEN, weights="int4", calibration=DATA)
     assert bits(packed["b"]) == bits(ja.quantize(PARAMS["b"], "int4")) and not packed["b"].rotated
-    assert [weight.note.split()[0] for weight in fast.report.weights] == ["calibrated", "rounded"]
+    notes = [weight.note for weight in fast.report.weights]
+    assert notes == ["calibrated", "rounded plainly, since the data never reaches it"]
+
+
+def convolve(w, x):
+    groups = x.shape[-1] // w.shape[2]
+    return lax.conv_general_dilated(x, w, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"), groups)
+
+
+def smooth_images(seed, channels, count=1):
+    """Neighbouring pixels are alike, so the errors of a filter's taps add up unless they are balanced."""
+    return np.abs(normal(count, 1, 1, channels, seed=seed)) + normal(count, 6, 6, channels, seed=seed + 50) / 10
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels", "reason"),
+    [
+        pytest.param((3, 3, 16, 64), 16, "the data showed no better way", id="dense"),
+        pytest.param((3, 3, 16, 64), 32, "calibration does not cover the way it is used", id="grouped"),
+        pytest.param(
+            (6, 6, 1, 1024), 1024, "calibration does not cover the way it is used", id="depthwise", marks=slow
+        ),
+    ],
+)
+def test_a_filter_that_the_data_cannot_improve_is_packed_as_without_data(shape, channels, reason):
+    data = [(smooth_images(seed, channels),) for seed in range(4)]
+    ratio, fast, _ = against_plain(convolve, normal(*shape), data[1:], data[0], "auto", activations="float")
+    assert ratio == 1 and fast.report.weights[0].note == f"rounded plainly, since {reason}"
+
+
+@slow
+def test_in_a_stack_of_filters_those_that_the_data_never_reaches_are_packed_as_without_data():
+    def fn(w, x, number):
+        return convolve(w[number], x)
+
+    stack = normal(2, 3, 3, 16, 64)
+    data = [(smooth_images(seed, 16, count=64), np.int32(0)) for seed in range(5)]
+    ratio, _, packed = against_plain(fn, stack, data[1:], data[0], "auto", activations="float")
+    _, plain = ja.accelerate(fn, stack, *data[0], activations="float")
+    assert ratio < 1
+    np.testing.assert_array_equal(ja.dequantize(packed)[1], ja.dequantize(plain)[1])
 
 
 ALIVE = np.float32(np.arange(WIDTH) % 5 > 0)
