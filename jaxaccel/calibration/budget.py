@@ -7,8 +7,10 @@ import numpy as np
 
 from jaxaccel.display.units import format_bytes
 
-ERRORS = {"int4": 0.081, "q4_k": 0.071, "int5": 0.040, "int6": 0.020, "int8": 0.0048}
-"""The formats to choose from, and the relative error of each on Gaussian weights."""
+ERRORS = {"int4": 0.081, "q4_k": 0.071, "int5": 0.040, "int6": 0.020, "int8": 0.0048, "int8_channel": 0.0078}
+"""The relative error of each format on Gaussian weights."""
+NARROW_FORMATS = ("int4", "q4_k", "int5", "int6")
+"""A weight chooses among these, the format of 8 bits that suits its use, and its floats."""
 
 _MOST_PLANS = 8192
 """Of the plans whose sizes differ by less than this part of the budget, only the best is followed."""

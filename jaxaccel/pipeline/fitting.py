@@ -146,7 +146,8 @@ class Fitter:
     def _sizes(self, path: str, copies: int) -> dict[str | None, int]:
         """Returns the bytes in each format. In float, the report counts an array once for each of its paths."""
         parameter = self._parameters[path]
-        sizes: dict[str | None, int] = {format: _packed_bytes(parameter, format) for format in budget.ERRORS}
+        formats = (*budget.NARROW_FORMATS, parameter.default_format)
+        sizes: dict[str | None, int] = {format: _packed_bytes(parameter, format) for format in formats}
         return sizes | {None: copies * _float_bytes(parameter)}
 
     def _fixed_bytes(self, path: str, format: str | None) -> int:

@@ -418,6 +418,12 @@ def test_the_bytes_go_to_the_weight_that_matters():
     assert fast.graph.plan == {"a": "int4", "b": "int8"} and nbytes(packed) == fast.report.bytes_after == INT4 + INT8
 
 
+def test_a_filter_with_room_for_eight_bits_gets_one_scale_per_channel():
+    w = normal(3, 3, 16, 64)
+    images = jax.ShapeDtypeStruct((1, 6, 6, 16), "float32")
+    assert ja.accelerate(convolve, w, images, max_bytes=w.nbytes // 2)[1].format == "int8_channel"
+
+
 def test_a_size_that_cannot_be_met_gives_the_smallest_that_can():
     params, shape = PARAMS | {"bias": normal(7)}, jax.ShapeDtypeStruct(UNSEEN.shape, "float32")
     with pytest.raises(ValueError, match="smallest possible size") as raised:
