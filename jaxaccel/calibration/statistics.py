@@ -12,6 +12,7 @@ from jaxaccel.formats.convert import unsharded
 
 _CHECK_PERIOD = 8
 """One use in so many goes to the check."""
+_FIRST_CHECK = 3
 _LEAST_ROWS = 256
 """Fewer rows wait for more, since each update reads and writes the whole of the sums."""
 
@@ -41,11 +42,18 @@ class _Rows(NamedTuple):
 class Statistics:
     """Moments to round `float32[inputs, outputs]` against, and those of other rows to check the result on.
 
+    Args:
+      w: the matrix.
+      least_uses: how many uses with rows are sure to come. The rows of one use may be much alike, so it serves both
+        the fit and the check only if there may be no other.
+
     Attributes:
       rows: how many it has taken.
     """
 
-    def __init__(self, w: jax.Array) -> None:
+    def __init__(self, w: jax.Array, least_uses: int = 1) -> None:
+        self._cuts_first = least_uses < 2
+        self._first_check = _FIRST_CHECK if self._cuts_first else min(_FIRST_CHECK, least_uses - 1)
         self._fit = _Sums(w)
         self._check = _Sums(w)
         self._uses = 0
@@ -65,13 +73,13 @@ class Statistics:
         if residual is not None and residual.exact is residual.packed:
             residual = None
         rows = _as_rows(operand.exact, None if operand.exact is operand.packed else operand.packed, residual)
-        if self._uses == 0:  # There may be no more, so it serves both purposes.
+        if self._uses == 0 and self._cuts_first:
             fit_count = count * 3 // 4 or 1
             first, last = _cut(rows, fit_count) if count == len(rows.packed) else _cut_by_zeros(rows, fit_count)
             self._fit.add(first, fit_count)
             self._check.add(last, count - fit_count)
         else:
-            (self._check if self._uses % _CHECK_PERIOD == 3 else self._fit).add(rows, count)
+            (self._check if self._uses % _CHECK_PERIOD == self._first_check else self._fit).add(rows, count)
         self._uses += 1
         self.rows += count
 

@@ -172,7 +172,8 @@ class Sweep:
         now = min((uses[0].time, uses[0].layer.path) for uses in waiting.values())
         for layer, _ in rows.most_common():
             if any((use.time, layer.path) == now for _, use in by_layer[layer]):
-                statistics = Statistics(self._model.matrix(layer))
+                filled_uses = sum(use.rows > 0 for _, use in by_layer[layer])
+                statistics = Statistics(self._model.matrix(layer), filled_uses)
                 for example, use in by_layer[layer]:
                     _observe(statistics, use, example)
                 self._pack(layer, statistics)

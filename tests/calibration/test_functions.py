@@ -244,7 +244,7 @@ def test_examples_may_be_sharded_or_empty():
     assert error(fast(packed, UNSEEN), float64(mlp, PARAMS, UNSEEN)) < 0.05
 
     def both_experts(w, x):
-        return jnp.tanh(jnp.einsum("eri,eio->ero", jnp.stack([x, 2 * x]), w)) + x
+        return jnp.tanh(jnp.einsum("eri,eio->ero", jnp.stack([x, 2 * x]), w)) + x[None]
 
     fast, packed = ja.accelerate(both_experts, matrix(0, 2), *data[1], max_bytes=2 * INT4, calibration=data[1:])
     assert error(fast(packed, UNSEEN), float64(both_experts, matrix(0, 2), UNSEEN)) < 0.05
