@@ -1,7 +1,8 @@
 """Packing a model's weights in the order of their use, with all examples run side by side.
 
 Each run waits at a matrix that is not packed yet. Once all wait, the earliest such matrix is rounded against their
-rows, and they go on with it packed. So the work is one pass, and one matrix's statistics are held at a time.
+rows, and they go on with it packed. So the work is one pass, and one matrix's statistics are held at a time. A product
+with routed experts is one wait, for all the experts that it picks.
 
 A matrix that one run uses several times cannot be waited for. It stays in float while the rows of all its uses are
 summed, and is packed at the end of the pass.
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxaccel.calibration import solver
 from jaxaccel.calibration.examples import Example
@@ -22,13 +24,14 @@ from jaxaccel.calibration.model import CACHED_MATRICES, Kind, Layer, TappedModel
 from jaxaccel.calibration.replay import Pair, on_both
 from jaxaccel.calibration.statistics import Statistics
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.formats.array import QuantizedArray, Split
 from jaxaccel.formats.convert import dequantize
 
 MOST_INPUTS = 16384
 """A matrix with more is rounded plainly, since its statistics grow with the square."""
 SHARED_BYTES = 1 << 30
 """For the statistics of matrices with several uses. Those that do not fit wait for another pass."""
+_LEAVES = ("codes", "scales", "exponent")
 
 
 class Packing(NamedTuple):
@@ -46,11 +49,18 @@ class Sweep:
       model: the function.
       formats: for each tapped path.
       rotate: the paths of the weights that may be rotated.
+      baselines: packings to beat and to fall back on, for weights that without data would not get the nearest codes.
+        These must not be among `rotate`.
       advance: is told the size of each matrix that is packed.
     """
 
     def __init__(
-        self, model: TappedModel, formats: Mapping[str, str], rotate: Collection[str], advance: Callable[[int], None]
+        self,
+        model: TappedModel,
+        formats: Mapping[str, str],
+        rotate: Collection[str],
+        baselines: Mapping[str, QuantizedArray],
+        advance: Callable[[int], None],
     ) -> None:
         packed: dict[Layer, QuantizedArray] = {}
         self._packed = packed
@@ -58,27 +68,39 @@ class Sweep:
         self._formats = formats
         self._values = functools.lru_cache(CACHED_MATRICES)(lambda layer: dequantize(packed[layer]))
         self._rotate = rotate
+        self._baselines = baselines
         self._advance = advance
+        self._reached: set[str] = set()
         self._rotated: dict[str, bool] = {}
         self._squares: dict[Layer, tuple[float, float]] = {}
         self._calibrated: collections.Counter[str] = collections.Counter()
         self._counts: collections.Counter[tuple[str, Kind]] = collections.Counter()
+        self._repeated: set[Layer] = set()
         self._shared: dict[Layer, Statistics] = {}
         self._is_crowded = False
 
     def run(self, examples: Sequence[Example]) -> dict[str, Packing]:
-        """Returns every weight by path, also those that the examples never reach."""
+        """Returns by path the weights in which the data changed some layer."""
         for example in examples:
             self._counts |= self._model.counts(example)
         for path, weight in self._model.weights.items():
             if not self._counts[path, "product"] or weight.split.matrices[1] > MOST_INPUTS:
                 self._pack_rest(path)
+        self._repeated = self._repeated_layers(examples)
         self._run_once(examples)
         while self._is_crowded:
             self._run_once(examples)
         for path in self._model.weights:
             self._pack_rest(path)
-        return {path: self._packing(path) for path in self._model.weights}
+        return {path: self._packing(path) for path in self._model.weights if self._calibrated[path]}
+
+    def why_unchanged(self, path: str) -> str:
+        """Returns the reason that `run` left a weight out."""
+        if not self._counts[path, "product"]:
+            return "calibration does not cover the way it is used"
+        if self._model.weights[path].split.matrices[1] > MOST_INPUTS:
+            return f"it has over {MOST_INPUTS:,} inputs"
+        return "the data showed no better way" if path in self._reached else "the data never reaches it"
 
     def _answer(self, use: Use) -> Pair:
         """Returns the result of a use, with the matrix in float on both sides if it is not packed yet.
@@ -98,48 +120,83 @@ class Sweep:
             leaves = [getattr(self._packed[layer], name) for layer in layers]
             return jnp.stack(leaves).reshape(like.stack_shape + leaves[0].shape) if like.stack_shape else leaves[0]
 
-        leaves: dict[str, Any] = {name: stacked(name) for name in ("codes", "scales", "exponent")}
+        leaves: dict[str, Any] = {name: stacked(name) for name in _LEAVES}
         weight = like.split.abstract(self._formats[path], like.dtype, like.shape)
         weight = dataclasses.replace(weight, **leaves, rotated=self._rotated[path])
         lost, whole = (sum(squares) for squares in zip(*(self._squares[layer] for layer in layers), strict=True))
         return Packing(weight, (lost / whole) ** 0.5 if whole else 0.0, self._calibrated[path])
 
+    def _repeated_layers(self, examples: Sequence[Example]) -> set[Layer]:
+        """Returns the matrices that one run multiplies in several places."""
+        sizes = {path: weight.split.matrices[0] for path, weight in self._model.weights.items()}
+        busy = [path for path, size in sizes.items() if self._counts[path, "product"] > size]
+        repeated = {Layer(path, 0) for path in busy if sizes[path] == 1}
+        if len(repeated) < len(busy):  # Only the values tell which layers of a stack each product picks.
+            for example in examples:
+                repeated |= {layer for layer, count in self._products(example).items() if count > 1}
+        return repeated
+
+    def _products(self, example: Example) -> collections.Counter[Layer]:
+        """Runs an example in float, and returns how many products it makes with each matrix."""
+        products: collections.Counter[Layer] = collections.Counter()
+
+        def answer(use: Use) -> Pair:
+            if use.kind == "product":
+                products[use.layer] += 1
+            return self._model.in_float(use)
+
+        self._model.outputs(example, answer)
+        return products
+
     def _run_once(self, examples: Sequence[Example]) -> None:
         self._is_crowded = False
         runs = {example: self._waits(example) for example in examples}
-        waiting = {example: use for example, run in runs.items() if (use := next(run, None))}
+        waiting = {example: uses for example, run in runs.items() if (uses := next(run, None))}
         while waiting:
-            layer = min(waiting.values(), key=lambda use: use.time).layer
-            arrived = [example for example, use in waiting.items() if use.layer == layer]
-            statistics = Statistics(self._model.matrix(layer))
-            for example in arrived:
-                _observe(statistics, waiting.pop(example), example)
-            self._pack(layer, statistics)
-            del statistics
-            waiting |= {example: use for example in arrived if (use := next(runs[example], None))}
-        while self._shared:
-            self._pack(*self._shared.popitem())
+            self._pack_earliest(waiting)
+            for example in list(waiting):
+                unpacked = [use for use in waiting.pop(example) if use.layer not in self._packed]
+                if uses := unpacked or next(runs[example], None):
+                    waiting[example] = uses
+        for layer in sorted(self._shared, key=lambda layer: -self._shared[layer].rows):
+            self._pack(layer, self._shared.pop(layer))
 
-    def _waits(self, example: Example) -> Iterator[Use]:
-        """Runs an example up to its last product, and yields each use that has to wait until its matrix is packed."""
+    def _pack_earliest(self, waiting: Mapping[Example, list[Use]]) -> None:
+        """Packs the matrices of the earliest wait, by falling rows, since the first decides the rotation."""
+        by_layer = collections.defaultdict(list)
+        rows: collections.Counter[Layer] = collections.Counter()
+        for example, uses in waiting.items():
+            for use in uses:
+                by_layer[use.layer].append((example, use))
+                rows[use.layer] += use.rows
+        now = min((uses[0].time, uses[0].layer.path) for uses in waiting.values())
+        for layer, _ in rows.most_common():
+            if any((use.time, layer.path) == now for _, use in by_layer[layer]):
+                filled_uses = sum(use.rows > 0 for _, use in by_layer[layer])
+                statistics = Statistics(self._model.matrix(layer), filled_uses)
+                for example, use in by_layer[layer]:
+                    _observe(statistics, use, example)
+                self._pack(layer, statistics)
+                del statistics
+
+    def _waits(self, example: Example) -> Iterator[list[Use]]:
+        """Runs an example up to its last product, and yields the uses of each tap that wait for their matrices."""
         products_left = sum(count for (_, kind), count in self._model.counts(example).items() if kind == "product")
         run = self._model.start(example)
-        use = next(run, None)
-        while use:
-            if use.kind == "product":
-                products_left -= 1
-            if use.kind == "product" and use.layer not in self._packed:
-                if self._is_shared(use.layer.path):
-                    self._add_shared(use, example)
-                else:
-                    yield use
+        uses = next(run, None)
+        while uses:
+            if uses[0].kind == "product":
+                products_left -= len(uses)
+                unpacked = [use for use in uses if use.layer not in self._packed]
+                for use in unpacked:
+                    if use.layer in self._repeated:
+                        self._add_shared(use, example)
+                if awaited := [use for use in unpacked if use.layer not in self._repeated]:
+                    yield awaited
             try:
-                use = run.send(self._answer(use)) if products_left else None
+                uses = run.send([self._answer(use) for use in uses]) if products_left else None
             except StopIteration:
                 return
-
-    def _is_shared(self, path: str) -> bool:
-        return self._counts[path, "product"] > self._model.weights[path].split.matrices[0]
 
     def _add_shared(self, use: Use, example: Example) -> None:
         if use.layer not in self._shared:
@@ -160,10 +217,15 @@ class Sweep:
         """The first layer of a stack to be packed decides for all whether they are rotated."""
         path = layer.path
         w = self._model.matrix(layer)
-        plain = solver.round_plainly(w, self._formats[path], path, self._rotated.get(path, False))
+        if path in self._baselines:
+            plain = _layer_of(self._baselines[path], layer.number)
+        else:
+            plain = solver.round_plainly(w, self._formats[path], path, self._rotated.get(path, False))
         packed = plain
+        if statistics and statistics.rows:
+            self._reached.add(path)
         if statistics and (moments := statistics.moments()):
-            may_rotate = path in self._rotate and path not in self._rotated
+            may_rotate = path not in self._rotated and self._may_rotate(layer)
             has_other_uses = bool(self._counts[path, "lookup"] or self._counts[path, "transposed"])
             packed = solver.solve(w, plain, *moments, may_rotate=may_rotate, has_other_uses=has_other_uses)
         self._rotated[path] = packed.rotated
@@ -172,8 +234,36 @@ class Sweep:
         self._packed[layer] = packed
         self._advance(w.size)
 
+    def _may_rotate(self, first: Layer) -> bool:
+        """The other layers of its stack would be rotated too, also those that the data then does nothing for."""
+        path = first.path
+        others = (self._model.matrix(layer) for layer in self._model.layers(path) if layer != first)
+        return path in self._rotate and all(solver.survives_rotation(w, self._formats[path], path) for w in others)
 
-def _observe(statistics: Statistics, use: Use, example: Example) -> None:
+
+def check_inputs(model: TappedModel, example: Example) -> None:
+    """Runs an example in float, and raises `ValueError` if it multiplies a weight by NaN or Inf."""
+
+    def answer(use: Use) -> Pair:
+        _check_finite(use, example)
+        return model.in_float(use)
+
+    model.outputs(example, answer)
+
+
+def _layer_of(stack: QuantizedArray, number: int) -> QuantizedArray:
+    """Returns one matrix of a packed weight, as `float32[inputs, outputs]`."""
+    like = Split(stack.split.matrices[1:], (0,)).abstract(stack.format, jnp.float32)
+    index = np.unravel_index(number, stack.stack_shape)
+    leaves: dict[str, Any] = {name: getattr(stack, name)[index] for name in _LEAVES}
+    return dataclasses.replace(like, **leaves)
+
+
+def _check_finite(use: Use, example: Example) -> None:
     if not jnp.isfinite(use.operand.exact).all():
         raise ValueError(f"on {example.name}, the inputs of {printable(use.layer.path)} hold NaN or Inf")
-    statistics.add(use.operand, use.residual)
+
+
+def _observe(statistics: Statistics, use: Use, example: Example) -> None:
+    _check_finite(use, example)
+    statistics.add(use.operand, use.residual, use.rows)

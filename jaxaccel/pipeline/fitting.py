@@ -1,5 +1,6 @@
 """The steps of a build that look at data: choosing formats for `max_bytes`, and rounding against calibration data."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from jaxaccel.calibration import budget
 from jaxaccel.calibration.examples import Example
 from jaxaccel.calibration.model import TappedModel
 from jaxaccel.calibration.sensitivity import Metric, sensitivities
-from jaxaccel.calibration.sweep import Packing, Sweep
+from jaxaccel.calibration.sweep import Packing, Sweep, check_inputs
 from jaxaccel.display.progress import progress_bar
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
@@ -18,6 +19,7 @@ from jaxaccel.formats.convert import is_ternary
 from jaxaccel.formats.floats import as_computed
 from jaxaccel.formats.spec import FITTED
 from jaxaccel.pipeline.graph import FORMAT, REASON, Graph, Parameter
+from jaxaccel.pipeline.packing import pack
 from jaxaccel.pipeline.report import WeightReport
 from jaxaccel.pipeline.settings import Calibrate, Inference
 from jaxaccel.tracing.taps import TappedWeight
@@ -104,8 +106,8 @@ class Fitter:
             if not (plan[path] in ("auto", "ternary") and self._is_ternary(path, plan[path]))
         }
         model = self._tapped(twins)
-        for example in held_out:  # One that does not fit is named before the long part.
-            model.counts(example)
+        for example in held_out:  # A bad one is named before the long part.
+            check_inputs(model, example)
         if not twins:
             message = "no weight is rounded against the calibration data, since none is being packed with a loss"
             self.graph = self.graph.with_event("calibrate.nothing", "warning", message)
@@ -114,13 +116,21 @@ class Fitter:
             path: self._parameters[path].default_format if plan[path] == "auto" else plan[path]
             for path in model.weights
         }
+        # Without data, the taps of a filter are balanced, which beats the nearest codes.
+        filters = {path: self._weights.stored(path, plan[path])[0] for path in formats if self._parameters[path].taps}
         # A convolution rounds each pixel once for all its taps, so it cannot rotate a window.
-        rotatable = [path for path in formats if self._calibrate.rotate and not self._parameters[path].taps]
+        rotatable = [path for path in formats if self._calibrate.rotate and path not in filters]
         total = sum(weight.size for weight in model.weights.values())
         with progress_bar("Calibrating", total, show=self._progress) as advance:
-            sweep = Sweep(model, formats, rotatable, advance)
+            sweep = Sweep(model, formats, rotatable, filters, advance)
             packings = sweep.run(examples)
-        return {(path, plan[path]): self._reported(path, packings[path]) for path in packings}, model
+        results = {}
+        for path, format in formats.items():
+            if path in packings:
+                results[path, plan[path]] = self._reported(path, packings[path])
+            else:
+                results[path, plan[path]] = self._uncalibrated(path, format, sweep.why_unchanged(path))
+        return results, model
 
     def _is_fitted(self, path: str, format: str) -> bool:
         """Whether packing it in this format has values to choose. One that the function rounds has none."""
@@ -136,7 +146,8 @@ class Fitter:
     def _sizes(self, path: str, copies: int) -> dict[str | None, int]:
         """Returns the bytes in each format. In float, the report counts an array once for each of its paths."""
         parameter = self._parameters[path]
-        sizes: dict[str | None, int] = {format: _packed_bytes(parameter, format) for format in budget.ERRORS}
+        formats = (*budget.NARROW_FORMATS, parameter.default_format)
+        sizes: dict[str | None, int] = {format: _packed_bytes(parameter, format) for format in formats}
         return sizes | {None: copies * _float_bytes(parameter)}
 
     def _fixed_bytes(self, path: str, format: str | None) -> int:
@@ -170,12 +181,17 @@ class Fitter:
         params = trees.with_arrays(self._params, values)
         return TappedModel(program.fn, program.statics, params, lambda path: self._weights.floats(path, "int4"))
 
+    def _uncalibrated(self, path: str, format: str, reason: str) -> tuple[Any, WeightReport]:
+        parameter = self._parameters[path]
+        weight, report = pack(parameter, self._weights.floats(path, format), format, f"rounded plainly, since {reason}")
+        return weight, dataclasses.replace(report, bytes_before=_float_bytes(parameter))
+
     def _reported(self, path: str, packing: Packing) -> tuple[Any, WeightReport]:
         parameter = self._parameters[path]
         weight = packing.weight
         layers = weight.split.matrices[0]
-        note = "calibrated" if packing.calibrated_layers else "rounded plainly, since the data showed no better way"
-        if 0 < packing.calibrated_layers < layers:
+        note = "calibrated"
+        if packing.calibrated_layers < layers:
             note += f" in {packing.calibrated_layers} of {layers} layers"
         sizes = _float_bytes(parameter), weight.nbytes
         return weight, WeightReport(path, parameter.shape, weight.format, *sizes, packing.error, note)

@@ -141,6 +141,57 @@ def test_products_are_found_wherever_they_are(name):
     assert ratio < 0.7 and {weight.note for weight in fast.report.weights} == {"calibrated"}
 
 
+def routed(w, x, sizes):
+    return lax.ragged_dot(x, w, sizes)
+
+
+def with_sizes(*sizes):
+    """Returns the data and an unseen example, each with these sizes of the experts' groups."""
+    return [(x, np.int32(sizes)) for (x,) in DATA], (UNSEEN, np.int32(sizes))
+
+
+def test_rows_of_no_expert_take_no_part_and_the_busiest_expert_decides_the_rotation():
+    """The first expert has too few rows to gain anything, and the last rows belong to none."""
+    data, unseen = with_sizes(1, 200)
+    ratio, fast, packed = against_plain(routed, matrix(0, 2), data[-2:], unseen)
+    assert ratio < 0.7 and packed.rotated
+    assert fast.report.weights[0].note == "calibrated in 1 of 2 layers"
+
+
+@slow
+def test_layers_of_routed_experts_take_one_pass_and_one_product_each(monkeypatch):
+    def fn(w, x, sizes):
+        return lax.scan(lambda h, experts: (h + routed(experts, h, sizes), None), x, w)[0]
+
+    products = []
+    apply = sweep.apply
+    monkeypatch.setattr(sweep, "SHARED_BYTES", 1)
+    monkeypatch.setattr(sweep, "apply", lambda *args: products.append(1) or apply(*args))
+    ratio, fast, _ = against_plain(fn, matrix(0, 3, 2), *with_sizes(100, 150))
+    assert ratio < 0.5 and fast.report.weights[0].note == "calibrated"
+    assert len(products) <= 2 * 3 * 2 * len(DATA[:-1])  # Both sides, layers, experts and examples.
+
+
+@slow
+def test_experts_that_two_products_share_are_rounded_against_the_inputs_of_both():
+    low = np.float32(np.arange(WIDTH) < 64)[None]
+
+    def fn(w, x, sizes):
+        return jnp.stack([routed(w, x * low, sizes), routed(w, x * (1 - low), sizes)])
+
+    assert against_plain(fn, matrix(0, 2), *with_sizes(100, 150))[0] < 0.6
+
+
+@slow
+def test_the_bytes_go_to_the_experts_that_matter():
+    def fn(params, x, sizes):
+        return routed(params["a"], x, sizes) / 100 + routed(params["b"], x, sizes)
+
+    params = {"a": matrix(0, 2), "b": matrix(1, 2)}
+    fast, _ = ja.accelerate(fn, params, *with_sizes(100, 150)[1], max_bytes=2 * (INT4 + INT8))
+    assert fast.graph.plan == {"a": "int4", "b": "int8"}
+
+
 @slow
 def test_shared_weights_that_do_not_fit_in_memory_together_take_more_passes(monkeypatch):
     monkeypatch.setattr(sweep, "SHARED_BYTES", 1)
@@ -192,6 +243,12 @@ def test_examples_may_be_sharded_or_empty():
     fast, packed = ja.accelerate(mlp, PARAMS, *data[1], max_bytes=2 * INT4, calibration=data)
     assert error(fast(packed, UNSEEN), float64(mlp, PARAMS, UNSEEN)) < 0.05
 
+    def both_experts(w, x):
+        return jnp.tanh(jnp.einsum("eri,eio->ero", jnp.stack([x, 2 * x]), w)) + x[None]
+
+    fast, packed = ja.accelerate(both_experts, matrix(0, 2), *data[1], max_bytes=2 * INT4, calibration=data[1:])
+    assert error(fast(packed, UNSEEN), float64(both_experts, matrix(0, 2), UNSEEN)) < 0.05
+
 
 def test_a_layer_that_the_data_never_reaches_is_rounded_plainly():
     def fn(params, x):
@@ -199,7 +256,47 @@ def test_a_layer_that_the_data_never_reaches_is_rounded_plainly():
 
     fast, packed = ja.accelerate(fn, PARAMS, UNSEEN, weights="int4", calibration=DATA)
     assert bits(packed["b"]) == bits(ja.quantize(PARAMS["b"], "int4")) and not packed["b"].rotated
-    assert [weight.note.split()[0] for weight in fast.report.weights] == ["calibrated", "rounded"]
+    notes = [weight.note for weight in fast.report.weights]
+    assert notes == ["calibrated", "rounded plainly, since the data never reaches it"]
+
+
+def convolve(w, x):
+    groups = x.shape[-1] // w.shape[2]
+    return lax.conv_general_dilated(x, w, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"), groups)
+
+
+def smooth_images(seed, channels, count=1):
+    """Neighbouring pixels are alike, so the errors of a filter's taps add up unless they are balanced."""
+    return np.abs(normal(count, 1, 1, channels, seed=seed)) + normal(count, 6, 6, channels, seed=seed + 50) / 10
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels", "reason"),
+    [
+        pytest.param((3, 3, 16, 64), 16, "the data showed no better way", id="dense"),
+        pytest.param((3, 3, 16, 64), 32, "calibration does not cover the way it is used", id="grouped"),
+        pytest.param(
+            (6, 6, 1, 1024), 1024, "calibration does not cover the way it is used", id="depthwise", marks=slow
+        ),
+    ],
+)
+def test_a_filter_that_the_data_cannot_improve_is_packed_as_without_data(shape, channels, reason):
+    data = [(smooth_images(seed, channels),) for seed in range(4)]
+    ratio, fast, _ = against_plain(convolve, normal(*shape), data[1:], data[0], "auto", activations="float")
+    assert ratio == 1 and fast.report.weights[0].note == f"rounded plainly, since {reason}"
+
+
+@slow
+def test_in_a_stack_of_filters_those_that_the_data_never_reaches_are_packed_as_without_data():
+    def fn(w, x, number):
+        return convolve(w[number], x)
+
+    stack = normal(2, 3, 3, 16, 64)
+    data = [(smooth_images(seed, 16, count=64), np.int32(0)) for seed in range(5)]
+    ratio, _, packed = against_plain(fn, stack, data[1:], data[0], "auto", activations="float")
+    _, plain = ja.accelerate(fn, stack, *data[0], activations="float")
+    assert ratio < 1
+    np.testing.assert_array_equal(ja.dequantize(packed)[1], ja.dequantize(plain)[1])
 
 
 ALIVE = np.float32(np.arange(WIDTH) % 5 > 0)
@@ -224,6 +321,14 @@ HARD = {
 def test_poor_data_is_never_worse_than_plain_rounding(name):
     w, data, unseen = HARD[name]
     assert against_plain(linear, w, data, (unseen,))[0] <= 1
+
+
+def test_a_stack_is_not_rotated_if_that_would_harm_a_layer_that_the_data_never_reaches():
+    data = [(x, np.int32(0)) for (x,) in DATA]
+    stack = np.stack([matrix(0), UNIFORM])
+    ratio, _, packed = against_plain(lambda w, x, number: x @ w[number], stack, data, (UNSEEN, np.int32(0)))
+    assert ratio < 0.5
+    np.testing.assert_array_equal(ja.dequantize(packed)[1], ja.dequantize(ja.quantize(UNIFORM, "int4")))
 
 
 def test_the_tolerance_holds_on_held_out_data_and_not_on_a_lucky_example():
@@ -264,12 +369,23 @@ def with_nan():
         ([DATA[0], (UNSEEN[:, :5],)], ValueError, r"example 1 .* does not fit the function"),
         ([*DATA[:2], with_nan(), DATA[2]], ValueError, r"example 2 .* holds NaN"),
         ([(UNSEEN - np.inf,), DATA[0]], ValueError, r"example 0 .* inputs of a hold NaN or Inf"),
+        ([DATA[0], (UNSEEN - np.inf,)], ValueError, r"example 1 .* inputs of a hold NaN or Inf"),
         ([(jax.ShapeDtypeStruct(UNSEEN.shape, "float32"),)], ValueError, r"example 0 .* no values"),
     ],
 )
 def test_bad_data_is_named(data, kind, message):
     with pytest.raises(kind, match=message):
         ja.accelerate(mlp, PARAMS, UNSEEN, weights="int4", calibration=data)
+
+
+@slow
+def test_a_mask_may_hold_minus_infinity():
+    mask = np.where(np.arange(WIDTH) < 100, 0, -np.inf).astype(np.float32)[None]
+
+    def fn(params, x, mask):
+        return jax.nn.softmax(x @ params["a"] + mask) @ params["b"]
+
+    assert against_plain(fn, PARAMS, [(x, mask) for (x,) in DATA], (UNSEEN, mask))[0] < 1
 
 
 def test_settings_that_would_do_nothing_are_refused():
@@ -300,6 +416,12 @@ INT4, INT8 = 128 * 128 * 9 // 16 + 4, 128 * 128 * 17 // 16 + 4
 def test_the_bytes_go_to_the_weight_that_matters():
     fast, packed = ja.accelerate(uneven, PARAMS, UNSEEN, max_bytes=INT4 + INT8, calibration=DATA)
     assert fast.graph.plan == {"a": "int4", "b": "int8"} and nbytes(packed) == fast.report.bytes_after == INT4 + INT8
+
+
+def test_a_filter_with_room_for_eight_bits_gets_one_scale_per_channel():
+    w = normal(3, 3, 16, 64)
+    images = jax.ShapeDtypeStruct((1, 6, 6, 16), "float32")
+    assert ja.accelerate(convolve, w, images, max_bytes=w.nbytes // 2)[1].format == "int8_channel"
 
 
 def test_a_size_that_cannot_be_met_gives_the_smallest_that_can():
