@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxaccel.kernels import fusion
 from jaxaccel.kernels.attention import attention
+from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.kv_cache import KVCache
 
 
@@ -63,5 +64,6 @@ def _native(qkv: jax.Array, rotary: jax.Array, start: jax.Array, keys: jax.Array
     batch, count, joined, head_size = qkv.shape
     mixed = jax.ShapeDtypeStruct((batch, count, joined - 2 * keys.shape[1], head_size), jnp.float32)
     cached = jax.ShapeDtypeStruct(keys.shape, jnp.float16)
-    call = jax.ffi.ffi_call("jaxaccel_cached_attention", (mixed, cached, cached), input_output_aliases={3: 1, 4: 2})
+    target = library.TARGETS["jaxaccel_cached_attention"]
+    call = jax.ffi.ffi_call(target, (mixed, cached, cached), input_output_aliases={3: 1, 4: 2})
     return list(call(qkv, rotary[:, :, :, 0], start, keys, values))

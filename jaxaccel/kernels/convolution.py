@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxaccel.kernels.assembler import assemble
 from jaxaccel.kernels.axes import transposed
+from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.programs import Program, Step
 
 MOST_ROUNDED_INPUTS = 65536
@@ -137,7 +138,7 @@ class Convolution:
             groups = self.outputs
         shape = (len(x), *(window.outputs for window in self.windows), self.outputs)
         code = assemble(after, [operand.shape[1] for operand in operands], self.outputs, after_product=True)
-        result: jax.Array = jax.ffi.ffi_call("jaxaccel_convolution", jax.ShapeDtypeStruct(shape, jnp.float32))(
+        result: jax.Array = library.call("jaxaccel_convolution", shape)(
             x,
             *operands,
             *matrix,

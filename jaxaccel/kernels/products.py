@@ -83,6 +83,7 @@ def multiply(
         code += assemble(product.after, columns, product.width, after_product=True)
         buffers += [product.codes, product.scales, product.exponent, product.layer]
     widths = [product.width for product in products] + [inputs] * keep_input
-    call = jax.ffi.ffi_call("jaxaccel_products", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
+    target = library.TARGETS["jaxaccel_products"]
+    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
     flags = {"keep_input": keep_input, "rotated": rotated}
     return list(call(*buffers, format=format, inputs=np.int64(inputs), code=np.array(code, np.int32), **flags))

@@ -206,7 +206,7 @@ def native_call(random, folder):
     pairs = {3: 1, 4: 2} if name == "jaxaccel_cached_attention" and (not changes or random.random() < 0.9) else {}
     aliases = {i: j for i, j in pairs.items() if operands[i : i + 1] == results[j : j + 1] != []}
     shapes = [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for dtype, shape in results]
-    call = jax.ffi.ffi_call(name, shapes, input_output_aliases=aliases)
+    call = jax.ffi.ffi_call(library.TARGETS[name], shapes, input_output_aliases=aliases)
     try:
         jax.block_until_ready(call(*(_guarded(random, *operand) for operand in operands), **attributes))
     except (jax.errors.JaxRuntimeError, ValueError) as error:

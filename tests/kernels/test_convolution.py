@@ -147,7 +147,7 @@ def test_a_residual_block_is_one_call_for_each_convolution(layout):
     x = np.moveaxis(normal(2, 32, 8, 8), 1, channels)
     fast, packed = ja.accelerate(fn, params, x)
     text = fast.lower(packed, x).compile().as_text()
-    assert text.count('custom_call_target="jaxaccel_convolution"') == 2
+    assert text.count('custom_call_target="jaxaccel_convolution_v1"') == 2
     assert " maximum(" not in text and (layout == "NCHW" or " pad(" not in text)
     assert error(fast(packed, x), fn(params, x)) < 0.02
 
@@ -162,7 +162,7 @@ def test_the_entry_point_refuses_what_does_not_fit():
         **changes,
     ):
         attributes = {"format": "", "rounds": False, "groups": np.int64(1), "channel_step": np.int64(1)} | changes
-        run = jax.ffi.ffi_call("jaxaccel_convolution", jax.ShapeDtypeStruct((1, 4, 4, 2), jnp.float32))
+        run = jax.ffi.ffi_call("jaxaccel_convolution_v1", jax.ShapeDtypeStruct((1, 4, 4, 2), jnp.float32))
         return run(
             jnp.ones((1, 4, 4, 1)), jnp.ones((rows, 2)), windows=np.int64(windows), code=np.int32(code), **attributes
         )

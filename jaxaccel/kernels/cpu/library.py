@@ -11,20 +11,25 @@ from typing import Any
 import jax
 
 ISA_VARIABLE = "JAXACCEL_CPU_ISA"
-_TARGETS = (
-    "jaxaccel_matmul",
-    "jaxaccel_attention",
-    "jaxaccel_strided_attention",
-    "jaxaccel_rms_norm",
-    "jaxaccel_products",
-    "jaxaccel_convolution",
-    "jaxaccel_cached_attention",
-)
+TARGETS = {
+    "jaxaccel_matmul": "jaxaccel_matmul_v1",
+    "jaxaccel_attention": "jaxaccel_attention_v1",
+    "jaxaccel_strided_attention": "jaxaccel_strided_attention_v1",
+    "jaxaccel_rms_norm": "jaxaccel_rms_norm_v1",
+    "jaxaccel_products": "jaxaccel_products_v1",
+    "jaxaccel_convolution": "jaxaccel_convolution_v1",
+    "jaxaccel_cached_attention": "jaxaccel_cached_attention_v1",
+}
+"""For each function of the library, the name that programs call it by.
+
+Exported programs store these names. So a function whose operands, attributes or results change their meaning needs a
+new one.
+"""
 
 
 @functools.cache
-def _open() -> ctypes.CDLL | str:
-    """The library, or the reason that there is none."""
+def _register() -> ctypes.CDLL | str:
+    """Makes the library's functions known to XLA. Returns the library, or the reason that there is none."""
     spec = importlib.util.find_spec("jaxaccel.kernels.cpu._native")
     if spec is None or spec.origin is None:
         return "jaxaccel was installed without its native kernels; reinstall it with GCC or Clang on the PATH"
@@ -35,9 +40,18 @@ def _open() -> ctypes.CDLL | str:
     library.jaxaccel_supported_isa.restype = library.jaxaccel_active_isa.restype = ctypes.c_char_p
     library.jaxaccel_select_isa.restype = ctypes.c_bool
     if forced := os.environ.get(ISA_VARIABLE):
+        library.jaxaccel_select_isa(forced.encode())  # A wrong name is an error of the first use, not of the import.
+    for function, target in TARGETS.items():
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, function)), platform="cpu")
+    return library
+
+
+@functools.cache
+def _open() -> ctypes.CDLL | str:
+    """Returns what `_register` does, with the instruction set that the environment names at the first use."""
+    library = _register()
+    if not isinstance(library, str) and (forced := os.environ.get(ISA_VARIABLE)):
         _select(library, forced)
-    for target in _TARGETS:
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
     return library
 
 
@@ -77,7 +91,11 @@ def select_isa(name: str) -> None:
     _select(_library(), name)
 
 
-def call(target: str, shape: tuple[int, ...]) -> Callable[..., Any]:
-    """The native function `target`, which gives one float32 array of this shape."""
+def call(function: str, shape: tuple[int, ...]) -> Callable[..., Any]:
+    """Returns a native function whose result is one float32 array of this shape."""
     _library()
-    return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(shape, "float32"))
+    return jax.ffi.ffi_call(TARGETS[function], jax.ShapeDtypeStruct(shape, "float32"))
+
+
+# A deserialized program calls the library without passing through any of our Python.
+_register()
