@@ -5,6 +5,7 @@ from jaxaccel.formats.convert import dequantize, quantize
 from jaxaccel.formats.file import load_params, save_params
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.kernels.attention import attention
+from jaxaccel.kernels.exporting import export_program
 from jaxaccel.kernels.kv_cache import KVCache
 from jaxaccel.kernels.lookup import lookup
 from jaxaccel.kernels.matmul import matmul
@@ -55,6 +56,7 @@ __all__ = [
     "dequantize",
     "devices",
     "end_period",
+    "export_program",
     "inference_pipeline",
     "load_params",
     "local_steps",

@@ -1,0 +1,59 @@
+"""Whether a `jax.export` program holds native calls.
+
+JAX refuses to export a foreign call unless its caller names it, and a lowering cannot see which were named. So only an
+export that is started here gets them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxaccel.display.terminal import warn
+from jaxaccel.kernels.cpu import library
+
+_choice = jax.make_user_context(None)
+"""The `native` of the running `export_program`. Unlike a context variable, it is part of the keys of JAX's caches."""
+
+
+def export_program(
+    fn: Any, *, platforms: Sequence[str] | None = None, native: bool = True
+) -> Callable[..., jax.export.Exported]:
+    """`jax.export.export`, for a program that keeps the native CPU kernels. It runs after `import jaxaccel`.
+
+    Args:
+      fn: a jitted function, or one from `accelerate`.
+      platforms: as for `jax.export.export`.
+      native: False leaves packed weights to XLA on a CPU, which is slower. That program needs only JAX.
+
+    Returns:
+      A function that takes example arguments of `fn`, or their shapes, and returns the `jax.export.Exported`.
+
+    >>> import jax.numpy as jnp, jaxaccel as ja
+    >>> w, x = ja.quantize(jnp.ones((64, 2)), "ternary"), jnp.ones(64)
+    >>> export_program(jax.jit(ja.matmul))(x, w).call(x, w)
+    Array([64., 64.], dtype=float32)
+    """
+    if isinstance(platforms, str):
+        raise TypeError(f"platforms must be a list of names, such as [{platforms!r}]")
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in library.TARGETS.values() if native]
+    exporter = jax.export.export(fn, platforms=platforms, disabled_checks=allowed)
+
+    def export(*args: Any, **kwargs: Any) -> jax.export.Exported:
+        with _choice(bool(native)):
+            return exporter(*args, **kwargs)
+
+    return export
+
+
+def allows_native(module_context: Any) -> bool:
+    """Returns whether the program that is being lowered may call the native library."""
+    if not module_context.lowering_parameters.for_export:
+        return True
+    if _choice.value is None:
+        warn(
+            "jax.export allows no foreign calls, so on a CPU this program leaves jaxaccel's kernels to XLA, which is "
+            "slower. ja.export and ja.export_program keep the native ones.",
+            stacklevel=1,
+        )
+    return bool(_choice.value)
