@@ -1,7 +1,7 @@
 """The primitive that stands for several equations, and runs them as one native call where it can.
 
 It keeps the equations as its `reference`. They are its derivative, its batching rule, and its lowering wherever the
-native call does not serve: on a GPU or TPU, in an export, and in a program that XLA partitions.
+native call does not serve: on a GPU or TPU, in a plain `jax.export`, and in a program that XLA partitions.
 """
 
 import functools
@@ -13,6 +13,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.exporting import allows_native
 from jaxaccel.kernels.primitive import is_left_to_xla, of_only, unvarying
 
 Native = Callable[..., Sequence[jax.Array]]
@@ -60,8 +61,8 @@ def _to_low_level(*inputs: Any, reference: Any, **params: Any) -> Any:
 
 def _lower(on_cpu: bool, ctx: Any, *operands: Any, reference: Any, native: Native, **_: Any) -> Any:
     module = ctx.module_context
-    is_alone = not (is_left_to_xla(module.axis_context) or module.lowering_parameters.for_export)
-    if on_cpu and is_alone and library.why_unavailable() is None:
+    is_alone = not is_left_to_xla(module.axis_context)
+    if on_cpu and is_alone and library.why_unavailable() is None and allows_native(module):
         return mlir.lower_fun(native)(unvarying(ctx), *operands)
     return mlir.lower_fun(jaxpr_as_fun(reference))(ctx, *operands)
 

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxaccel.display.terminal import warn
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.exporting import allows_native
 from jaxaccel.kernels.pallas import chips
 from jaxaccel.kernels.pallas.hints import Unfit
 
@@ -119,7 +120,7 @@ class Kernel:
                 _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
         elif implementation is None and platform == "cpu" and (missing := library.why_unavailable()):
             _warn_once(f"{missing}. Until then packed weights run through XLA, which is slower than float32.")
-        elif implementation != "xla" and platform == "cpu":
+        elif platform == "cpu" and implementation != "xla" and (implementation or allows_native(ctx.module_context)):
             code = functools.partial(self._cpu, **params)
         if code and can_split:
             code = self._with_partitioning(code, [aval.ndim for aval in ctx.avals_in])

@@ -176,8 +176,7 @@ def test_one_program_lowers_for_every_platform(case):
 
 def test_a_sharded_program_can_be_exported(case):
     x = jax.device_put(case[0], NamedSharding(jax.make_mesh((4,), ("data",), (AxisType.Auto,)), P("data")))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jaxaccel_{n}") for n in ("matmul", "attention", "rms_norm")]
-    exported = jax.export.export(jax.jit(lambda x: block(x, case[1])), disabled_checks=allowed)(x)
+    exported = ja.export_program(jax.jit(lambda x: block(x, case[1])))(x)
     assert error(exported.call(x), case[2]) < 1e-5
 
 
