@@ -12,7 +12,7 @@ import pytest
 from jaxaccel.checkpoints import folder, gguf_file, huggingface, rotary
 from jaxaccel.cli import DEFAULT_CLASSIFIER, DEFAULT_MODEL
 from jaxaccel.command import tables
-from jaxaccel.formats.file import MOST_AXES
+from jaxaccel.formats.static import MOST_AXES
 from jaxaccel.kernels.programs import MOST_INPUTS
 from jaxaccel.models.config import LARGEST_SIZE
 from jaxaccel.text import template_process

@@ -15,28 +15,41 @@ import safetensors
 from safetensors.numpy import save_file
 
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats import trees
+from jaxaccel.formats import static, trees
 from jaxaccel.formats.array import QuantizedArray, is_packed
 from jaxaccel.formats.draft import draft_of
 from jaxaccel.formats.floats import FloatWeight
+from jaxaccel.formats.nnx_caches import cache_paths, empty_caches, without_caches
 from jaxaccel.formats.outline import Code, outline_of, rebuild
 from jaxaccel.formats.settings import TreeSettings
-from jaxaccel.formats.spec import FORMATS
 from jaxaccel.formats.variables import with_float_weights, with_plain_variables
 
 VERSION = 3
-MOST_AXES = 64
-"""Of a packed weight, as of a NumPy array."""
 _VERSION_KEY = "jaxaccel.version"
 _ARRAYS_KEY = "jaxaccel.arrays"
 _TREE_KEY = "jaxaccel.tree"
 _SETTINGS_KEY = "jaxaccel.settings"
 _TENSORS_KEY = "jaxaccel.checksums"
 _HEADER_KEY = "jaxaccel.checksum"
-_LEAVES = ("codes", "scales", "exponent")
-_SHAPES = ("layer_shape", "axes", "stack_offsets", "outer_shape")
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
 _DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a file holds.
+
+    Attributes:
+      tree: the parameters, with a dict for each object.
+      arrays: those of the tree, by path.
+      lost: as for `rebuild`.
+      attachments: the tensors that are no part of the tree.
+    """
+
+    tree: Any
+    arrays: dict[str, Any]
+    lost: list[Code]
+    attachments: dict[str, np.ndarray]
 
 
 def save_params(path: str | os.PathLike[str], params: Any) -> None:
@@ -44,12 +57,19 @@ def save_params(path: str | os.PathLike[str], params: Any) -> None:
 
     Args:
       path: the file.
-      params: a pytree or an NNX module. Of a function among its leaves, only the place is written.
+      params: a pytree or an NNX module. Of a function among its leaves, only the place is written. An
+        `nnx.Cache` is left out, unless the tree holds nothing else.
 
     Raises:
       TypeError: for any other leaf that would not come back as it is.
     """
-    writer = _Writer()
+    write(path, params, {})
+
+
+def write(path: str | os.PathLike[str], params: Any, attachments: Mapping[str, np.ndarray]) -> None:
+    """Does what `save_params` does, and adds tensors whose names have no colon."""
+    params = without_caches(params)
+    writer = _Writer(attachments)
     entries: dict[str, dict[str, Any]] = {}
     first_path: dict[int, str] = {}
     for name, leaf in trees.arrays_by_path(with_float_weights(params)).items():
@@ -59,7 +79,7 @@ def save_params(path: str | os.PathLike[str], params: Any) -> None:
         _VERSION_KEY: str(VERSION),
         _ARRAYS_KEY: json.dumps(entries),
         _TREE_KEY: json.dumps(outline_of(params)),
-        _SETTINGS_KEY: json.dumps(list(map(dataclasses.asdict, writer.settings))),
+        _SETTINGS_KEY: json.dumps(writer.settings),
         _TENSORS_KEY: json.dumps({name: _tensor_checksum(array) for name, array in writer.tensors.items()}),
     }
     metadata[_HEADER_KEY] = _header_checksum(metadata)
@@ -71,12 +91,12 @@ def save_params(path: str | os.PathLike[str], params: Any) -> None:
 
 
 def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
-    """Reads what `save_params` wrote.
+    """Reads what `save_params` wrote, or the parameters of an exported file. It runs nothing that is in the file.
 
     Args:
       path: the file.
       like: a tree with the same paths and shapes, whose arrays may be float, packed or `ShapeDtypeStruct`s. It
-        supplies the containers, and the functions among the leaves.
+        supplies the containers, the functions among the leaves, and any `nnx.Cache`.
 
     Returns:
       A copy of `like` that holds the file's leaves. Without `like`, dicts, lists and tuples come back as they were,
@@ -85,38 +105,45 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
     Raises:
       ValueError: if the file is damaged or does not fit `like`, or if only a `like` could make the tree whole.
     """
+    contents = read(path)
+    name = printable(str(path))
+    if like is not None:
+        return _fill(like, contents.arrays, trees.values_by_path(contents.tree), f"{name} does not fit `like`")
+    if contents.lost:
+        raise ValueError(f"{name}: {contents.lost[0].refusal}")
+    return contents.tree
+
+
+def read(path: str | os.PathLike[str]) -> Contents:
+    """Returns all that a file holds, once it has been found whole."""
     name = printable(str(path))
     if not os.path.exists(path):
         raise FileNotFoundError(f"{name} does not exist")
     if os.path.isdir(path):
-        raise IsADirectoryError(f"{name} is a folder; load_params reads the one file that save_params wrote")
-    lost: list[Code] = []
+        raise IsADirectoryError(f"{name} is a folder, and not the one file that save_params or export wrote")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             _check_version(name, (file.metadata() or {}).get(_VERSION_KEY))
             try:
-                tree, arrays = _Reader(file).read(lost)
+                return _Reader(file).read()
             except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
                 reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
                 raise ValueError(f"{name} is damaged: {printable(reason)}") from error
     except safetensors.SafetensorError as error:
         raise ValueError(f"{name} is cut short, damaged or no safetensors file: {printable(str(error))}") from error
-    if like is not None:
-        return _fill(like, arrays, trees.values_by_path(tree), f"{name} does not fit `like`")
-    if lost:
-        raise ValueError(f"{name}: {lost[0].refusal}")
-    return tree
 
 
 def _fill(like: Any, arrays: Mapping[str, Any], values: Mapping[str, Any], problem: str) -> Any:
     """Returns `like` with the file's leaves. A Python number and an array without axes stand for each other."""
+    caches = cache_paths(like)
     given = {name: x for name, x in values.items() if not isinstance(x, Code)} | dict(arrays)
+    given = {name: x for name, x in given.items() if name not in caches}
     expected = {name: x for name, x in trees.values_by_path(like).items() if name in given}
-    expected |= trees.arrays_by_path(like)
+    expected |= {name: x for name, x in trees.arrays_by_path(like).items() if name not in caches}
     # A leaf that is no array has no shape to compare, though it may have an attribute of that name.
     shaped = ({name: x if trees.is_array(x) else None for name, x in leaves.items()} for leaves in (given, expected))
     trees.check_shapes(problem, *shaped)
-    return with_plain_variables(like, given)
+    return with_plain_variables(like, given | empty_caches(like, caches))
 
 
 def _check_version(path: str, version: str | None) -> None:
@@ -142,9 +169,10 @@ def _header_checksum(metadata: Mapping[str, str]) -> str:
 class _Writer:
     """Collects the tensors of a file, and numbers the distinct settings of its weights."""
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, np.ndarray] = {}
-        self.settings: dict[TreeSettings, int] = {}
+    def __init__(self, attachments: Mapping[str, np.ndarray]) -> None:
+        self.tensors = dict(attachments)
+        self.settings: list[Any] = []
+        self._numbers: dict[TreeSettings, int] = {}
 
     def add(self, name: str, leaf: Any) -> dict[str, Any]:
         """Adds a leaf's tensors, and returns what else is needed to restore it."""
@@ -155,11 +183,9 @@ class _Writer:
         parts = {"values": leaf}
         if is_packed(leaf):
             leaf.check(caller)
-            entry = {field: getattr(leaf, field) for field in ("format", "activations", "rotated", *_SHAPES)}
-            entry["dtype"] = leaf.dtype.name
-            parts = {field: getattr(leaf, field) for field in _LEAVES}
-        elif isinstance(leaf, FloatWeight):
-            entry["compute_dtype"] = leaf.compute_dtype.name
+        if trees.is_stored(leaf):
+            entry = static.encode(static.static_of(leaf))
+            parts = {field: getattr(leaf, field) for field in static.leaf_names(type(leaf))}
         elif isinstance(leaf, np.ma.MaskedArray):
             raise TypeError(f"{caller} has a mask, which the file cannot hold")
         elif jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -167,8 +193,10 @@ class _Writer:
             parts = {"values": jax.random.key_data(leaf)}
         elif getattr(leaf, "weak_type", False):
             entry["weak_type"] = True
-        if trees.is_stored(leaf) and leaf.settings is not None:
-            entry["settings"] = self.settings.setdefault(leaf.settings, len(self.settings))
+        if settings := entry.pop("settings", None):
+            entry["settings"] = self._numbers.setdefault(leaf.settings, len(self.settings))
+            if entry["settings"] == len(self.settings):
+                self.settings.append(settings)
         for field, part in parts.items():
             if part.dtype.name not in _DTYPES:
                 raise TypeError(f"{caller} is {part.dtype}, which the file cannot hold")
@@ -184,88 +212,47 @@ class _Reader:
         self._metadata = file.metadata()
         self._has_checksums = self._metadata[_VERSION_KEY] != "1" or _HEADER_KEY in self._metadata
         self._checksums = json.loads(self._metadata[_TENSORS_KEY]) if self._has_checksums else {}
-        self._settings = [_settings(**fields) for fields in json.loads(self._metadata.get(_SETTINGS_KEY, "[]"))]
+        self._settings = json.loads(self._metadata.get(_SETTINGS_KEY, "[]"))
 
-    def read(self, lost: list[Code]) -> tuple[Any, dict[str, Any]]:
-        """Returns the tree, and its arrays by path. `lost` is as for `rebuild`."""
+    def read(self) -> Contents:
         arrays: dict[str, Any] = {}
         for name, entry in json.loads(self._metadata[_ARRAYS_KEY]).items():
             arrays[name] = arrays[entry["same_as"]] if "same_as" in entry else self._array(name, entry)
+        lost: list[Code] = []
         tree = rebuild(json.loads(self._metadata[_TREE_KEY]), arrays, lost)
         if self._has_checksums and self._metadata[_HEADER_KEY] != _header_checksum(self._metadata):
             raise ValueError("its header does not match its checksum")
-        return tree, arrays
+        attachments = {name: self._tensor(name) for name in self._checksums if ":" not in name}
+        return Contents(tree, arrays, lost, attachments)
 
-    def _tensor(self, name: str) -> Any:
-        array = self._file.get_tensor(name)
+    def _tensor(self, name: str) -> np.ndarray:
+        array: np.ndarray = self._file.get_tensor(name)
         if self._has_checksums and self._checksums[name] != _tensor_checksum(array):
             raise ValueError(f"the tensor {name} does not match its checksum")
+        return array
+
+    def _on_device(self, name: str) -> Any:
+        array = self._tensor(name)
         # JAX would cut 64-bit values to 32 bits unless it is set to keep them.
         return jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
 
     def _array(self, name: str, entry: dict[str, Any]) -> Any:
         if "format" in entry:
-            return self._packed(name, {"activations": "int8", "rotated": False} | entry)
-        values = self._tensor(f"{name}:values")
+            packed = self._stored(QuantizedArray, name, entry)
+            packed.check(name)
+            return packed
+        if "compute_dtype" in entry:
+            return self._stored(FloatWeight, name, entry)
+        values = self._on_device(f"{name}:values")
         if "key" in entry:
             return jax.random.wrap_key_data(values, impl=entry["key"])
         if entry.get("weak_type") and isinstance(values, jax.Array):
             # An array that is filled with a Python number has a weak type, and keeps it through an update.
             weak = jnp.full(values.shape, np.zeros((), values.dtype).item())
             return weak.at[...].set(values) if weak.dtype == values.dtype else values
-        if "compute_dtype" not in entry:
-            return values
-        if not _names_floats(entry["compute_dtype"]):
-            raise ValueError(f"the compute_dtype of {name} cannot be {entry['compute_dtype']!r:.80}")
-        return FloatWeight(values, jnp.dtype(entry["compute_dtype"]), self._settings[entry["settings"]])
+        return values
 
-    def _packed(self, name: str, entry: dict[str, Any]) -> QuantizedArray:
-        _check_entry(name, entry)
-        fields: dict[str, Any] = {field: None if entry[field] is None else tuple(entry[field]) for field in _SHAPES}
-        fields |= {field: self._tensor(f"{name}:{field}") for field in _LEAVES}
-        packed = QuantizedArray(
-            format=entry["format"],
-            dtype=jnp.dtype(entry["dtype"]),
-            activations=entry["activations"],
-            rotated=entry["rotated"],
-            settings=self._settings[entry["settings"]] if "settings" in entry else None,
-            **fields,
-        )
-        packed.check(name)
-        return packed
-
-
-def _settings(kept: Any, batch_size: Any, batch_axes: Any) -> TreeSettings:
-    """Returns the settings with these JSON fields, if `accelerate` could have made them."""
-    axes = batch_axes if isinstance(batch_axes, list) else [batch_axes]
-    if not (isinstance(kept, list) and all(isinstance(path, str) for path in kept)):
-        raise ValueError(f"the kept paths cannot be {kept!r:.80}")
-    if batch_size is not None and not (type(batch_size) is int and batch_size > 0):
-        raise ValueError(f"the batch_size cannot be {batch_size!r:.80}")
-    if not all(axis is None or type(axis) is int for axis in axes):
-        raise ValueError(f"the batch_axes cannot be {batch_axes!r:.80}")
-    return TreeSettings(tuple(kept), batch_size, tuple(axes) if axes is batch_axes else batch_axes)
-
-
-def _names_floats(dtype: object) -> bool:
-    return isinstance(dtype, str) and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
-
-
-def _check_entry(name: str, entry: dict[str, Any]) -> None:
-    """Raises unless these are static data that `quantize` could have made."""
-
-    def expect(field: str, holds: object) -> None:
-        if not holds:
-            raise ValueError(f"the {field} of {name} cannot be {entry[field]!r:.80}")
-
-    expect("format", isinstance(entry["format"], str) and entry["format"] in FORMATS)
-    expect("dtype", _names_floats(entry["dtype"]))
-    expect("activations", entry["activations"] in ("int8", "float"))
-    expect("rotated", isinstance(entry["rotated"], bool))
-    for field in _SHAPES:
-        sizes = [] if field == "outer_shape" and entry[field] is None else entry[field]
-        expect(field, isinstance(sizes, list) and len(sizes) <= MOST_AXES)
-        expect(field, all(type(size) is int and 0 <= size < 1 << 63 for size in sizes))
-    rank, axes, offsets = len(entry["layer_shape"]), entry["axes"], entry["stack_offsets"]
-    expect("axes", axes == sorted(set(axes)) and all(axis < rank for axis in axes))
-    expect("stack_offsets", offsets == sorted(offsets) and all(offset <= rank for offset in offsets))
+    def _stored(self, kind: type, name: str, entry: dict[str, Any]) -> Any:
+        settings = self._settings[entry["settings"]] if "settings" in entry else None
+        fields = static.decode(kind, entry | {"settings": settings}, name)
+        return kind(**fields, **{field: self._on_device(f"{name}:{field}") for field in static.leaf_names(kind)})
