@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
 
 from jaxaccel.formats.settings import TreeSettings
 
@@ -80,10 +79,6 @@ _BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
 _OTHER = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "len", "iter", "getitem")
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHER):
     setattr(FloatWeight, f"__{_name}__", _of_values(f"__{_name}__"))
-
-serialization.register_serialization_state(
-    FloatWeight, lambda weight: weight.values, lambda weight, values: dataclasses.replace(weight, values=values)
-)
 
 
 def as_computed(leaf: Any) -> Any:

@@ -10,7 +10,11 @@ from typing import Any
 import jax
 
 from jaxaccel.display.terminal import warn
+from jaxaccel.formats.serializers import register_for_export
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.kv_cache import KVCache
+
+register_for_export(KVCache)
 
 _choice = jax.make_user_context(None)
 """The `native` of the running `export_program`. Unlike a context variable, it is part of the keys of JAX's caches."""
