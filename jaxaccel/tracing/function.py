@@ -12,7 +12,7 @@ from jaxaccel.formats import trees
 from jaxaccel.formats.floats import as_computed
 from jaxaccel.formats.variables import weight_in
 from jaxaccel.kernels.checks import check_activations
-from jaxaccel.tracing import calls, jaxprs, rewrite, snapshots
+from jaxaccel.tracing import ahead, calls, jaxprs, rewrite, snapshots
 from jaxaccel.tracing.calls import Frame, Statics
 from jaxaccel.tracing.fusion.replace import PATTERNS, Fuser, Fusion
 from jaxaccel.tracing.trainable import Slot
@@ -81,7 +81,17 @@ class PackedFunction:
         self._framed = jax.jit(accelerated, static_argnums=(0, 1), donate_argnums=3)
         self._keeping = self._jit_directly(Statics())
         self._donating = self._jit_directly(donate) if donate.numbers or donate.names else self._keeping
-        self._is_direct = prepare is None and 0 not in donate.numbers and min((statics or Statics()).numbers | {0}) == 0
+        self._may_be_direct = 0 not in donate.numbers and min((statics or Statics()).numbers | {0}) == 0
+        self._is_direct = self._may_be_direct and prepare is None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options: dict[str, Any] = {
+            "prepare": self._prepare,
+            "products": self._products,
+            "patterns": self._patterns,
+            "donate": self._donate,
+        }
+        return functools.partial(PackedFunction, **options), (self._fn, self._activations, self._statics)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_direct and (result := self._directly(self._donating, args, kwargs)) is not _NotDirect:
@@ -109,10 +119,16 @@ class PackedFunction:
         return result, changes
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Returns the `jax.stages.Traced` of a call."""
-        if self._is_direct and (traced := self._directly(self._donating.trace, args, kwargs)) is not _NotDirect:
-            return traced
-        return self._with_frame(self._framed.trace, *self._snapshots.take_apart(args, kwargs)[:2], donate=True)
+        """Returns the `jax.stages.Traced` of a call, or one from `ahead`. Compiled, it takes the same arguments."""
+        return self._trace(self._may_be_direct, args, kwargs)
+
+    def _trace(self, directly: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if directly and (traced := self._directly(self._donating.trace, args, kwargs)) is not _NotDirect:
+            adapter = ahead.without_statics(self._statics or Statics(), args, kwargs)
+            return ahead.Traced(traced, adapter) if adapter else traced
+        arrays, frame, _ = self._snapshots.take_apart(args, kwargs)
+        traced = self._with_frame(self._framed.trace, arrays, frame, donate=True)
+        return ahead.Rearranged(traced, functools.partial(self._call_compiled, frame))
 
     def trace_pure(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns the `jax.stages.Traced` of `pure`."""
@@ -121,8 +137,16 @@ class PackedFunction:
     def fusions(self, /, *args: Any, **kwargs: Any) -> tuple[Fusion, ...]:
         """Returns what was fused, and what nearly was, in the last program for weights that are packed as these are."""
         if (key := jax.tree.structure(args[:1])) not in self._fusions:
-            self.trace(*args, **kwargs)
+            self._trace(self._is_direct, args, kwargs)
         return self._fusions[key]
+
+    def _call_compiled(self, expected: Frame, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arrays, frame, variables = self._snapshots.take_apart(args, kwargs)
+        if frame != expected:
+            raise ahead.other_call()
+        result, changes = self._with_frame(lambda _, __, *given: compiled(*given), arrays, frame, donate=True)
+        calls.set_variables((args, kwargs), changes, variables)
+        return result
 
     def _directly(self, jitted: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Returns the result, or `_NotDirect` after closing the direct way."""
