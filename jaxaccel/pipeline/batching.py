@@ -40,16 +40,33 @@ class Batcher:
             0 if axes is None else axes,
         )
         self._out_axes: dict[Frame, Any] = {}
-        random = np.random.default_rng(0)
-        example = jax.tree.map(lambda x: _with_values(x, random), (program.args, dict(program.kwargs)))
-        self._checked_out_axes(params, example)
+        self.check(params, (program.args, dict(program.kwargs)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A frame holds its hash, which another process would not share. So a copy checks its first call."""
+        return vars(self) | {"_out_axes": {}}
 
     def __call__(self, params: Any, arguments: Arguments) -> Any:
-        return self._in_pieces(params, arguments, self._checked_out_axes(params, arguments), self._size)
+        out_axes = self._checked_out_axes(params, arguments)
+        if jax.export.is_symbolic_dim(self._rows(arguments)):
+            return self._in_a_loop(params, arguments, out_axes)
+        return self._in_pieces(params, arguments, out_axes, self._size)
+
+    def through(self, compiled: Callable[..., Any], params: Any, arguments: Arguments) -> Any:
+        """Returns the result of a call, from the function as it was compiled for one piece."""
+        return self._in_pieces(params, arguments, self._checked_out_axes(params, arguments), self._size, run=compiled)
+
+    def check(self, params: Any, example: Arguments) -> None:
+        """Checks calls like this one, unless that was done. Of its arguments, shapes are enough."""
+        if take_apart((params, *example[0]), example[1], self._statics)[1] not in self._out_axes:
+            random = np.random.default_rng(0)
+            example = self.piece(example) if jax.export.is_symbolic_dim(self._rows(example)) else example
+            self._checked_out_axes(params, jax.tree.map(lambda x: _with_values(x, random), example))
 
     def around(self, function: PackedFunction) -> "Batcher":
         """Returns one for another build of the same function, which needs no new check."""
         other = copy.copy(self)
+        other._out_axes = self._out_axes
         other._function = function
         return other
 
@@ -68,11 +85,14 @@ class Batcher:
             self._out_axes[frame] = out_axes
         return self._out_axes[frame]
 
-    def _in_pieces(self, params: Any, arguments: Arguments, out_axes: Any, step: int, rows: int | None = None) -> Any:
+    def _in_pieces(
+        self, params: Any, arguments: Arguments, out_axes: Any, step: int, rows: int | None = None, run: Any = None
+    ) -> Any:
         """The result for the first `rows` rows, `step` of them at a time."""
         rows = self._rows(arguments) if rows is None else rows
         counts = [min(step, rows - start) for start in range(0, rows, step)] or [0]
-        results = [self._run(params, self.piece(arguments, i * step, count)) for i, count in enumerate(counts)]
+        pieces = (self.piece(arguments, i * step, count) for i, count in enumerate(counts))
+        results = [run(params, *piece[0], **piece[1]) if run else self._run(params, piece) for piece in pieces]
 
         def join(axis: int, *parts: Any) -> Any:
             if axis < 0 or counts == [self._size]:
@@ -82,10 +102,28 @@ class Batcher:
 
         return jax.tree.map(join, out_axes, *results)
 
+    def _in_a_loop(self, params: Any, arguments: Arguments, out_axes: Any) -> Any:
+        """The result for a symbolic number of rows. Each piece has a fixed size, so it keeps its fusions."""
+        rows = self._rows(arguments)
+
+        def run(number: jax.Array) -> Any:
+            places = jnp.minimum(number * self._size + jnp.arange(self._size), rows - 1)
+            return self._run(params, self._map(arguments, lambda x, axis: jnp.take(x, places, axis, mode="clip")))
+
+        def join(axis: int, stack: jax.Array) -> jax.Array:
+            if axis < 0:
+                return stack[0]
+            joined = jax.lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)
+            return jnp.take(joined, jnp.arange(rows), axis, mode="clip")
+
+        return jax.tree.map(join, out_axes, jax.lax.map(run, jnp.arange((rows - 1) // self._size + 1)))
+
     def piece(self, arguments: Arguments, start: int = 0, count: int | None = None) -> Arguments:
         """These rows, padded to the batch size with copies of the last, which cannot bring a NaN of their own."""
 
         def cut(x: Any, axis: int) -> Any:
+            if isinstance(x, jax.ShapeDtypeStruct):
+                return x.update(shape=(*x.shape[:axis], self._size, *x.shape[axis + 1 :]))
             xp, rows = _library([x]), min(self._size, x.shape[axis]) if count is None else count
             if rows == 0:
                 return xp.zeros((*x.shape[:axis], self._size, *x.shape[axis + 1 :]), x.dtype)
