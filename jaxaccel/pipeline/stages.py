@@ -212,6 +212,8 @@ def cost() -> Stage:
     """
 
     def stage(graph: Graph) -> Graph:
+        if len(graph.program.work) < len(graph.program.nodes):
+            raise ValueError("cost: the graph of a pickled function has lost its equations; call trace_graph again")
         work = dict(enumerate(graph.program.work))
         totals = totals_of([(work.get(node.id, ()), node.repeats) for node in graph.nodes])
         nodes = [
