@@ -16,13 +16,14 @@ from jaxaccel.formats.floats import compute_dtype
 from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.variables import with_float_weights, with_plain_variables
 from jaxaccel.pipeline import example, keras, stages
+from jaxaccel.pipeline.accelerated import Accelerated
 from jaxaccel.pipeline.batching import Batcher
 from jaxaccel.pipeline.fitting import Fitter
 from jaxaccel.pipeline.graph import Graph, Program
 from jaxaccel.pipeline.packed_tree import TreePacker, saved_settings
 from jaxaccel.pipeline.planning import wanted_in_float
 from jaxaccel.pipeline.presets import inference_pipeline
-from jaxaccel.pipeline.report import Report, pooled
+from jaxaccel.pipeline.report import pooled
 from jaxaccel.pipeline.settings import CASTS, Inference
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.tracing.calls import Statics
@@ -32,29 +33,6 @@ USAGE = (
     "call accelerate_module(model, x) for NNX and Keras, accelerate(model.apply, variables, x) for Linen, and "
     "accelerate(lambda model, x: model(x), model, x) for Equinox"
 )
-
-
-class Accelerated:
-    """A jitted function of packed parameters. Other shapes and static values trace it again.
-
-    Attributes:
-      graph: the graph that it was built from.
-      report: each weight's format, size and error, and the error of the output.
-    """
-
-    def __init__(self, function: PackedFunction, batcher: Batcher | None, graph: Graph, report: Report) -> None:
-        self._function, self._batcher, self.graph, self.report = function, batcher, graph, report
-
-    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._batcher(params, (args, kwargs)) if self._batcher else self._function(params, *args, **kwargs)
-
-    def __repr__(self) -> str:
-        return f"Accelerated({self.report.table().title})"
-
-    def lower(self, params: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """The program that this call would run, as from `jax.jit(...).lower`."""
-        args, kwargs = self._batcher.piece((args, kwargs)) if self._batcher else (args, kwargs)
-        return self._function.trace(params, *args, **kwargs).lower()
 
 
 class Further:
@@ -229,12 +207,12 @@ def _cast_back(graph: Graph) -> Callable[[tuple[Any, ...], Any], dict[str, Any]]
     """Returns a `prepare` that gives a cast weight the function's dtype, also if a call passes it as a plain array."""
     plan = graph.plan
     dtypes = {parameter.path: parameter.dtype for parameter in graph.parameters if plan.get(parameter.path) in CASTS}
+    return functools.partial(_cast, dtypes) if dtypes else None
 
-    def prepare(args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
-        arrays = trees.arrays_by_path(args[0])
-        return {path: x.astype(dtypes[path]) for path, x in arrays.items() if path in dtypes and not is_packed(x)}
 
-    return prepare if dtypes else None
+def _cast(dtypes: Mapping[str, str], args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
+    arrays = trees.arrays_by_path(args[0])
+    return {path: x.astype(dtypes[path]) for path, x in arrays.items() if path in dtypes and not is_packed(x)}
 
 
 def _check_fit(graph: Graph, given: Mapping[str, Any]) -> None:

@@ -1,0 +1,91 @@
+"""`Accelerated`: the function that `accelerate` returns."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxaccel.formats import trees
+from jaxaccel.pipeline.batching import Batcher
+from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.report import Report
+from jaxaccel.tracing import ahead, calls
+from jaxaccel.tracing.function import PackedFunction
+
+
+class Accelerated:
+    """A jitted function of packed parameters. Other shapes and static values trace it again.
+
+    Attributes:
+      graph: the graph that it was built from.
+      report: each weight's format, size and error, and the error of the output.
+    """
+
+    def __init__(self, function: PackedFunction, batcher: Batcher | None, graph: Graph, report: Report) -> None:
+        self._function = function
+        self._batcher = batcher
+        self.graph = graph
+        self.report = report
+
+    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._batcher(params, (args, kwargs)) if self._batcher else self._function(params, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Accelerated({self.report.table().title})"
+
+    def __copy__(self) -> "Accelerated":
+        return Accelerated(self._function, self._batcher, self.graph, self.report)
+
+    def __deepcopy__(self, memo: Any) -> "Accelerated":
+        """Its parts never change, so a copy shares them and their compiled programs."""
+        return copy.copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Accelerated, (self._function, self._batcher, _without_data(self.graph), self.report)
+
+    def trace(self, params: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """Returns this call as `jax.jit(...).trace` would. With a `batch_size`, its program is that of one piece."""
+        if self._batcher:
+            traced = _in_pieces(self._function, self._batcher, params, args, kwargs)
+        else:
+            traced = self._function.trace(params, *args, **kwargs)
+        adapter = ahead.with_statics(self.graph.program.statics, (params, *args), kwargs)
+        return ahead.Traced(traced, adapter) if adapter else traced  # type: ignore[return-value]
+
+    def lower(self, params: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Returns this call as `jax.jit(...).lower` would. Compiled, it is called with or without static arguments."""
+        return self.trace(params, *args, **kwargs).lower()
+
+    def eval_shape(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns the result of this call with a `ShapeDtypeStruct` for each array, and runs nothing."""
+        prepare_for_tracing(self, params, args, kwargs)
+        arrays, frame = calls.take_apart((params, *args), kwargs, self.graph.program.statics)
+        return jax.eval_shape(lambda arrays: calls.run_pure(self, frame, *arrays)[0], arrays)
+
+
+def prepare_for_tracing(fast: Accelerated, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Does the check of a `batch_size` that a call with these arguments needs, which cannot run under `jit`."""
+    if fast._batcher:
+        fast._batcher.check(params, (args, kwargs))
+
+
+def _in_pieces(function: PackedFunction, batcher: Batcher, params: Any, args: Any, kwargs: Any) -> Any:
+    def adapter(compiled: Any, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return batcher.through(compiled, params, (args, kwargs))
+
+    args, kwargs = batcher.piece((args, kwargs))
+    return ahead.Rearranged(function.trace(params, *args, **kwargs), adapter)
+
+
+def _without_data(graph: Graph) -> Graph:
+    """Drops the equations, which cannot be pickled, and the user's data, which may be large, private or donated."""
+
+    def shape_of(leaf: Any) -> Any:
+        if not trees.is_array(leaf) or not leaf.shape:
+            return leaf
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+    args, kwargs = jax.tree.map(shape_of, (graph.program.args, dict(graph.program.kwargs)))
+    program = dataclasses.replace(graph.program, args=args, kwargs=kwargs, work=())
+    return graph.replace(program=program, calibration=None)
