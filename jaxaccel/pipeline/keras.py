@@ -1,7 +1,8 @@
 """A Keras 3 model as a function of its variables. Nothing here imports Keras."""
 
+import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,15 +25,13 @@ def as_function(model: Any) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
         # Layers of different submodels may have one name.
         paths = (variable.path if copy == 1 else f"{variable.path}_{copy}" for copy in range(1, len(params) + 2))
         params[next(path for path in paths if path not in params)] = variable.value
-    order = list(params)
-    trainable = len(model.trainable_variables)
+    return functools.partial(_call, model, tuple(params), len(model.trainable_variables)), params
 
-    def call(params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("training"):
-            raise ValueError(
-                "an accelerated Keras model is for inference, and would lose the state that training changes"
-            )
-        values = [params[path] for path in order]
-        return model.stateless_call(values[:trainable], values[trainable:], *args, **kwargs)[0]
 
-    return call, params
+def _call(
+    model: Any, paths: Sequence[str], trainable: int, params: Mapping[str, Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if kwargs.get("training"):
+        raise ValueError("an accelerated Keras model is for inference, and would lose the state that training changes")
+    values = [params[path] for path in paths]
+    return model.stateless_call(values[:trainable], values[trainable:], *args, **kwargs)[0]

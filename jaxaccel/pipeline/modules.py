@@ -1,25 +1,24 @@
 """`accelerate_module`: `accelerate` for an NNX module or a Keras model, giving one that is called like it."""
 
-import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
 from flax import nnx
 
 from jaxaccel.formats import trees
-from jaxaccel.pipeline import keras
-from jaxaccel.pipeline.build import USAGE, Accelerated, Further, build
+from jaxaccel.pipeline import keras, stages, subclasses
+from jaxaccel.pipeline.accelerated import Accelerated
+from jaxaccel.pipeline.build import USAGE, Further, build
+from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.presets import inference_pipeline
+from jaxaccel.pipeline.settings import CASTS
 from jaxaccel.pipeline.trace import trace_graph
 
 Module = TypeVar("Module", bound=nnx.Module)
-
-_traced: contextvars.ContextVar[Any] = contextvars.ContextVar("traced", default=None)
-"""The module whose method is being traced. Its other methods are then part of that program."""
 
 
 class AcceleratedKerasModel:
@@ -95,25 +94,32 @@ def accelerate_module(
             f"accelerate_module needs a callable nnx.Module, and this {type(module).__name__} is none; {USAGE}"
         )
     trees.check_acyclic(module)
-    plain = getattr(type(module), "_plain_class", type(module))
+    copy = subclasses.plain_copy(module)
+    plain = type(copy)
     examples = _checked_methods(plain, methods or {})
-    own = {name: _as_one_program(getattr(plain, name)) for name in ("__call__", *examples)}
+    own = {name: subclasses.PlainMethod(plain, name) for name in ("__call__", *examples)}
 
     @functools.wraps(plain.__call__)
     def every_method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return own["__call__"](self, *args, **kwargs), [own[name](self, *examples[name]) for name in examples]
 
-    # The copy has the subclass from the start, so the program that is compiled for the report serves its calls.
-    jitted: dict[str, Callable[..., Any]] = {}
-    subclass = _subclass(plain, own, jitted)
-    copy = nnx.clone(module)
-    object.__setattr__(copy, "__class__", subclass)
     graph = trace_graph(every_method if examples else own["__call__"], copy, *example_args, **example)
     graph = pipeline(graph.replace(program=dataclasses.replace(graph.program, fn=own["__call__"])))
     further = {name: Further(graph, own[name], args) for name, args in examples.items()}
-    subclass.accelerated, packed = build(graph, copy, list(further.values()))
-    jitted |= {"__call__": subclass.accelerated} | {name: other.fused for name, other in further.items()}
+    # The copy has its final form before the build, so the program that is compiled for the report serves its calls.
+    jitted = subclasses.attach(copy, own.keys(), _behaviour(graph))
+    jitted["__call__"], packed = build(graph, copy, list(further.values()))
+    jitted |= {name: other.fused for name, other in further.items()}
     return packed
+
+
+def _behaviour(graph: Graph) -> Hashable:
+    """Returns all that tells apart the functions of two graphs of one module, given the same packed weights."""
+    packing: dict[str, Any] = {"weights": "auto", "rules": (), "exclude": (), "tolerance": None, "max_bytes": None}
+    settings = dataclasses.replace(stages.inference_settings(graph), **packing)
+    plan = graph.plan
+    casts = tuple((own.path, own.dtype) for own in graph.parameters if plan.get(own.path) in CASTS)
+    return settings, graph.settings.get("fuse"), graph.program.statics, casts
 
 
 def _checked_methods(plain: type, methods: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
@@ -127,35 +133,3 @@ def _checked_methods(plain: type, methods: Mapping[str, Sequence[Any]]) -> dict[
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(args)):
             raise TypeError(f"methods: the example of {name!r} needs values, not only shapes")
     return dict(methods)
-
-
-def _as_one_program(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def traced(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        token = _traced.set(self)
-        try:
-            return method(self, *args, **kwargs)
-        finally:
-            _traced.reset(token)
-
-    return traced
-
-
-def _subclass(plain: type, names: Iterable[str], jitted: Mapping[str, Callable[..., Any]]) -> Any:
-    """Returns a subclass whose methods of these names run what `jitted` will hold."""
-
-    def replacement(name: str) -> Callable[..., Any]:
-        @functools.wraps(getattr(plain, name))
-        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            is_inner = type(_traced.get()) is type(self)
-            return (getattr(plain, name) if is_inner else jitted[name])(self, *args, **kwargs)
-
-        return method
-
-    class Subclass(plain):
-        _plain_class = plain
-
-    for name in names:
-        setattr(Subclass, name, replacement(name))
-    Subclass.__name__ = Subclass.__qualname__ = f"Accelerated{plain.__name__}"
-    return Subclass
