@@ -85,7 +85,9 @@ class Convolution:
         params = eqn.params
         of_x, of_filter, of_result = params["dimension_numbers"]
         x, filter, result = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
-        sizes = (*x.shape, *filter.shape, *result.shape)
+        sizes = (*(x.shape[axis] for axis in of_x[1:]), *filter.shape, *(result.shape[axis] for axis in of_result[1:]))
+        if x.shape[of_x[0]] == 0:  # The number of images alone may be symbolic.
+            return None
         if x.ndim not in (3, 4) or params["batch_group_count"] != 1 or not all(type(n) is int and n for n in sizes):
             return None
         windows = [Window()] * (4 - x.ndim)
@@ -107,8 +109,10 @@ class Convolution:
         found = cls(tuple(windows), x.shape[of_x[1]], result.shape[of_result[1]], groups, steps[of_filter[1]])
         settings = [found.channel_step, *(abs(setting) for window in windows for setting in window.settings)]
         # A wide dilation over a small image would make the padded copy far larger than the arrays are.
-        padded = math.prod(window.reach for window in windows) * found.channels * x.shape[of_x[0]]
-        return found if max(settings) <= _LARGEST_SETTING and padded <= 4 * (x.size + result.size) + 2**20 else None
+        padded = math.prod(window.reach for window in windows) * found.channels
+        images = x.shape[of_x[0]]
+        excess = (padded - 4 * ((x.size + result.size) // images)) * (images if type(images) is int else 1)
+        return found if max(settings) <= _LARGEST_SETTING and excess <= 2**20 else None
 
     @property
     def inputs(self) -> int:
@@ -136,7 +140,7 @@ class Convolution:
         if self.is_depthwise and self.outputs > groups:
             x = jnp.repeat(x, self.outputs // groups, axis=3)
             groups = self.outputs
-        shape = (len(x), *(window.outputs for window in self.windows), self.outputs)
+        shape = (x.shape[0], *(window.outputs for window in self.windows), self.outputs)
         code = assemble(after, [operand.shape[1] for operand in operands], self.outputs, after_product=True)
         result: jax.Array = library.call("jaxaccel_convolution", shape)(
             x,
