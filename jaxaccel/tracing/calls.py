@@ -29,6 +29,11 @@ def _fixed(value: Any) -> _Fixed:
     return _Fixed(value, type(value))
 
 
+def unmarked(leaf: Any) -> Any:
+    """Returns a static argument as it was before `Statics.mark`, and any other leaf as it is."""
+    return leaf.value if isinstance(leaf, _Fixed) else leaf
+
+
 @dataclasses.dataclass(frozen=True)
 class Statics:
     """Which arguments are static, or donated, as for `jax.jit`."""
