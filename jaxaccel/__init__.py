@@ -15,7 +15,9 @@ from jaxaccel.kernels.tuning import autotune
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.aware import quantization_aware, ternary_aware
 from jaxaccel.pipeline.build import accelerate, build_inference
+from jaxaccel.pipeline.export import export
 from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.loaded import load
 from jaxaccel.pipeline.modules import accelerate_module
 from jaxaccel.pipeline.presets import chain, inference_pipeline, training_pipeline
 from jaxaccel.pipeline.trace import trace_graph
@@ -56,8 +58,10 @@ __all__ = [
     "dequantize",
     "devices",
     "end_period",
+    "export",
     "export_program",
     "inference_pipeline",
+    "load",
     "load_params",
     "local_steps",
     "lookup",

@@ -20,6 +20,7 @@ TOPICS = {
     "[The tape](tape.md)": "trace_tape Tape",
     "[Text](text.md)": "text_generation text_classification",
     "[Saving](saving.md)": "save_params load_params",
+    "[Shipping](shipping.md)": "export load export_program",
     "[The pipeline](pipeline.md)": "trace_graph Graph chain stages inference_pipeline training_pipeline "
     "build_inference build_train_step",
     "[Formats](formats.md)": "quantize dequantize QuantizedArray FloatWeight",

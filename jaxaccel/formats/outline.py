@@ -51,7 +51,7 @@ def outline_of(tree: Any) -> Any:
         children = [(key, child) for (key,), child in jax.tree.leaves_with_path(node, lambda x: x is not node)]
         if type(node) in (list, tuple):
             return {type(node).__name__: [visit(child, (*keys, key)) for key, child in children]}
-        items = [(_key_outline(trees.key_of(key)), visit(child, (*keys, key))) for key, child in children]
+        items = [(key_outline(trees.key_of(key)), visit(child, (*keys, key))) for key, child in children]
         return {"dict" if isinstance(node, dict) else "object": items}
 
     return visit(tree, ())
@@ -69,7 +69,8 @@ def _leaf_outline(leaf: Any, path: str) -> Any:
     )
 
 
-def _key_outline(key: Any) -> Any:
+def key_outline(key: Any) -> Any:
+    """Returns a key of a dict as JSON values."""
     key = key.item() if isinstance(key, np.integer | np.str_) else key
     return key if type(key) in (str, int) else _value_outline(key) or {"code": str(key)}
 
@@ -109,14 +110,10 @@ def rebuild(outline: Any, arrays: Mapping[str, Any], lost: list[Code], in_object
     def child(outline: Any) -> Any:
         return rebuild(outline, arrays, lost, in_object or kind == "object")
 
-    def key(outline: Any) -> Any:
-        if not isinstance(outline, str | int | dict):
-            raise ValueError(f"the keys of a dict cannot hold {outline!r:.80}")
-        found = child(outline) if isinstance(outline, dict) else outline
-        return found.path if isinstance(found, Code) else found
-
     if kind in ("dict", "object"):
-        items = {key(name): child(value) for name, value in content}
+        items = {
+            rebuild_key(name, lost if kind == "dict" and not in_object else []): child(value) for name, value in content
+        }
         if len(items) < len(content):
             raise ValueError("the keys of a dict must be distinct")
         return items if _has_order(items) else collections.OrderedDict(items)
@@ -128,6 +125,14 @@ def rebuild(outline: Any, arrays: Mapping[str, Any], lost: list[Code], in_object
         lost.extend([] if in_object else [Code(content)])
         return Code(content)
     return _rebuild_value(kind, content)
+
+
+def rebuild_key(outline: Any, lost: list[Code]) -> Any:
+    """Returns the key that `key_outline` described. One that was code is its text, and is added to `lost`."""
+    if not isinstance(outline, str | int | dict):
+        raise ValueError(f"the keys of a dict cannot hold {outline!r:.80}")
+    found = rebuild(outline, {}, lost) if isinstance(outline, dict) else outline
+    return found.path if isinstance(found, Code) else found
 
 
 def _has_order(keys: Any) -> bool:

@@ -1,0 +1,159 @@
+"""`export`: a function and its packed parameters in one file."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxaccel.display.terminal import printable
+from jaxaccel.formats import file, trees
+from jaxaccel.formats.nnx_caches import cache_paths
+from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.exporting import export_program
+from jaxaccel.pipeline.accelerated import Accelerated, prepare_for_tracing
+from jaxaccel.pipeline.manifest import CACHE, PROGRAM, Manifest
+from jaxaccel.pipeline.modules import AcceleratedKerasModel
+from jaxaccel.pipeline.signature import Call, result_outline
+from jaxaccel.tracing import calls
+from jaxaccel.tracing.calls import Statics
+
+
+def export(
+    path: str | os.PathLike[str],
+    fast: Callable[..., Any],
+    packed: Any,
+    *example_args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    platforms: Sequence[str] | None = None,
+    native: bool = True,
+) -> None:
+    """Writes a function and its parameters as one file, which `load` runs without the model's code.
+
+    The file appears whole or not at all.
+
+    Args:
+      path: the file.
+      fast: from `accelerate`, or any function of the parameters that `jax.jit` could trace. It may also be a model
+        from `accelerate_module`, which holds its parameters, so that its arguments follow it directly.
+      packed: the parameters. They are left as they are.
+      *example_args: the other arguments. An array may be a `jax.ShapeDtypeStruct`, with sizes from
+        `jax.export.symbolic_shape`. Static values become part of the program.
+      kwargs: the example's keyword arguments.
+      platforms: those to run on, as for `jax.export.export`. By default, that of this process.
+      native: False leaves packed weights to XLA on a CPU. That is slower, but needs no native kernels to run.
+
+    Raises:
+      ValueError: if the function spans several devices, or changes state that a loaded model could not carry.
+    """
+    if isinstance(fast, AcceleratedKerasModel | nnx.Module):
+        example_args = (packed, *example_args)
+        fast, packed = _as_function(fast)
+    if not callable(fast):
+        raise TypeError(f"export takes a path, a function and its parameters; a {type(fast).__name__} is no function")
+    kwargs = dict(kwargs or {})
+    statics = Statics()
+    if isinstance(fast, Accelerated):
+        statics = fast.graph.program.statics
+        prepare_for_tracing(fast, packed, example_args, kwargs)
+
+    call, arrays = Call.of(example_args, kwargs, statics)
+    flat = _FlatFunction(fast, packed, call)
+    with _without_source_locations():
+        exported = export_program(jax.jit(flat.run), platforms=platforms, native=native)(
+            *jax.tree.map(_unplaced, (flat.held, arrays))
+        )
+    if exported.nr_devices != 1:
+        raise ValueError(f"export: the function spans {exported.nr_devices} devices, and a file is for one")
+
+    arguments, static = call.describe()
+    cached = flat.held[len(jax.tree.leaves(list(flat.saved.values()))) :]
+    manifest = Manifest(
+        jax=jax.__version__,
+        native_calls=[name for name in library.TARGETS.values() if name.encode() in exported.mlir_module_serialized],
+        parameters=list(flat.saved),
+        caches=len(cached),
+        state=flat.state,
+        static_argnums=sorted(statics.numbers),
+        static_argnames=sorted(statics.names),
+        arguments=arguments,
+        static=static,
+        result=flat.result,
+    )
+    attachments = {CACHE.format(number): np.array(x, order="C") for number, x in enumerate(cached) if np.any(x)}
+    attachments[PROGRAM] = np.frombuffer(exported.serialize(), np.uint8)
+    file.write(path, packed, attachments | manifest.as_attachment())
+
+
+class _FlatFunction:
+    """The user's function, with the flat arguments and results that `Manifest` describes.
+
+    Attributes:
+      saved: the arrays and weights that `save_params` writes, by path.
+      held: their leaves, and then those of the caches.
+      state: as in `Manifest`, once `run` has been traced.
+      result: likewise.
+    """
+
+    def __init__(self, fn: Callable[..., Any], params: Any, call: Call) -> None:
+        self._fn = fn
+        self._params = params
+        self._call = call
+        arrays = trees.arrays_by_path(params)
+        caches = cache_paths(params)
+        self.saved = {path: x for path, x in arrays.items() if path not in caches}
+        self._paths = [*self.saved, *(path for path in arrays if path in caches)]
+        self.held, self._structure = jax.tree.flatten([arrays[path] for path in self._paths])
+        self.state: list[int] = []
+        self.result: Any = None
+
+    def run(self, held: list[Any], arguments: list[Any]) -> tuple[list[Any], list[Any]]:
+        given = dict(zip(self._paths, jax.tree.unflatten(self._structure, held), strict=True))
+        params = trees.with_arrays(self._params, given)
+        args, kwargs = self._call.with_arrays(arguments)
+        before = calls.variable_values((args, kwargs))
+        self.result, results = result_outline(self._fn(params, *args, **kwargs))
+        if any(old is not new for old, new in zip(before, calls.variable_values((args, kwargs)), strict=True)):
+            raise ValueError(
+                "export: the function changes an NNX variable of an argument, and a loaded model carries only the "
+                "state of its parameters; move it there, or return its new value"
+            )
+        after = trees.arrays_by_path(params)
+        for path in {**given, **after}:
+            if _types(given.get(path)) != _types(after.get(path)):
+                raise ValueError(f"export: a call changes the shape or dtype of {printable(path)}")
+        new = jax.tree.leaves([after[path] for path in self._paths])
+        self.state = [place for place, x in enumerate(new) if x is not held[place]]
+        return results, [new[place] for place in self.state]
+
+
+def _types(tree: Any) -> Any:
+    return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+
+def _as_function(model: Any) -> tuple[Accelerated, Any]:
+    accelerated = getattr(model, "accelerated", None)
+    if not isinstance(accelerated, Accelerated):
+        raise TypeError(f"export: this {type(model).__name__} is not accelerated; pass it to accelerate_module first")
+    return accelerated, model.params if isinstance(model, AcceleratedKerasModel) else model
+
+
+def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
+    """Returns the type of an array without its devices, which the loading process need not have."""
+    kind = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """They would put this machine's folders into the file. JAX has no public way to set this for one thread."""
+    setting = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)

@@ -1,0 +1,196 @@
+"""The arguments and results of an exported function, as JSON that needs none of the user's classes.
+
+The program takes and returns flat lists of arrays. Arguments are matched by their paths, so a dict stands for any
+object with those fields.
+"""
+
+import collections
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxaccel.display.terminal import printable
+from jaxaccel.formats import outline, trees
+from jaxaccel.tracing import calls
+from jaxaccel.tracing.calls import Statics
+
+_NUMBERS = (int, float, complex)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Record(dict[Any, Any]):
+    """Stands for an object of the user's among the results. Its fields are both items and attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"this result has no field {name!r}, only {list(self)}")
+        return self[name]
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        return [(jax.tree_util.DictKey(key), value) for key, value in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: Sequence[Any], values: Sequence[Any]) -> "Record":
+        return cls(zip(keys, values, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The arguments after the parameters, without their arrays. It is quick to make and to hash.
+
+    Attributes:
+      structure: that of `(args, kwargs)`, in which the parameters are None.
+      fixed: for each leaf, its type and value if it is static, and otherwise None.
+    """
+
+    structure: Any
+    fixed: tuple[tuple[type, Hashable] | None, ...]
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics) -> tuple["Call", list[Any]]:
+        """Returns the call and its arrays. Python's numbers are arrays, as for `jit`."""
+        marked = statics.mark((None, *args), kwargs)
+        leaves, structure = jax.tree.flatten(marked, is_leaf=lambda node: node is None)
+        fixed = tuple(None if trees.is_array(x) or type(x) in _NUMBERS else _static(x) for x in leaves)
+        return cls(structure, fixed), [x for x, own in zip(leaves, fixed, strict=True) if own is None]
+
+    def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Returns `args` and `kwargs`."""
+        remaining = iter(arrays)
+        args, kwargs = jax.tree.unflatten(self.structure, [own[1] if own else next(remaining) for own in self.fixed])
+        return args[1:], kwargs
+
+    def describe(self) -> tuple[list[str], dict[str, str | None]]:
+        """Returns the paths of the arrays in their order, and by path a text for each static value."""
+        arrays: list[str] = []
+        static: dict[str, str | None] = {}
+
+        def visit(node: Any, path: str) -> None:
+            if type(node) is int:
+                own = self.fixed[node]
+                static.update({path: _text(own[1])} if own else {})
+                arrays.extend([] if own else [path])
+                return
+            children, structure = _children(node)
+            data = structure.node_data()[1]  # The static fields of a dataclass, or the like.
+            if not isinstance(node, Mapping) and data is not None and data != ():
+                static[f"{path} (its static fields)"] = _text(data)
+            for key, child in children:
+                visit(child, f"{path}[{key!r}]")
+
+        args, kwargs = jax.tree.unflatten(self.structure, range(len(self.fixed)))
+        visit(args[1:], "args")
+        visit(kwargs, "kwargs")
+        if len(set(arrays)) < len(arrays):
+            raise ValueError("two arrays among the arguments have the same path")
+        return arrays, static
+
+    def order(self, arrays: Sequence[str], static: Mapping[str, str | None]) -> list[int]:
+        """Returns where this call has each array of an exported one. Static values may be left out, but not changed.
+
+        Args:
+          arrays: from `describe` of the exported call.
+          static: from there too.
+        """
+        own_arrays, own_static = self.describe()
+        places = {path: place for place, path in enumerate(own_arrays)}
+        if missing := [path for path in arrays if path not in places]:
+            raise TypeError(printable(f"the call has no array {missing[0]}; the model takes {_listed(arrays)}"))
+        if extra := places.keys() - set(arrays) or own_static.keys() - static.keys():
+            raise TypeError(printable(f"the model was exported without {min(extra)}; it takes {_listed(arrays)}"))
+        for path, text in own_static.items():
+            if static[path] is None:
+                raise ValueError(
+                    printable(f"{path} is part of the program and cannot be compared with a new value; ")
+                    + "leave it out, or for an object pass a dict of its arrays"
+                )
+            if text != static[path]:
+                raise ValueError(printable(f"the model was exported with {path} as {static[path]}, not {text}"))
+        return [places[path] for path in arrays]
+
+
+def _static(leaf: Any) -> tuple[type, Hashable]:
+    value = calls.unmarked(leaf)
+    if not isinstance(value, Hashable):
+        raise TypeError(f"a {type(value).__name__} is neither an array nor hashable, so it cannot be an argument")
+    return type(value), value
+
+
+def _listed(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:8]) + ", ..." * (len(paths) > 8) or "no arrays"
+
+
+def _children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """Returns the keys and children of a pytree node, and its structure."""
+    children, structure = jax.tree.flatten_with_path(node, lambda child: child is not node)
+    return [(trees.key_of(key), child) for (key,), child in children], structure
+
+
+def _text(value: Any) -> str | None:
+    """Returns what tells a static value from others in any process, or None if nothing does."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = _text([(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)])
+        return fields and type(value).__name__ + fields
+    if isinstance(value, Mapping):
+        return _text(frozenset(_text(item) for item in value.items())) if _text(list(value.items())) else None
+    if isinstance(value, tuple | list | frozenset):
+        items = [text for text in map(_text, value) if text is not None]
+        ordered = sorted(items) if isinstance(value, frozenset) else items
+        return f"({', '.join(ordered)})" if len(items) == len(value) else None
+    if callable(value):
+        module = getattr(value, "__module__", None) or ""
+        name = getattr(value, "__qualname__", "")
+        found = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
+        )
+        return f"{module.partition('.')[0]}'s {name}" if found is value else None
+    text = repr(value)
+    return text if isinstance(value, str | bytes) or " at 0x" not in text else None
+
+
+def result_outline(result: Any) -> tuple[Any, list[Any]]:
+    """Returns the containers of a result as JSON, and the arrays that it numbers."""
+    arrays: list[Any] = []
+
+    def visit(node: Any) -> Any:
+        if node is None:
+            return None
+        if jax.tree_util.all_leaves([node]):
+            arrays.append(node)
+            return len(arrays) - 1
+        children = _children(node)[0]
+        kind = type(node).__name__ if type(node) in (list, tuple, dict, collections.OrderedDict) else "object"
+        if isinstance(node, tuple) and hasattr(node, "_fields"):
+            return {"namedtuple": [type(node).__name__, node._fields, [visit(child) for _, child in children]]}
+        if kind in ("list", "tuple"):
+            return {kind: [visit(child) for _, child in children]}
+        return {kind: [[outline.key_outline(key), visit(child)] for key, child in children]}
+
+    return visit(result), arrays
+
+
+def rebuild_result(node: Any, arrays: Sequence[Any]) -> Any:
+    """Returns the result that `result_outline` described, with a `Record` for each object."""
+    if node is None or isinstance(node, int):
+        return None if node is None else arrays[node]
+    ((kind, content),) = node.items()
+    if kind == "namedtuple":
+        name, fields, children = content
+        return _namedtuple(name, tuple(fields))(*(rebuild_result(child, arrays) for child in children))
+    container = {"list": list, "tuple": tuple, "dict": dict, "OrderedDict": collections.OrderedDict, "object": Record}
+    if kind in ("list", "tuple"):
+        return container[kind](rebuild_result(child, arrays) for child in content)
+    return container[kind]((outline.rebuild_key(key, []), rebuild_result(child, arrays)) for key, child in content)
+
+
+@functools.cache
+def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
+    """One class for each kind, so that the results of two calls have one structure."""
+    return collections.namedtuple(name, fields, rename=True)
