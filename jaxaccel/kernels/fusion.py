@@ -1,7 +1,7 @@
 """The primitive that stands for several equations, and runs them as one native call where it can.
 
 It keeps the equations as its `reference`. They are its derivative, its batching rule, and its lowering wherever the
-native call does not serve: on a GPU or TPU, in an export, and in a program that XLA partitions unless the call can be.
+native call does not serve: on a GPU or TPU, in a plain `jax.export`, and where XLA partitions one that takes no shards.
 """
 
 import functools
@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.exporting import allows_native
 from jaxaccel.kernels.primitive import of_only, unvarying
 
 Native = Callable[..., Sequence[jax.Array]]
@@ -66,9 +67,9 @@ def _to_low_level(*inputs: Any, reference: Any, **params: Any) -> Any:
 
 def _lower(on_cpu: bool, ctx: Any, *operands: Any, reference: Any, native: Native, partitioned: Any, **_: Any) -> Any:
     module = ctx.module_context
-    is_alone = not (partitioning.is_left_to_xla(module.axis_context) or module.lowering_parameters.for_export)
+    is_alone = not partitioning.is_left_to_xla(module.axis_context)
     can_split = partitioning.can_ask_xla(ctx, partitioned)
-    if on_cpu and (is_alone or can_split) and library.why_unavailable() is None:
+    if on_cpu and (is_alone or can_split) and library.why_unavailable() is None and allows_native(module):
         call = functools.partial(native, partitioned=True) if can_split else native
         code = without_explicit_axes(lambda *x: list(call(*x)), [aval.sharding for aval in ctx.avals_out])
         return mlir.lower_fun(code)(unvarying(ctx), *operands)

@@ -14,6 +14,7 @@ from jaxaccel.display.terminal import warn
 from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
+from jaxaccel.kernels.exporting import allows_native
 from jaxaccel.kernels.pallas import chips
 from jaxaccel.kernels.pallas.hints import Unfit
 from jaxaccel.kernels.partitioning import Placement, Signature, is_left_to_xla, row_names
@@ -143,7 +144,7 @@ class Kernel:
                 _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
         elif implementation is None and platform == "cpu" and (missing := library.why_unavailable()):
             _warn_once(f"{missing}. Until then packed weights run through XLA, which is slower than float32.")
-        elif implementation != "xla" and platform == "cpu":
+        elif platform == "cpu" and implementation != "xla" and (implementation or allows_native(ctx.module_context)):
             code = functools.partial(self._cpu, **params)
         local = functools.partial(self.on_one_device, signature, code or functools.partial(self._xla, **params))
         if by_types:
