@@ -34,6 +34,7 @@ class Data:
     own: Example
     fit: Sequence[Example]
     held_out: Sequence[Example]
+    has_weights: bool = True
 
     @classmethod
     def of(cls, own: Example, items: Sequence[Any], statics: Statics) -> "Data":
@@ -43,7 +44,8 @@ class Data:
     @property
     def own_with_values(self) -> list[Example]:
         leaves = jax.tree.leaves((self.own.args, self.own.kwargs))
-        return [] if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves) else [self.own]
+        has_values = self.has_weights and not any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
+        return [self.own] if has_values else []
 
     @property
     def measured(self) -> list[Sequence[Example]]:

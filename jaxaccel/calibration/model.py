@@ -222,6 +222,12 @@ def _count(jaxpr: Any, repeats: float) -> collections.Counter[Any]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _matrix(w: jax.Array, number: jax.Array, split: Split) -> jax.Array:
+    """Returns one layer, or one shard of it, whole on each device."""
     stack = split.sizes(split.stack_axes)
-    layer = w.reshape(split.shape).transpose(split.order)[jnp.unravel_index(number, stack) if stack else ()]
-    return layer.reshape(split.matrices[1:]).astype(jnp.float32)
+
+    def take(w: jax.Array, number: jax.Array) -> jax.Array:
+        layer = w.reshape(split.shape).transpose(split.order)[jnp.unravel_index(number, stack) if stack else ()]
+        return layer.reshape(split.matrices[1:]).astype(jnp.float32)
+
+    matrix: jax.Array = without_explicit_axes(take, jax.typeof(w).sharding.update(spec=jax.P()))(w, number)
+    return matrix

@@ -197,8 +197,12 @@ class QuantizedArray:
 
     def check(self, caller: str) -> None:
         """Raises unless the leaves have the shapes and dtypes that the static data calls for."""
-        if len(self.stack_shape) < -min(self.shard_axes, default=0):
-            raise ValueError(f"{caller}: an axis that numbers the shards of a {self.format} weight was sliced away")
+        has_axes = len(self.stack_shape) >= -min(self.shard_axes, default=0)
+        if not has_axes or len(self.split.shape) - 1 in self.split.shard_axes:
+            raise ValueError(
+                f"{caller}: a stack of {list(self.stack_shape)} has no shard_axes {self.shard_axes}; "
+                "the axes that number a weight's shards may be split, but not sliced away"
+            )
         expected = self.split.abstract(self.format, self.dtype)
         is_padded = self.codes.shape[-1:] == (PANEL,)
         for name in ("codes", "scales", "exponent"):

@@ -15,7 +15,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats import static, trees
+from jaxaccel.formats import placement, shards, static, trees
 from jaxaccel.formats.array import QuantizedArray, is_packed
 from jaxaccel.formats.draft import draft_of
 from jaxaccel.formats.floats import FloatWeight
@@ -96,7 +96,8 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
       path: the file.
       like: a tree with the same paths and shapes, whose arrays may be float, packed or `ShapeDtypeStruct`s. It
-        supplies the containers, the functions among the leaves, and any `nnx.Cache`.
+        supplies the containers, the functions among the leaves, and any `nnx.Cache`. Where one of its arrays is on a
+        mesh, that of the file is read into the same sharding.
 
     Returns:
       A copy of `like` that holds the file's leaves. Without `like`, dicts, lists and tuples come back as they were,
@@ -105,7 +106,7 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
     Raises:
       ValueError: if the file is damaged or does not fit `like`, or if only a `like` could make the tree whole.
     """
-    contents = read(path)
+    contents = read(path, {} if like is None else trees.arrays_by_path(like))
     name = printable(str(path))
     if like is not None:
         return _fill(like, contents.arrays, trees.values_by_path(contents.tree), f"{name} does not fit `like`")
@@ -114,8 +115,8 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
     return contents.tree
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
-    """Returns all that a file holds, once it has been found whole."""
+def read(path: str | os.PathLike[str], like: Mapping[str, Any] | None = None) -> Contents:
+    """Returns all that a file holds, once it has been found whole. Arrays are sharded as those of `like` are."""
     name = printable(str(path))
     if not os.path.exists(path):
         raise FileNotFoundError(f"{name} does not exist")
@@ -125,7 +126,9 @@ def read(path: str | os.PathLike[str]) -> Contents:
         with safetensors.safe_open(path, framework="numpy") as file:
             _check_version(name, (file.metadata() or {}).get(_VERSION_KEY))
             try:
-                return _Reader(file).read()
+                return _Reader(file).read(like or {})
+            except placement.Unplaceable:
+                raise
             except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
                 reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
                 raise ValueError(f"{name} is damaged: {printable(reason)}") from error
@@ -166,6 +169,16 @@ def _header_checksum(metadata: Mapping[str, str]) -> str:
     return str(zlib.crc32("".join(metadata[key] for key in keys).encode()))
 
 
+def _on_devices(value: Any, like: Any, name: str) -> Any:
+    """Returns what was read as JAX's arrays, where `like` is if that has its shape and a mesh."""
+    # JAX would cut 64-bit values to 32 bits unless it is set to keep them.
+    if any(jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype for leaf in jax.tree.leaves(value)):
+        return value
+    if (sharding := placement.wanted_by(like)) and like.shape == value.shape:
+        return placement.place(value, sharding, printable(name))
+    return jax.tree.map(jnp.asarray, value)
+
+
 class _Writer:
     """Collects the tensors of a file, and numbers the distinct settings of its weights."""
 
@@ -200,7 +213,7 @@ class _Writer:
         for field, part in parts.items():
             if part.dtype.name not in _DTYPES:
                 raise TypeError(f"{caller} is {part.dtype}, which the file cannot hold")
-            self.tensors[f"{name}:{field}"] = np.asarray(part, jnp.dtype(part.dtype.name), order="C")
+            self.tensors[f"{name}:{field}"] = np.asarray(shards.on_host(part), jnp.dtype(part.dtype.name), order="C")
         return entry
 
 
@@ -214,10 +227,11 @@ class _Reader:
         self._checksums = json.loads(self._metadata[_TENSORS_KEY]) if self._has_checksums else {}
         self._settings = json.loads(self._metadata.get(_SETTINGS_KEY, "[]"))
 
-    def read(self) -> Contents:
+    def read(self, like: Mapping[str, Any]) -> Contents:
         arrays: dict[str, Any] = {}
         for name, entry in json.loads(self._metadata[_ARRAYS_KEY]).items():
-            arrays[name] = arrays[entry["same_as"]] if "same_as" in entry else self._array(name, entry)
+            is_twin = "same_as" in entry
+            arrays[name] = arrays[entry["same_as"]] if is_twin else self._array(name, entry, like.get(name))
         lost: list[Code] = []
         tree = rebuild(json.loads(self._metadata[_TREE_KEY]), arrays, lost)
         if self._has_checksums and self._metadata[_HEADER_KEY] != _header_checksum(self._metadata):
@@ -231,19 +245,14 @@ class _Reader:
             raise ValueError(f"the tensor {name} does not match its checksum")
         return array
 
-    def _on_device(self, name: str) -> Any:
-        array = self._tensor(name)
-        # JAX would cut 64-bit values to 32 bits unless it is set to keep them.
-        return jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
-
-    def _array(self, name: str, entry: dict[str, Any]) -> Any:
+    def _array(self, name: str, entry: dict[str, Any], like: Any) -> Any:
         if "format" in entry:
             packed = self._stored(QuantizedArray, name, entry)
             packed.check(name)
-            return packed
+            return _on_devices(packed, like, name)
         if "compute_dtype" in entry:
-            return self._stored(FloatWeight, name, entry)
-        values = self._on_device(f"{name}:values")
+            return _on_devices(self._stored(FloatWeight, name, entry), like, name)
+        values = _on_devices(self._tensor(f"{name}:values"), like, name)
         if "key" in entry:
             return jax.random.wrap_key_data(values, impl=entry["key"])
         if entry.get("weak_type") and isinstance(values, jax.Array):
@@ -255,4 +264,4 @@ class _Reader:
     def _stored(self, kind: type, name: str, entry: dict[str, Any]) -> Any:
         settings = self._settings[entry["settings"]] if "settings" in entry else None
         fields = static.decode(kind, entry | {"settings": settings}, name)
-        return kind(**fields, **{field: self._on_device(f"{name}:{field}") for field in static.leaf_names(kind)})
+        return kind(**fields, **{field: self._tensor(f"{name}:{field}") for field in static.leaf_names(kind)})

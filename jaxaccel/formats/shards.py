@@ -14,7 +14,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 from jaxaccel.formats.array import QuantizedArray, Split
@@ -160,7 +162,7 @@ def placed(qw: QuantizedArray, sharding: NamedSharding | None) -> QuantizedArray
     def place(leaf: Any) -> Any:
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf.update(sharding=of_leaves)
-        return jax.make_array_from_callback(leaf.shape, of_leaves, leaf.__getitem__)
+        return jax.make_array_from_callback(leaf.shape, of_leaves, on_host(leaf).__getitem__)
 
     result: QuantizedArray = jax.tree.map(place, qw)
     return result
@@ -209,3 +211,10 @@ def unsharded(x: jax.Array) -> jax.Array:
     """Returns `x` with no sharding in its type. On a mesh with explicit axes, that makes it whole on each device."""
     sharding = jax.typeof(x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else x
+
+
+def on_host(x: Any) -> np.ndarray:
+    """Returns an array's values. If other processes hold some of them, all must ask at once."""
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        x = multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)

@@ -47,6 +47,11 @@ def _is_shape(sizes: Any) -> bool:
     return is_short and all(type(size) is int and 0 <= size < 1 << 63 for size in sizes)
 
 
+def _counts_from_the_end(axes: Any) -> bool:
+    is_list = isinstance(axes, list) and all(type(axis) is int and -MOST_AXES <= axis < 0 for axis in axes)
+    return is_list and axes == sorted(set(axes))
+
+
 def _names_floats(dtype: Any) -> bool:
     return isinstance(dtype, str) and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
 
@@ -76,11 +81,12 @@ _CODECS = {
     "activations": _Codec(lambda activations: activations in ("int8", "float")),
     "settings": _SETTINGS.or_none(),
     "rotated": _Codec(lambda rotated: isinstance(rotated, bool)),
+    "shard_axes": _Codec(_counts_from_the_end, tuple),
     "compute_dtype": _DTYPE,
 }
 """For each static field of `QuantizedArray` and `FloatWeight`."""
 
-_OPTIONAL = {"activations": "int8", "rotated": False, "settings": None}
+_OPTIONAL = {"activations": "int8", "rotated": False, "shard_axes": [], "settings": None}
 """The fields that older files lack, with the JSON that stands for them there."""
 
 

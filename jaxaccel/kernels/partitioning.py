@@ -138,8 +138,10 @@ def marker(operands: Sequence[Any]) -> Any:
     if mesh.abstract_device and mesh.abstract_device.device_kind != jax.devices()[0].device_kind:
         return None  # There are no devices to hand to a lowering for an absent chip.
     # `jit(in_shardings=...)` leaves no mesh on a value, so several devices are reason enough.
-    is_manual = any(jax.typeof(x).sharding.mesh.manual_axes for x in operands)
-    return _empty_call() if jax.device_count() > 1 and not is_manual else None
+    meshes = [jax.typeof(x).sharding.mesh for x in operands]
+    has_no_devices = any(not own.empty and own.abstract_device is None for own in (mesh, *meshes))
+    is_manual = any(own.manual_axes for own in meshes)
+    return _empty_call() if jax.device_count() > 1 and not (is_manual or has_no_devices) else None
 
 
 @functools.cache

@@ -113,6 +113,10 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
     _check_fit(graph, given)
     own = Example("the example", program.args, program.kwargs)
     data = Data.of(own, graph.calibration.items if graph.calibration else (), program.statics)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(given)):
+        if data.fit or settings.max_bytes is not None or settings.tolerance is not None:
+            raise TypeError("the parameters have shapes but no values, which calibration, max_bytes and tolerance need")
+        data = dataclasses.replace(data, has_weights=False)
     if settings.tolerance is not None and not data.measured:
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 

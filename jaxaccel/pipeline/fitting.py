@@ -13,7 +13,7 @@ from jaxaccel.calibration.model import TappedModel
 from jaxaccel.calibration.sensitivity import Metric, sensitivities
 from jaxaccel.calibration.sweep import Packing, Sweep, check_inputs
 from jaxaccel.display.progress import progress_bar
-from jaxaccel.formats import trees
+from jaxaccel.formats import shards, trees
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.convert import is_ternary
 from jaxaccel.formats.floats import as_computed
@@ -168,11 +168,13 @@ class Fitter:
     def _tapped(self, twins: Mapping[str, str]) -> TappedModel:
         """Returns the function with these paths tapped, each under its twin's, and the others as they will run."""
         plan = self.graph.plan
+        given = trees.arrays_by_path(self._params)
         values = {}
         for path, parameter in self._parameters.items():
             if path in twins:
                 assert parameter.split is not None
-                values[path] = TappedWeight.of(twins[path], parameter.shape, parameter.dtype, parameter.split)
+                sharding = shards.sharding_of(given[path])
+                values[path] = TappedWeight.of(twins[path], parameter.shape, parameter.dtype, parameter.split, sharding)
             else:
                 value = as_computed(self._weights.stored(path, plan.get(path))[0])
                 is_cast = path in plan and not (is_packed(value) or isinstance(value, tuple))

@@ -10,13 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.terminal import warn
 from jaxaccel.display.units import format_bytes
 from jaxaccel.formats import trees
-from jaxaccel.formats.shards import unsharded
+from jaxaccel.formats.shards import on_host, unsharded
 from jaxaccel.formats.spec import FORMATS
 from jaxaccel.tracing.fusion.replace import Fusion
 
@@ -177,20 +176,13 @@ def _arrays(result: Any) -> Sequence[Any]:
     return [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
 
 
-def _on_host(x: Any) -> np.ndarray:
-    """Returns an array's values, also those that other processes hold."""
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        x = multihost_utils.process_allgather(x, tiled=True)
-    return np.asarray(x)
-
-
 def _leaf_error(actual: Any, expected: Any) -> float:
     if actual.shape != expected.shape:
         return np.inf
     if not jax.dtypes.issubdtype(expected.dtype, np.inexact):
-        return float(np.mean(_on_host(actual != expected))) if expected.size else 0.0
+        return float(np.mean(on_host(actual != expected))) if expected.size else 0.0
     actual, expected = (
-        _on_host(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (actual, expected)
+        on_host(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (actual, expected)
     )
     # A huge value that is the same in both is a mask, and would hide the error of the rest.
     finite = np.isfinite(expected) & ~((actual == expected) & (np.abs(expected) >= 1e4))

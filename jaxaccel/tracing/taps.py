@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jaxaccel.formats.array import QuantizedArray, Split
+from jaxaccel.formats.shards import stack_sharding
 
 product = Primitive("tapped_product")
 """Takes `x` and `layer` as the packed matmul does. Its parameters are `path`, `transposed` and `width`."""
@@ -24,9 +25,12 @@ class TappedWeight(QuantizedArray):
     path: str = dataclasses.field(default="", metadata={"static": True})
 
     @classmethod
-    def of(cls, path: str, shape: tuple[int, ...], dtype: Any, split: Split) -> "TappedWeight":
+    def of(cls, path: str, shape: tuple[int, ...], dtype: Any, split: Split, sharding: Any = None) -> "TappedWeight":
         like = split.abstract("f32", dtype, shape)
-        leaves: dict[str, Any] = {"codes": None, "scales": None, "exponent": np.zeros(like.stack_shape, np.int32)}
+        exponent: Any = np.zeros(like.stack_shape, np.int32)
+        if sharding:  # The function is traced with the sharding that this leaf shows.
+            exponent = jax.device_put(exponent, stack_sharding(split, shape, sharding))
+        leaves: dict[str, Any] = {"codes": None, "scales": None, "exponent": exponent}
         return cls(**vars(like) | leaves, path=path)
 
     def multiply(self, x: jax.Array, layer: jax.Array, transposed: bool) -> jax.Array:

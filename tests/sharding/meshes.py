@@ -36,10 +36,8 @@ def collectives(fn, *args):
 def native_calls(fn, *args):
     """The name and the result's shape of each, as one device runs it."""
     text = fn.lower(*args).compile().as_text()
-    return [
-        (name, shape)
-        for shape, name in re.findall(r'f32\[([\d,]*)\].*custom_call_target="jaxaccel_([a-z_]*[a-uw-z])', text)
-    ]
+    found = re.findall(r'f32\[([\d,]*)\].*custom_call_target="jaxaccel_(\w+)_v\d', text)
+    return [(name, tuple(map(int, shape.split(",")))) for shape, name in found]
 
 
 def transformer_shapes(layers=2, width=128, heads=4, kv_heads=4, head_size=32, hidden=512, vocabulary=512):

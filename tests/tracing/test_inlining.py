@@ -74,13 +74,9 @@ def sharding(*spec, kind=AxisType.Auto):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_weight_is_not_gathered_to_be_packed(kind):
+def test_a_weight_that_is_cast_keeps_its_sharding(kind):
     columns = sharding(None, "model", kind=kind)
     params = {"w": jax.device_put(W, columns)}
-    with pytest.raises(ValueError, match=r"^w is sharded over 4 devices"):
-        ja.accelerate(lambda p, x: x @ p["w"], params, X)
-    with pytest.raises(ValueError, match="the weight is sharded over 4 devices"):
-        ja.quantize(params["w"], "int4")
     fast, cast = ja.accelerate(lambda p, x: x @ p["w"], params, X, weights="bfloat16")
     assert cast["w"].values.sharding == columns and error(fast(cast, X), X @ W) < 0.01
 
@@ -95,7 +91,7 @@ def two_layers(params, x):
 
 
 @pytest.mark.parametrize("how", ["in_shardings", "constraint"])
-def test_a_weight_that_the_function_shards_stays_in_float_and_is_sharded(how):
+def test_a_weight_that_the_function_shards_is_packed_and_sharded(how):
     columns = sharding(None, "model")
     params = {"whole": W, "split": normal(128, 128)}
     fn = {
@@ -104,7 +100,7 @@ def test_a_weight_that_the_function_shards_stays_in_float_and_is_sharded(how):
     }[how]
     fast, packed = ja.accelerate(fn, params, X)
     split, whole = fast.report.weights
-    assert (split.format, whole.format) == ("float32", "int8") and "shards it" in split.note
+    assert (split.format, whole.format) == ("int8", "int8") and packed["split"].stack_shape == (4,)
     y = fast(packed, X)
     assert y.sharding.is_equivalent_to(columns, 2) and error(y, two_layers(params, X)) < 0.02
 

@@ -1,0 +1,38 @@
+"""One of several processes that run a tensor-parallel transformer on 8 devices in all."""
+
+import json
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxaccel as ja
+from jaxaccel.formats.shards import on_host
+from tests.sharding.meshes import P, held, make_mesh, place, transformer, transformer_params
+
+IDS = np.random.default_rng(0).integers(0, 1024, (2, 8))
+SIZES = {"width": 256, "heads": 16, "kv_heads": 8, "hidden": 1024, "vocabulary": 1024}
+
+
+def run(folder, rank):
+    """Packs sharded floats, and reads the file of a model that was packed on one device."""
+    mesh = make_mesh("Auto", model=8)
+    params, specs = transformer_params(**SIZES)
+    params, ids = place((params, IDS), mesh, (specs, P()))
+    fast, packed = ja.accelerate(transformer, params, ids, weights="int4")
+    loaded = ja.load_params(folder / "whole", params)
+    ja.save_params(folder / f"saved{rank}", packed)
+    return {
+        "logits": [on_host(fast(weights, ids)).tolist() for weights in (packed, loaded)],
+        "held": [held(packed), held(loaded)],
+        "sent": [ja.wire_bytes(fast, packed, ids).sent, ja.wire_bytes(jax.jit(transformer), params, ids).sent],
+    }
+
+
+if __name__ == "__main__":
+    address, count, rank, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
+    if count > 1:
+        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+        jax.distributed.initialize(address, count, rank, **options)
+    (folder / str(rank)).write_text(json.dumps(run(folder, rank)))
