@@ -156,7 +156,7 @@ class Sweep:
             self._pack_earliest(waiting)
             for example in list(waiting):
                 unpacked = [use for use in waiting.pop(example) if use.layer not in self._packed]
-                if uses := unpacked or next(runs[example], None):
+                if uses := unpacked or next(runs[example], []):
                     waiting[example] = uses
         for layer in sorted(self._shared, key=lambda layer: -self._shared[layer].rows):
             self._pack(layer, self._shared.pop(layer))

@@ -124,7 +124,7 @@ class Fitter:
         with progress_bar("Calibrating", total, show=self._progress) as advance:
             sweep = Sweep(model, formats, rotatable, filters, advance)
             packings = sweep.run(examples)
-        results = {}
+        results: dict[tuple[str, str | None], tuple[Any, WeightReport]] = {}
         for path, format in formats.items():
             if path in packings:
                 results[path, plan[path]] = self._reported(path, packings[path])
