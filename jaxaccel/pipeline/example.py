@@ -76,7 +76,8 @@ def choose(graph: Graph, settings: Inference, packer: TreePacker, bind: Bind | N
 def _planned_choices(graph: Graph, settings: Inference, given: Mapping[str, Any]) -> dict[str, Choice]:
     plan = graph.plan
     # Under one scale for a whole sequence, later positions would change the results of earlier ones.
-    sequential = {p.path for p in graph.parameters if p.spatial_rank == 1 and p.taps and plan.get(p.path) == "auto"}
+    unnamed = {path for path, format in plan.items() if format == "auto" or settings.max_bytes is not None}
+    sequential = {p.path for p in graph.parameters if p.spatial_rank == 1 and p.taps and p.path in unnamed}
 
     def activations(path: str) -> str:
         return given[path].activations if is_packed(given[path]) else "float" if path in sequential else "int8"

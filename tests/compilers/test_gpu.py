@@ -67,7 +67,8 @@ def test_named_shapes_use_tensor_cores_and_neither_spill_nor_expand(chip, case, 
     program, said = compiled(chip, case.run, *case.arguments), report()
     assert f".target {chip}" in said and re.findall(r"(\d+) bytes spill stores", said) == ["0"]
     if case.operation != "rms_norm":
-        assert ("wgmma.mma_async" if (chip, case.operation, case.rows) == ("sm_90", "matmul", 512) else "mma.sync") in said
+        is_wide = (chip, case.operation, case.rows) == ("sm_90", "matmul", 512)
+        assert ("wgmma.mma_async" if is_wide else "mma.sync") in said
         assert "serialized" not in said
     if case.operation == "matmul":
         qw = case.arguments[1]
@@ -99,7 +100,9 @@ def test_presets_compile_without_spills(chip, preset, report):
 )
 def test_each_hint_changes_the_instructions_on_sm_90(operation, hints, report):
     def instructions(**hints):
-        call = functools.partial(getattr(ja, operation, ja.matmul), implementation="pallas", hints=ja.KernelHints(**hints))
+        call = functools.partial(
+            getattr(ja, operation, ja.matmul), implementation="pallas", hints=ja.KernelHints(**hints)
+        )
         compiled("sm_90", call, *arguments)
         return tuple(re.findall(r"(?m)^\t[a-z@].*;$", report()))
 

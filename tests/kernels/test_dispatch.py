@@ -123,7 +123,11 @@ def test_the_pallas_matmul_has_a_gradient_and_maps_in_64_bit_mode():
 @pytest.mark.parametrize(
     ("chip", "hints", "message"),
     [
-        ("sm_80", {"tile_rows": 128, "tile_columns": 64, "tile_inputs": 256, "stages": 4}, "the limit on sm_80 is 165,888"),
+        (
+            "sm_80",
+            {"tile_rows": 128, "tile_columns": 64, "tile_inputs": 256, "stages": 4},
+            "the limit on sm_80 is 165,888",
+        ),
         ("sm_90", {"tile_rows": 256, "tile_columns": 128, "occupancy": 2}, "registers .* at most 255"),
         ("sm_90", {"tile_inputs": 64}, "tile_inputs must be a multiple of 128"),
         ("sm_90", {"tile_rows": 48}, "power of two"),

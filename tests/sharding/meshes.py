@@ -23,6 +23,12 @@ def place(tree, mesh, specs):
     return jax.tree.map(put, specs, tree)
 
 
+def assert_same_logits(actual, expected):
+    """The order of a sum can tip one activation's rounding, and with it the rest of that sequence."""
+    errors = np.linalg.norm(np.asarray(actual) - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert np.median(errors) < 1e-5 and errors.max() < 0.03
+
+
 def held(tree):
     """The bytes on the fullest device."""
     return sum(max(shard.data.nbytes for shard in leaf.addressable_shards) for leaf in jax.tree.leaves(tree))

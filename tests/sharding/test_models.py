@@ -15,6 +15,7 @@ from tests.oracles import error, normal
 from tests.sharding.meshes import (
     KINDS,
     P,
+    assert_same_logits,
     collectives,
     held,
     make_mesh,
@@ -25,7 +26,7 @@ from tests.sharding.meshes import (
     transformer_shapes,
 )
 
-IDS = np.random.default_rng(0).integers(0, 512, (2, 8))
+IDS = np.random.default_rng(0).integers(0, 512, (8, 4))
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -57,7 +58,8 @@ def test_a_tensor_parallel_transformer(kind, data, scan, weights):
     fn = functools.partial(transformer, scan=scan)
     with jax.set_mesh(mesh):
         fast, packed = ja.accelerate(fn, params, shapes_of(ids), weights=weights)
-        assert error(fast(packed, ids), expected) < 1e-5 and held(packed) < 1.1 * size / model
+        assert_same_logits(fast(packed, ids), expected)
+        assert held(packed) < 1.1 * size / model
         assert ja.wire_bytes(fast, packed, ids).sent <= ja.wire_bytes(jax.jit(fn), params, ids).sent
         calls = native_calls(fast, packed, ids)
     sizes = {name: math.prod(shape) for name, shape in calls}

@@ -1,4 +1,4 @@
-"""One of several processes that run a tensor-parallel transformer on 8 devices in all."""
+"""One of two processes that run a tensor-parallel transformer on 8 devices in all."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ import jaxaccel as ja
 from jaxaccel.formats.shards import on_host
 from tests.sharding.meshes import P, held, make_mesh, place, transformer, transformer_params
 
-IDS = np.random.default_rng(0).integers(0, 1024, (2, 8))
+IDS = np.random.default_rng(0).integers(0, 1024, (8, 2))
 SIZES = {"width": 256, "heads": 16, "kv_heads": 8, "hidden": 1024, "vocabulary": 1024}
 
 
@@ -31,8 +31,7 @@ def run(folder, rank):
 
 
 if __name__ == "__main__":
-    address, count, rank, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
-    if count > 1:
-        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
-        jax.distributed.initialize(address, count, rank, **options)
+    address, rank, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, 2, rank, **options)
     (folder / str(rank)).write_text(json.dumps(run(folder, rank)))

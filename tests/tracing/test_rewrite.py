@@ -44,7 +44,7 @@ def test_any_einsum_over_one_weight(data):
         *data.draw(st.lists(st.sampled_from(["contracted", "batch", "w", "x", "summed"]), max_size=4)),
     ]
     size = {
-        letter: data.draw(st.sampled_from([1, 2, 3, 4] if i else [7, 40]))
+        letter: data.draw(st.sampled_from([1, 2, 3, 4] if i else [47, 64]))
         for i, letter in enumerate("abcde"[: len(roles)])
     }
 

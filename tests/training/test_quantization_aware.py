@@ -9,13 +9,13 @@ import jaxaccel as ja
 from jaxaccel.formats.spec import FITTED
 from tests.oracles import error, normal
 
-X = normal(32, 64)
-PARAMS = {"stack": normal(2, 64, 64, seed=1) / 8, "heads": normal(4, 16, 130, seed=2) / 8}
+X = normal(32, 128)
+PARAMS = {"stack": normal(2, 128, 128, seed=1) / 11, "heads": normal(4, 32, 130, seed=2) / 11}
 
 
 def fn(params, x):
     x = lax.scan(lambda x, w: (jnp.tanh(x @ w.T), None), x, params["stack"])[0]
-    return jnp.einsum("bhd,hdo->bo", x.reshape(-1, 4, 16), params["heads"])
+    return jnp.einsum("bhd,hdo->bo", x.reshape(-1, 4, 32), params["heads"])
 
 
 @pytest.mark.parametrize("format", [f if f == "int4" else pytest.param(f, marks=pytest.mark.slow) for f in FITTED])
