@@ -45,7 +45,8 @@ def _restore_packed(target: QuantizedArray, state: Any) -> QuantizedArray:
         raise ValueError(f"the state dict has no packed weight at {path}, where the target has {target}")
     fields = static.decode(QuantizedArray, json.loads(np.asarray(state[_STATIC_KEY]).tobytes()), path)
     fields |= {name: state[name] for name in static.leaf_names(QuantizedArray)}
-    weight = QuantizedArray(**fields | {"settings": target.settings})
+    fields["settings"] = target.settings
+    weight = QuantizedArray(**fields)
     weight.check(path)
     if (weight.format, weight.shape, weight.split) != (target.format, target.shape, target.split):
         raise ValueError(f"the state dict has {weight!r} at {path}, where the target has {target!r}")

@@ -80,7 +80,7 @@ _CODECS = {
 }
 """For each static field of `QuantizedArray` and `FloatWeight`."""
 
-_OPTIONAL = {"activations": "int8", "rotated": False, "settings": None}
+_OPTIONAL: dict[str, Any] = {"activations": "int8", "rotated": False, "settings": None}
 """The fields that older files lack, with the JSON that stands for them there."""
 
 

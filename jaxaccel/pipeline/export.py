@@ -69,7 +69,6 @@ def export(
     if exported.nr_devices != 1:
         raise ValueError(f"export: the function spans {exported.nr_devices} devices, and a file is for one")
 
-    arguments, static = call.describe()
     cached = flat.held[len(jax.tree.leaves(list(flat.saved.values()))) :]
     manifest = Manifest(
         jax=jax.__version__,
@@ -79,8 +78,8 @@ def export(
         state=flat.state,
         static_argnums=sorted(statics.numbers),
         static_argnames=sorted(statics.names),
-        arguments=arguments,
-        static=static,
+        arguments=flat.arguments,
+        static=flat.static,
         result=flat.result,
     )
     attachments = {CACHE.format(number): np.array(x, order="C") for number, x in enumerate(cached) if np.any(x)}
@@ -95,6 +94,8 @@ class _FlatFunction:
       saved: the arrays and weights that `save_params` writes, by path.
       held: their leaves, and then those of the caches.
       state: as in `Manifest`, once `run` has been traced.
+      arguments: likewise.
+      static: likewise.
       result: likewise.
     """
 
@@ -108,11 +109,14 @@ class _FlatFunction:
         self._paths = [*self.saved, *(path for path in arrays if path in caches)]
         self.held, self._structure = jax.tree.flatten([arrays[path] for path in self._paths])
         self.state: list[int] = []
+        self.arguments: list[str] = []
+        self.static: dict[str, str | None] = {}
         self.result: Any = None
 
     def run(self, held: list[Any], arguments: list[Any]) -> tuple[list[Any], list[Any]]:
         given = dict(zip(self._paths, jax.tree.unflatten(self._structure, held), strict=True))
         params = trees.with_arrays(self._params, given)
+        self.arguments, self.static = self._call.describe(arguments)
         args, kwargs = self._call.with_arrays(arguments)
         before = calls.variable_values((args, kwargs))
         self.result, results = result_outline(self._fn(params, *args, **kwargs))

@@ -130,7 +130,7 @@ def _run(
     state: dict[int, Any],
     arrays: list[Any],
 ) -> tuple[Any, dict[int, Any]]:
-    arguments = [arrays[place] for place in call.order(manifest.arguments, manifest.static)]
+    arguments = call.in_order(arrays, manifest.arguments, manifest.static)
     for path, x, kind in zip(manifest.arguments, arguments, exported.in_avals[len(weights) :], strict=True):
         sizes = zip(x.shape, kind.shape, strict=False)
         fits = x.ndim == kind.ndim and all(jax.export.is_symbolic_dim(own) or size == own for size, own in sizes)

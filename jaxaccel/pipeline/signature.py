@@ -19,8 +19,6 @@ from jaxaccel.formats import outline, trees
 from jaxaccel.tracing import calls
 from jaxaccel.tracing.calls import Statics
 
-_NUMBERS = (int, float, complex)
-
 
 @jax.tree_util.register_pytree_with_keys_class
 class Record(dict[Any, Any]):
@@ -56,25 +54,26 @@ class Call:
         """Returns the call and its arrays. Python's numbers are arrays, as for `jit`."""
         marked = statics.mark((None, *args), kwargs)
         leaves, structure = jax.tree.flatten(marked, is_leaf=lambda node: node is None)
-        fixed = tuple(None if trees.is_array(x) or type(x) in _NUMBERS else _static(x) for x in leaves)
+        fixed = tuple(None if _is_traced(x) else _static(x) for x in leaves)
         return cls(structure, fixed), [x for x, own in zip(leaves, fixed, strict=True) if own is None]
 
     def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Returns `args` and `kwargs`."""
-        remaining = iter(arrays)
-        args, kwargs = jax.tree.unflatten(self.structure, [own[1] if own else next(remaining) for own in self.fixed])
+        leaves = map(calls.unmarked, self._leaves(arrays))
+        args, kwargs = jax.tree.unflatten(self.structure, leaves)
         return args[1:], kwargs
 
-    def describe(self) -> tuple[list[str], dict[str, str | None]]:
+    def describe(self, arrays: Sequence[Any]) -> tuple[list[str], dict[str, str | None]]:
         """Returns the paths of the arrays in their order, and by path a text for each static value."""
-        arrays: list[str] = []
+        paths: list[str] = []
         static: dict[str, str | None] = {}
 
         def visit(node: Any, path: str) -> None:
-            if type(node) is int:
-                own = self.fixed[node]
-                static.update({path: _text(own[1])} if own else {})
-                arrays.extend([] if own else [path])
+            if node is None or jax.tree_util.all_leaves([node]):
+                if _is_traced(node):
+                    paths.append(path)
+                else:
+                    static[path] = _text(calls.unmarked(node))
                 return
             children, structure = _children(node)
             data = structure.node_data()[1]  # The static fields of a dataclass, or the like.
@@ -83,26 +82,27 @@ class Call:
             for key, child in children:
                 visit(child, f"{path}[{key!r}]")
 
-        args, kwargs = jax.tree.unflatten(self.structure, range(len(self.fixed)))
+        args, kwargs = jax.tree.unflatten(self.structure, self._leaves(arrays))
         visit(args[1:], "args")
         visit(kwargs, "kwargs")
-        if len(set(arrays)) < len(arrays):
-            raise ValueError("two arrays among the arguments have the same path")
-        return arrays, static
+        if len(set(paths)) != len(arrays):
+            raise ValueError("the arrays among the arguments must each have a path of their own")
+        return paths, static
 
-    def order(self, arrays: Sequence[str], static: Mapping[str, str | None]) -> list[int]:
-        """Returns where this call has each array of an exported one. Static values may be left out, but not changed.
+    def in_order(self, arrays: Sequence[Any], paths: Sequence[str], static: Mapping[str, str | None]) -> list[Any]:
+        """Returns the arrays in the order of an exported call's. Static values may be left out, but not changed.
 
         Args:
-          arrays: from `describe` of the exported call.
+          arrays: those of this call.
+          paths: from `describe` of the exported call.
           static: from there too.
         """
-        own_arrays, own_static = self.describe()
-        places = {path: place for place, path in enumerate(own_arrays)}
-        if missing := [path for path in arrays if path not in places]:
-            raise TypeError(printable(f"the call has no array {missing[0]}; the model takes {_listed(arrays)}"))
-        if extra := places.keys() - set(arrays) or own_static.keys() - static.keys():
-            raise TypeError(printable(f"the model was exported without {min(extra)}; it takes {_listed(arrays)}"))
+        own_paths, own_static = self.describe(arrays)
+        by_path = dict(zip(own_paths, arrays, strict=True))
+        if missing := [path for path in paths if path not in by_path]:
+            raise TypeError(printable(f"the call has no array {missing[0]}; the model takes {_listed(paths)}"))
+        if extra := by_path.keys() - set(paths) or own_static.keys() - static.keys():
+            raise TypeError(printable(f"the model was exported without {min(extra)}; it takes {_listed(paths)}"))
         for path, text in own_static.items():
             if static[path] is None:
                 raise ValueError(
@@ -111,14 +111,21 @@ class Call:
                 )
             if text != static[path]:
                 raise ValueError(printable(f"the model was exported with {path} as {static[path]}, not {text}"))
-        return [places[path] for path in arrays]
+        return [by_path[path] for path in paths]
+
+    def _leaves(self, arrays: Sequence[Any]) -> list[Any]:
+        remaining = iter(arrays)
+        return [own[1] if own else next(remaining) for own in self.fixed]
+
+
+def _is_traced(leaf: Any) -> bool:
+    return trees.is_array(leaf) or type(leaf) in (int, float, complex)
 
 
 def _static(leaf: Any) -> tuple[type, Hashable]:
-    value = calls.unmarked(leaf)
-    if not isinstance(value, Hashable):
-        raise TypeError(f"a {type(value).__name__} is neither an array nor hashable, so it cannot be an argument")
-    return type(value), value
+    if not isinstance(leaf, Hashable):
+        raise TypeError(f"a {type(leaf).__name__} is neither an array nor hashable, so it cannot be an argument")
+    return type(leaf), leaf
 
 
 def _listed(paths: Sequence[str]) -> str:
@@ -138,12 +145,11 @@ def _text(value: Any) -> str | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = _text([(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)])
         return fields and type(value).__name__ + fields
-    if isinstance(value, Mapping):
-        return _text(frozenset(_text(item) for item in value.items())) if _text(list(value.items())) else None
-    if isinstance(value, tuple | list | frozenset):
-        items = [text for text in map(_text, value) if text is not None]
-        ordered = sorted(items) if isinstance(value, frozenset) else items
-        return f"({', '.join(ordered)})" if len(items) == len(value) else None
+    if isinstance(value, tuple | list | frozenset | Mapping):
+        items = value.items() if isinstance(value, Mapping) else value
+        texts = [text for text in map(_text, items) if text is not None]
+        ordered = texts if isinstance(value, tuple | list) else sorted(texts)
+        return f"({', '.join(ordered)})" if len(texts) == len(value) else None
     if callable(value):
         module = getattr(value, "__module__", None) or ""
         name = getattr(value, "__qualname__", "")

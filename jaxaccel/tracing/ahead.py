@@ -67,7 +67,7 @@ def with_statics(statics: Statics, args: Sequence[Any], kwargs: Mapping[str, Any
 def without_statics(statics: Statics, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Adapter | None:
     """Returns an adapter for a program from `jit`, which takes no static arguments. They must be those of this call."""
 
-    def marked(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
+    def marked(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
         args, kwargs = statics.mark(args, kwargs)
         return {**_positional(statics, args), **{name: x for name, x in kwargs.items() if name in statics.names}}
 
