@@ -64,7 +64,7 @@ def attach(module: nnx.Module, names: Iterable[str], behaviour: Hashable) -> dic
       names: of the methods.
       behaviour: equal for two modules only if the jitted methods of one can stand for those of the other.
     """
-    methods = _Methods(behaviour)
+    methods = _Methods((type(module), behaviour))
     object.__setattr__(module, "__class__", _subclass(type(module), tuple(sorted(names))))
     object.__setattr__(module, _ATTRIBUTE, methods)
     return methods.jitted
@@ -72,7 +72,8 @@ def attach(module: nnx.Module, names: Iterable[str], behaviour: Hashable) -> dic
 
 def _call(plain: type, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     methods = getattr(module, _ATTRIBUTE)
-    method = getattr(plain, name) if _traced.get() is methods else methods.jitted[name]
+    # Not `is`: the cache of a `jit` inside the module may hand back the equal methods of another copy.
+    method = getattr(plain, name) if _traced.get() == methods else methods.jitted[name]
     return method(module, *args, **kwargs)
 
 
