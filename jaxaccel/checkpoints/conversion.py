@@ -21,9 +21,14 @@ from jaxaccel.runtime.shelf import Shelf
 
 
 class Placer:
-    """Puts parameters where a model runs them from: on the device, or a layer's on the shelf if there is one."""
+    """Puts parameters where a model runs them from: on the device, or a layer's on the shelf if there is one.
 
-    def __init__(self, device: Any, shelf: Shelf | None) -> None:
+    Attributes:
+      platform: where the model will run, which is the device's unless parameters only wait there.
+    """
+
+    def __init__(self, device: Any, shelf: Shelf | None, platform: str | None = None) -> None:
+        self.platform = platform or device.platform
         self._device = device
         self._shelf = shelf
         self._arena = Arena()
@@ -68,6 +73,7 @@ class Converter:
         self._notes: Mapping[str, str] = reasons(graph)
         self._device = device
         self._placer = placer
+        self._platform = (placer or device).platform
         self._advance = advance
         self._calibrated = calibrated or {}
         self._placed: dict[tuple[str, str | None], Any] = {}
@@ -84,6 +90,10 @@ class Converter:
         if self._placer:
             value = self._placed[path, format] = self._placer.place(path, value)
         return value
+
+    def release(self, path: str) -> None:
+        """Stops keeping the parameter, in every format."""
+        self._placed = {key: value for key, value in self._placed.items() if key[0] != path}
 
     def value(self, path: str, format: str | None, pieces: list[Any] | None = None) -> Any:
         """Returns the parameter in this format, ready to run."""
@@ -124,7 +134,7 @@ class Converter:
             )
             return [(value, dataclasses.replace(report, bytes_before=sum(piece.nbytes for piece in pieces)))]
         note = "" if _is_quantized(pieces) else note
-        if self._device.platform != "cpu":  # where XLA multiplies plain floats well
+        if self._platform != "cpu":  # where XLA multiplies plain floats well
             pieces = [dequantize(x).astype(x.spec.floats) if is_packed(x) and x.spec.floats else x for x in pieces]
         return [pack(dataclasses.replace(parameter, shape=piece.shape), piece, None, note) for piece in pieces]
 

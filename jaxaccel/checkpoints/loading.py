@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jaxaccel.checkpoints import fitting, packed
 from jaxaccel.checkpoints.conversion import Converter, Placer, with_activations
+from jaxaccel.checkpoints.dividing import Divider
 from jaxaccel.checkpoints.folder import has_safetensors, locate
 from jaxaccel.checkpoints.gguf import GGUF
 from jaxaccel.checkpoints.huggingface import HuggingFace
@@ -25,6 +26,9 @@ from jaxaccel.formats import trees
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.spec import FITTED
 from jaxaccel.kernels.cpu import library
+from jaxaccel.models.config import DecoderConfig
+from jaxaccel.models.decoder import Decoder
+from jaxaccel.models.division import Division
 from jaxaccel.models.layers import Kernels
 from jaxaccel.pipeline import backoff, stages
 from jaxaccel.pipeline.backoff import Choice
@@ -33,6 +37,7 @@ from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report, WeightReport
 from jaxaccel.pipeline.settings import DECODER
 from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.runtime.mesh import AXIS, DeviceGroup
 from jaxaccel.runtime.shelf import Shelf
 
 _PROBE_TOLERANCE = 0.8 * backoff.DEFAULT_TOLERANCE
@@ -80,9 +85,23 @@ class Loader:
     def model(self, device: Any, implementation: str | None, shelf: Shelf | None = None) -> Any:
         """Returns the model with its parameters on the device. With a shelf, the layers are on that."""
         values = dict(self.values(device, Placer(device, shelf)))
-        is_native = device.platform == "cpu" and implementation in (None, "cpu") and library.why_unavailable() is None
-        self._model.kernels = Kernels(implementation, _cache_dtype(device), is_native)
+        self._model.kernels = _kernels(device.platform, implementation)
         return trees.with_arrays(self._model, values)
+
+    def divided_model(self, group: DeviceGroup, implementation: str | None) -> Decoder:
+        """Returns a decoder with a part of each weight on each device. Weights are packed and measured on the host."""
+        config = self._checkpoint.config
+        assert isinstance(config, DecoderConfig)
+        model = Decoder(config, Division(config, group.mesh.size, AXIS))
+        platform = group.mesh.devices[0].platform
+        model.kernels = _kernels(platform, implementation)
+        host = jax.local_devices(backend="cpu")[0]
+        divider = Divider(model.division, group)
+        values = {}
+        with jax.set_mesh(None), contextlib.closing(self.values(host, Placer(host, None, platform))) as whole:
+            for path, value in whole:
+                values[path] = divider.place(path, value)
+        return trees.with_arrays(model, values)
 
     def values(self, device: Any, placer: Placer | None = None) -> Generator[tuple[str, Any], None, None]:
         """Yields each parameter's path and value. Without a placer none is kept, so measuring packs them again."""
@@ -99,7 +118,8 @@ class Loader:
         with progress_bar(f"Loading {self.settings.weights} weights", total, show=self._progress) as advance:
             converter = Converter(self._checkpoint, self.graph, device, placer, advance, fitted.calibrated)
             with jax.default_device(device):
-                changes, error = self._back_off(converter, unnamed, device, fitted.ids) if unnamed else ({}, None)
+                cache = _cache_dtype((placer or device).platform)
+                changes, error = self._back_off(converter, unnamed, cache, fitted.ids) if unnamed else ({}, None)
                 if fitted.calibrated:
                     error = fitted.error(lambda path: self._value(converter, path, changes))
             for path in converter.parameters:
@@ -109,6 +129,7 @@ class Loader:
                 reports = converter.reports[path, format]
                 weights += [dataclasses.replace(report, note=note or report.note) for report in reports]
                 ignored |= {format for report in reports if format in FITTED and report.format != format}
+                converter.release(path)
                 yield path, value
         self.report = Report(tuple(weights), error, held_out=len(fitted.held_out) if fitted.calibrated else 0)
         if ignored:
@@ -138,7 +159,7 @@ class Loader:
         return {path for path in paths if not (rounds and path.startswith("layers/"))}
 
     def _back_off(
-        self, converter: Converter, unnamed: set[str], device: Any, ids: Any
+        self, converter: Converter, unnamed: set[str], cache: str, ids: Any
     ) -> tuple[dict[str, Choice], float | None]:
         """Returns the choices that differ from the plan, and the error of the logits if it is all from these paths."""
         parameters = dict(converter.parameters)
@@ -156,7 +177,7 @@ class Loader:
                 choices[path] = self._first_choice
             return with_activations(value, self.settings.activations or "float")
 
-        probe = Probe(self._model, exact, planned, _cache_dtype(device), first_token(self._checkpoint), ids)
+        probe = Probe(self._model, exact, planned, cache, first_token(self._checkpoint), ids)
         may_keep_floats = self.settings.activations is None
         chosen = backoff.back_off(choices, parameters, probe, _PROBE_TOLERANCE, may_keep_floats=may_keep_floats)
         changes = {path: choice for path, choice in chosen.items() if choice != self._first_choice}
@@ -170,8 +191,13 @@ class Loader:
         return {path: "float32" for path, own in decisions.items() if own.format == "float32"} | dict(self.graph.plan)
 
 
-def _cache_dtype(device: Any) -> str:
-    return "bfloat16" if device.platform == "tpu" else "float16"
+def _kernels(platform: str, implementation: str | None) -> Kernels:
+    is_native = platform == "cpu" and implementation in (None, "cpu") and library.why_unavailable() is None
+    return Kernels(implementation, _cache_dtype(platform), is_native)
+
+
+def _cache_dtype(platform: str) -> str:
+    return "bfloat16" if platform == "tpu" else "float16"
 
 
 def write_packed(model: str | os.PathLike[str], folder: Path, weights: str, **settings: Any) -> Report:

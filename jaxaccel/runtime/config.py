@@ -6,13 +6,15 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxaccel.kernels.checks import check_count
 from jaxaccel.runtime import devices
+from jaxaccel.runtime.mesh import WHOLE, DeviceGroup, check_mesh, replicated
 
 PLACEMENTS = ("device", "host", "disk")
 _FAST_MATH = {
@@ -38,6 +40,7 @@ class Runtime:
       placement: where a decoder's layers are kept. From `"host"` memory or a temporary file on `"disk"`, each is moved
         to the device while the one before it computes.
       profile_dir: where each call leaves a `jax.profiler` trace.
+      mesh: in place of `device`, divides each weight of a decoder and its cache among all the devices of this mesh.
     """
 
     device: str = "auto"
@@ -46,6 +49,7 @@ class Runtime:
     fast_math: bool = False
     placement: str = "device"
     profile_dir: str | os.PathLike[str] | None = None
+    mesh: jax.sharding.Mesh | None = None
 
     def __post_init__(self) -> None:
         devices.check_name(self.device)
@@ -58,6 +62,14 @@ class Runtime:
         }.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        if self.mesh is not None:
+            check_mesh(self.mesh)
+            if self.device != "auto":
+                raise ValueError(f"give either mesh or device={self.device!r}, since the mesh names its devices")
+            if self.placement != "device":
+                raise ValueError(
+                    f"a mesh keeps every layer on its devices, so it takes no placement={self.placement!r}"
+                )
 
     @classmethod
     def apple_silicon(cls) -> "Runtime":
@@ -80,13 +92,19 @@ class Runtime:
 
 
 class Executor:
-    """A `Runtime` on its device."""
+    """A `Runtime` on its devices.
+
+    Attributes:
+      group: the devices of its mesh, if it has one.
+      device: its device, or this process's first in the mesh.
+    """
 
     def __init__(self, runtime: Runtime | None) -> None:
         if not isinstance(runtime, Runtime | None):
             raise TypeError(f"runtime must be a jaxaccel.Runtime, not {type(runtime).__name__}")
         self.runtime = runtime = runtime or Runtime()
-        self.device = devices.find(runtime.device)
+        self.group = None if runtime.mesh is None else DeviceGroup(runtime.mesh)
+        self.device = next(iter(self.group.local.values())) if self.group else devices.find(runtime.device)
         platform, level = self.device.platform, runtime.optimization_level
         if (runtime.fast_math or level is not None) and platform not in _FAST_MATH:
             raise ValueError(f"fast_math and optimization_level exist for a CPU and a GPU, and not for {platform}")
@@ -95,14 +113,47 @@ class Executor:
         self._options: dict[str, Any] = {} if level is None else {"xla_backend_optimization_level": int(level)}
         self._options |= _FAST_MATH[platform] if runtime.fast_math else {}
 
-    def jit(self, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        jitted = jax.jit(fn, compiler_options=self._options or None, **options)
+    @property
+    def is_distributed(self) -> bool:
+        """Whether other processes have devices in the mesh."""
+        return self.group is not None and len(self.group.local) < self.group.mesh.size
+
+    def jit(
+        self,
+        fn: Callable[..., Any],
+        *,
+        static_argnums: tuple[int, ...] = (),
+        donate_argnums: tuple[int, ...] = (),
+        in_specs: Mapping[int, Any] | None = None,
+        out_specs: Any = WHOLE,
+    ) -> Callable[..., Any]:
+        """Returns `fn` compiled. On a mesh each device runs it, with the specs of `DeviceGroup.on_each`."""
+        group = self.group
+        jitted = jax.jit(
+            group.on_each(fn, in_specs or {}, out_specs, static_argnums) if group else fn,
+            static_argnums=static_argnums,
+            donate_argnums=donate_argnums,
+            compiler_options=self._options or None,
+        )
 
         def call(*args: Any) -> Any:
             with jax.default_device(self.device):  # from which the kernels learn their chip
                 return jitted(*args)
 
-        return call
+        def call_on_mesh(*args: Any) -> Any:
+            assert group is not None
+            with _LAUNCHING, jax.set_mesh(group.mesh):
+                return call(*args)
+
+        return call_on_mesh if group else call
+
+    def put(self, x: np.ndarray) -> jax.Array:
+        """Returns `x` on the device, or on each of the mesh's, as an argument for what `jit` returns."""
+        return replicated(x, self.group.mesh) if self.group else jax.device_put(x, self.device)
+
+    def result(self, x: np.ndarray) -> jax.Array:
+        """Returns `x` on the device, or on the mesh as the user gave it."""
+        return self.put(x) if self.runtime.mesh is None else replicated(x, self.runtime.mesh)
 
     @contextlib.contextmanager
     def profiled(self) -> Iterator[None]:
@@ -121,3 +172,5 @@ class Executor:
 
 
 _PROFILING = threading.Lock()
+_LAUNCHING = threading.Lock()
+"""Devices that got two threads' programs in different orders would wait for each other's collectives."""

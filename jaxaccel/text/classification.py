@@ -53,6 +53,8 @@ def text_classification(
         raise ValueError(f"{model} is a language model, and no classifier")
     if executor.runtime.placement != "device":
         raise ValueError(f"placement={executor.runtime.placement!r} streams a decoder's layers; a classifier has none")
+    if executor.group:
+        raise ValueError("mesh divides a decoder's weights; a classifier runs on one device, so give device= instead")
     classifier = TextClassifier(checkpoint, Loader(checkpoint, pipeline, progress), executor)
     classifier.report.warn(stacklevel=2)
     return classifier

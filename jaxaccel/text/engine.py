@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxaccel.formats.sizes import ceil_div, power_of_two_above
 from jaxaccel.runtime.config import Executor
+from jaxaccel.runtime.mesh import DIVIDED, from_first_device
 from jaxaccel.text.constraints import Constraints
 from jaxaccel.text.passes import Passes, State
 from jaxaccel.text.sampling import Sampling
@@ -53,9 +54,10 @@ class Engine:
     ) -> None:
         self._passes, self._executor = passes, executor
         self._slots = ceil_div(max_seq_len, _MOST_PADDING) * _MOST_PADDING + _MOST_PADDING
-        self._new_cache = new_cache and executor.jit(new_cache, static_argnums=(0, 1))
+        self._new_cache = new_cache and executor.jit(new_cache, static_argnums=(0, 1), out_specs=DIVIDED)
         self._idle_caches: dict[bool, tuple[int, Any]] = {}
-        self._adopt = executor.jit(_with_row, donate_argnums=0)
+        self._adopt = executor.jit(_with_row, donate_argnums=(0,), in_specs={0: DIVIDED, 1: DIVIDED}, out_specs=DIVIDED)
+        self._from_first = executor.jit(from_first_device)
         self.max_batch = executor.runtime.max_batch or DEFAULT_BATCH
 
     def decode(
@@ -96,7 +98,7 @@ class Engine:
         passes = self._passes
         kind = choice.sampling.steps
         numbers = choice.sampling.numbers
-        draws = choice.sampling.draws(steps + passes.burst, len(prompts))
+        draws = self._draws(choice.sampling, steps + passes.burst, len(prompts))
         logits = self._prefill(prompts, cache, live)
         tokens, logprobs, seen = passes.choose(kind, logits, choice.seen(prompts, logits.shape[2]), numbers, draws[0])
         yield tokens, logprobs, 1
@@ -118,7 +120,7 @@ class Engine:
         sampling = choice.sampling
         sequences = prompts
         tokens = None
-        for step, draws in enumerate(sampling.draws(max(counts), len(prompts))):
+        for step, draws in enumerate(self._draws(sampling, max(counts), len(prompts))):
             if cache and step:
                 starts = np.minimum([len(ids) - 1 for ids in sequences], self._slots - 1).astype(np.int32)
                 logits, cache[:] = self._passes.read(cache, tokens, starts, None)
@@ -133,10 +135,17 @@ class Engine:
             yield tokens, logprobs, 1
             sequences = [np.append(*pair) for pair in zip(sequences, np.asarray(tokens), strict=True)]
 
+    def _draws(self, sampling: Sampling, steps: int, rows: int) -> np.ndarray:
+        """Without a seed, each process of a mesh would draw other numbers, and so go on from other tokens."""
+        if sampling.seed is not None or "draw" not in sampling.steps or not self._executor.is_distributed:
+            return sampling.draws(steps, rows)
+        own = np.random.default_rng().integers(1 << 32, size=4, dtype=np.uint32)
+        return np.random.default_rng(np.asarray(self._from_first(own))).random((steps, rows), np.float32)
+
     def logits(self, prompt: np.ndarray) -> jax.Array:
         with self._executor.profiled(), self._borrow_cache(1) as cache:
             parts = [np.asarray(logits)[0, :size] for logits, size in self._read(prompt, cache, every=True)]
-        return jax.device_put(np.concatenate(parts), self._executor.device)
+        return self._executor.result(np.concatenate(parts))
 
     def _prefill(self, prompts: Sequence[np.ndarray], cache: list[Any], live: Sequence[int]) -> Any:
         """Each prompt's last logits. A prompt is read alone, so it meets no padding of another's."""
@@ -148,7 +157,7 @@ class Engine:
                 found[row] = np.asarray(self._prefill(prompts[row : row + 1], own, [0]))
                 cache[:] = self._adopt(cache, own, np.int32(row))
         logits = np.concatenate([found.get(row, found[live[0]]) for row in range(len(prompts))])
-        return jax.device_put(logits, self._executor.device)
+        return self._executor.put(logits)
 
     def _read(self, prompt: np.ndarray, cache: list[Any], every: bool) -> Iterator[tuple[jax.Array, int]]:
         """Padding lands in slots that later tokens overwrite before any query sees them."""
@@ -159,7 +168,7 @@ class Engine:
             else:
                 size = max(power_of_two_above(left), _CHUNKS[-1])
             count = min(size, left)
-            ids = jax.device_put(np.pad(prompt[start : start + count], (0, size - count))[None], self._executor.device)
+            ids = self._executor.put(np.pad(prompt[start : start + count], (0, size - count))[None])
             logits, new = self._passes.read(
                 cache or None, ids, np.array([start], np.int32), None if every else np.int32(count - 1)
             )
@@ -171,7 +180,9 @@ class Engine:
         """Caches are reused, because clearing a long one costs several tokens. One that met an error is dropped."""
         had, cache = self._idle_caches.pop(rows > 1, (0, []))
         if had != rows and self._new_cache:
-            cache = jax.device_put(self._new_cache(rows, self._slots), self._executor.device)
+            cache = self._new_cache(rows, self._slots)
+            if not self._executor.group:
+                cache = jax.device_put(cache, self._executor.device)
         with contextlib.suppress(GeneratorExit):
             yield cache
         self._idle_caches[rows > 1] = rows, cache

@@ -14,7 +14,6 @@ from jaxaccel.checkpoints.source import Checkpoint
 from jaxaccel.display.terminal import warn
 from jaxaccel.kernels.checks import check_count, check_implementation
 from jaxaccel.models.config import DecoderConfig
-from jaxaccel.models.decoder import Decoder
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.stages import Stage
 from jaxaccel.runtime.config import Executor, Runtime
@@ -52,7 +51,7 @@ def text_generation(
       weights: a packed format, `"auto"`, `"float32"`, `"bfloat16"` or `"float16"`. With a format under 8 bits the
         embedding table is int8. `"auto"` keeps the weights of a GGUF file or a packed folder as they are.
       max_seq_len: the most tokens that a prompt and its answer may have together.
-      runtime: the device, and how to run on it.
+      runtime: the device or a mesh of them, and how to run there.
       implementation: as for `matmul`.
       progress: whether to show a bar on standard error while loading.
       pipeline: stages of your own, in place of `inference_pipeline(weights, max_seq_len=max_seq_len, **settings)`.
@@ -99,7 +98,10 @@ class TextGenerator(Tokenizing):
                 RENDERER.start()  # It gets ready while the weights load.
         placement = executor.runtime.placement
         shelf = None if placement == "device" else Shelf(placement == "disk", executor.device)
-        model: Decoder = loader.model(executor.device, implementation, shelf)
+        if executor.group:
+            model = loader.divided_model(executor.group, implementation)
+        else:
+            model = loader.model(executor.device, implementation, shelf)
         self.graph = loader.graph
         self.report = loader.report
         config = model.config

@@ -1,4 +1,4 @@
-"""The compiled passes of a decoder, whether its layers are on the device or on a shelf."""
+"""The compiled passes of a decoder, whether its layers are on one device, divided among several or on a shelf."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxaccel.models.decoder import Decoder, run_layer
 from jaxaccel.runtime.config import Executor
+from jaxaccel.runtime.mesh import DIVIDED, WHOLE
 from jaxaccel.runtime.prefetch import prefetch
 from jaxaccel.runtime.shelf import Shelf
 from jaxaccel.text.sampling import choose
@@ -24,8 +25,8 @@ class State(NamedTuple):
     """What goes from one token to the next: the cache, `[batch, 1]` tokens, and the penalty's mask."""
 
     cache: Any
-    tokens: jax.Array
-    seen: jax.Array | None
+    tokens: Any
+    seen: Any
 
 
 class Passes:
@@ -36,7 +37,7 @@ class Passes:
     burst = 1
 
     def __init__(self, executor: Executor) -> None:
-        self.choose = executor.jit(choose, static_argnums=0)
+        self.choose = executor.jit(choose, static_argnums=(0,))
 
     def read(self, cache: Any, ids: Any, start: Any, last: Any) -> tuple[jax.Array, Any]:
         """Logits and the new cache. With `last`, only that position has logits."""
@@ -59,9 +60,22 @@ class Resident(Passes):
         super().__init__(executor)
         # A flat list is much quicker for `jit` to take apart than a module.
         self._leaves, tree = jax.tree.flatten(model)
-        self.burst = min(round(_BURST_BYTES / sum(leaf.nbytes for leaf in self._leaves)) or 1, _LONGEST_BURST)
-        self._read = executor.jit(functools.partial(_read, tree), donate_argnums=1)
-        self._advance = executor.jit(functools.partial(_advance, tree), static_argnums=1, donate_argnums=2)
+        device_bytes = sum(leaf.addressable_data(0).nbytes for leaf in self._leaves)
+        self.burst = min(round(_BURST_BYTES / device_bytes) or 1, _LONGEST_BURST)
+        weights = [leaf.sharding.spec for leaf in self._leaves] if executor.group else WHOLE
+        self._read = executor.jit(
+            functools.partial(_read, tree),
+            donate_argnums=(1,),
+            in_specs={0: weights, 1: DIVIDED},
+            out_specs=(WHOLE, DIVIDED),
+        )
+        self._advance = executor.jit(
+            functools.partial(_advance, tree),
+            static_argnums=(1,),
+            donate_argnums=(2,),
+            in_specs={0: weights, 2: DIVIDED},
+            out_specs=(State(DIVIDED, WHOLE, WHOLE), WHOLE, WHOLE),
+        )
 
     def read(self, *args: Any) -> tuple[jax.Array, Any]:
         return self._read(self._leaves, *args)
@@ -100,7 +114,7 @@ class Streamed(Passes):
         self._layers, self._rest = list(model.layers), copy.copy(model)
         self._rest.layers = nnx.List()
         self._embed, self._logits = executor.jit(Decoder.embed), executor.jit(_logits)
-        self._step = executor.jit(run_layer, static_argnums=5, donate_argnums=2)
+        self._step = executor.jit(run_layer, static_argnums=(5,), donate_argnums=(2,))
 
     def read(self, cache: Any, ids: Any, start: Any, last: Any) -> tuple[jax.Array, Any]:
         (x, rotary), written = self._embed(self._rest, ids, start), []
