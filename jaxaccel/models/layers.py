@@ -40,7 +40,8 @@ class Kernels:
     Attributes:
       implementation: of every call.
       cache: the dtype of the keys and values of a layer whose `qkv` rounds its activations. Other layers keep float32.
-      caches_by_head: whether those caches lie head by head, in float16, as the native kernel reads them best.
+      caches_by_head: whether those caches lie head by head, in float16, as the native kernel reads them best. It is
+        set wherever the native kernels run.
     """
 
     implementation: str | None = None
