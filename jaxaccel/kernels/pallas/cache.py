@@ -1,13 +1,16 @@
-"""The file in which `autotune` keeps the hints that it found."""
+"""The files that keep the hints that `autotune` found, and the verdicts on kernels."""
 
 import contextlib
+import dataclasses
 import json
 import os
+from typing import get_args
 
 from jaxaccel.display.terminal import warn
 from jaxaccel.formats.cache import cache_folder, make_cache_folder
 from jaxaccel.formats.draft import draft_of
 from jaxaccel.kernels.pallas.hints import KernelHints
+from jaxaccel.kernels.pallas.trial import Outcome, Verdict
 
 _CACHE = "tuning"
 
@@ -34,3 +37,19 @@ def write(key: str, hints: KernelHints) -> None:
             draft.write_text(json.dumps(hints.given()))
     except OSError as error:
         raise OSError(f"cannot keep {hints} in {path}: {error.strerror}") from error
+
+
+def read_verdict(key: str) -> Verdict | None:
+    """Returns the verdict that is kept under `key`, or None if there is none or it is damaged."""
+    try:
+        verdict = Verdict(**json.loads((cache_folder(_CACHE) / f"verdict-{key}.json").read_bytes()))
+    except (OSError, TypeError, ValueError, RecursionError):
+        return None
+    has_times = all(isinstance(time, float | None) for time in (verdict.seconds, verdict.xla_seconds))
+    return verdict if verdict.outcome in get_args(Outcome) and isinstance(verdict.error, float) and has_times else None
+
+
+def write_verdict(key: str, verdict: Verdict) -> None:
+    """Keeps a verdict if the cache can be written. If not, the next process holds the trial again."""
+    with contextlib.suppress(OSError), draft_of(make_cache_folder(_CACHE) / f"verdict-{key}.json") as draft:
+        draft.write_text(json.dumps(dataclasses.asdict(verdict)))
