@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxaccel.display.terminal import warn
 from jaxaccel.kernels.cpu import library
-from jaxaccel.kernels.pallas import chips
+from jaxaccel.kernels.pallas import chips, guard
 from jaxaccel.kernels.pallas.hints import Unfit
 
 ROW_AXES: dict[str, Callable[..., tuple[int, ...]]] = {}
@@ -114,11 +114,11 @@ class Kernel:
         if implementation == "pallas" or (implementation is None and platform != "cpu" and self._prefers_pallas):
             try:
                 ctx = unvarying(ctx)
-                code = self._pallas_code(platform, ctx, can_split, hints=hints, **params)
+                code = self._pallas_code(platform, ctx, can_split, implementation, hints=hints, **params)
             except chips.Unserved as reason:
                 _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
         elif implementation is None and platform == "cpu" and (missing := library.why_unavailable()):
-            _warn_once(f"{missing}. Until then packed weights run through XLA, which is slower than float32.")
+            _warn_once(f"{missing}. Until then XLA does their work, and packed weights can be slower than float32.")
         elif implementation != "xla" and platform == "cpu":
             code = functools.partial(self._cpu, **params)
         if code and can_split:
@@ -126,7 +126,9 @@ class Kernel:
         code = without_explicit_axes(code or functools.partial(self._xla, **params), ctx.avals_out[0].sharding)
         return mlir.lower_fun(code, multiple_results=False)(ctx, *operands)
 
-    def _pallas_code(self, platform: str, ctx: Any, can_split: bool, **params: Any) -> Callable[..., jax.Array]:
+    def _pallas_code(
+        self, platform: str, ctx: Any, can_split: bool, implementation: str | None, **params: Any
+    ) -> Callable[..., jax.Array]:
         if platform == "tpu" and not can_split and is_left_to_xla(ctx.module_context.axis_context):
             raise chips.Unserved("a TPU kernel cannot be partitioned in an export or a partly manual shard_map")
         if any(jax.export.is_symbolic_dim(size) for aval in ctx.avals_in for size in aval.shape):
@@ -144,13 +146,21 @@ class Kernel:
             with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), _without_mesh(platform, operands[0]):
                 return pallas(*operands)
 
+        is_checked = implementation is None and not ctx.module_context.lowering_parameters.for_export
+        device = guard.device_at_hand(platform) if is_checked else None
         try:
             jax.eval_shape(code, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
         except Unfit as error:
             if params["hints"] is None:
                 raise chips.Unserved(f"no schedule of these shapes fits {chip.name}") from error
             raise
-        return code
+        except Exception as error:
+            if device is None or isinstance(error, chips.Unserved):  # The guard meets any other again, and reports it.
+                raise
+        if device is None:
+            return code
+        hints = params.pop("hints")
+        return guard.Guarded(self.primitive.name, code, self._xla, params, device, timed=hints is None)
 
     def _with_partitioning(self, code: Callable[..., jax.Array], ranks: list[int]) -> Callable[..., jax.Array]:
         """Tells XLA that `code` can run on each shard of the rows. It gathers all operands of an unknown call."""
