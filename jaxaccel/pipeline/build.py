@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from flax import linen, nnx
+from jax.extend.backend import get_default_device
 
 from jaxaccel.calibration.examples import Data, Example
 from jaxaccel.display.terminal import printable, warn
@@ -25,6 +26,7 @@ from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report, pooled
 from jaxaccel.pipeline.settings import CASTS, Inference
 from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.pipeline.without_kernels import with_floats_if_faster
 from jaxaccel.tracing.calls import Statics
 from jaxaccel.tracing.function import PackedFunction
 
@@ -85,7 +87,8 @@ def accelerate(
       fn: a function of the parameters, in plain JAX or any library.
       params: its first argument, which is left as it is. Packed parameters keep the settings that they were made with.
       *example_args: its other arguments. The error is measured on them, so they should be typical.
-      weights: a format. With `"auto"`, the error of the output on the example is held under 5%.
+      weights: a format. With `"auto"`, the error of the output on the example is held under 5%. On a CPU without
+        the native kernels, `"auto"` packs nothing.
       kwargs: the example's keyword arguments.
       static_argnums: as for `jax.jit`, with `params` as number 0.
       static_argnames: as for `jax.jit`.
@@ -138,6 +141,9 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
     if settings.tolerance is not None and not data.measured:
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 
+    planned = graph.plan.keys()
+    graph = with_floats_if_faster(graph, get_default_device(), stacklevel=3)
+    left_in_float = planned - graph.plan.keys()
     patterns = graph.settings.get("fuse", {}).get("patterns", ())
     unfused = functools.partial(_jitted, graph, program.fn, program.statics)
     donate = _donated(program, settings)
@@ -191,7 +197,7 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
             warn(event.message, stacklevel=3)
     report.warn(stacklevel=3)
     if not any(event.id == "audit.nothing" for event in graph.events):
-        report.warn_of_floats(wanted_in_float(graph, settings), stacklevel=3)
+        report.warn_of_floats(wanted_in_float(graph, settings) | left_in_float, stacklevel=3)
     if outcome.is_blind:
         warn("the example's output does not depend on the packed weights, so it shows no error", stacklevel=3)
     # A call would otherwise delete the arrays that the packed tree shares with `params`.
