@@ -33,6 +33,7 @@ from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report, WeightReport
 from jaxaccel.pipeline.settings import DECODER
 from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.pipeline.without_kernels import with_floats_if_faster
 from jaxaccel.runtime.shelf import Shelf
 
 _PROBE_TOLERANCE = 0.8 * backoff.DEFAULT_TOLERANCE
@@ -79,6 +80,9 @@ class Loader:
 
     def model(self, device: Any, implementation: str | None, shelf: Shelf | None = None) -> Any:
         """Returns the model with its parameters on the device. With a shelf, the layers are on that."""
+        is_quantized = self._checkpoint.settled or getattr(self._checkpoint.config, "rounded_inputs", False)
+        if not is_quantized:
+            self.graph = with_floats_if_faster(self.graph, device, stacklevel=4)
         values = dict(self.values(device, Placer(device, shelf)))
         is_native = device.platform == "cpu" and implementation in (None, "cpu") and library.why_unavailable() is None
         self._model.kernels = Kernels(implementation, _cache_dtype(device), is_native)
