@@ -18,6 +18,7 @@ import jax
 from rich.cells import cell_len
 
 from jaxaccel.checkpoints.loading import write_packed
+from jaxaccel.command import check
 from jaxaccel.command.caches import keeping_programs, packed_once
 from jaxaccel.command.process import escape_what_stdout_lacks, is_terminal, stop_cleanly_on_signals, tell, write
 from jaxaccel.command.tables import DEFAULT_COLUMN
@@ -26,6 +27,7 @@ from jaxaccel.display.table import Table
 from jaxaccel.display.terminal import printable, printable_prose
 from jaxaccel.display.units import format_bytes, parse_bytes
 from jaxaccel.pipeline.settings import WEIGHTS
+from jaxaccel.pipeline.without_kernels import lacks_kernels
 from jaxaccel.runtime.config import PLACEMENTS, Executor, Runtime
 from jaxaccel.runtime.devices import devices
 from jaxaccel.text.classification import Label, TextClassifier, text_classification
@@ -50,7 +52,8 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxaccel", description="Run models on packed weights.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate, classify, quantize, _ = (_command(commands, run) for run in (_generate, _classify, _quantize, _devices))
+    runs = _generate, _classify, _quantize, _devices
+    generate, classify, quantize, show_devices = (_command(commands, run) for run in runs)
     for command, model in ((generate, DEFAULT_MODEL), (classify, DEFAULT_CLASSIFIER)):
         command.add_argument("-m", "--model", default=model, help=f"a Hub name, a folder or a .gguf file {_DEFAULT}")
         command.add_argument("--device", default="auto", help=f"cpu, cuda:N, tpu:N or metal {_DEFAULT}")
@@ -81,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
     quantize.add_argument("out", metavar="OUT", type=Path, help="a folder that is new or empty")
     quantize.add_argument("--max-bytes", metavar="SIZE", help="choose the best formats within this, such as 100MB")
+
+    show_devices.add_argument("--check", action="store_true", help="check and time every GPU or TPU kernel against XLA")
     return parser
 
 
@@ -99,8 +104,9 @@ def _generate(args: argparse.Namespace) -> None:
     runtime = Runtime(args.device, placement=args.placement)
     # A mistake is named before the model is loaded.
     Sampling(**sampling)
-    Executor(runtime)
-    model, weights = packed_once(args.model, args.weights)
+    device = Executor(runtime).device
+    stays_in_float = args.weights == "auto" and lacks_kernels(device)
+    model, weights = (args.model, args.weights) if stays_in_float else packed_once(args.model, args.weights)
     generate = text_generation(model, weights, args.max_seq_len, runtime=runtime, progress=True)
     chat = generate.tokenizer.chat_template and not args.raw
     prompt = [{"role": "user", "content": text}] if chat else text
@@ -189,6 +195,15 @@ def _quantize(args: argparse.Namespace) -> None:
 def _devices(args: argparse.Namespace) -> None:
     """Show what each device can do."""
     write(f"{devices()}\n")
+    if not args.check:
+        return
+    faults = 0
+    for device, chip in check.accelerators():
+        findings = check.check(device, chip)
+        write(f"\n{check.report(device, chip, findings)}\n")
+        faults += check.faults(findings)
+    if faults:
+        raise ValueError(f"{faults} of the calls were wrong or did not run; by default, such calls take the XLA path")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
