@@ -37,6 +37,7 @@ from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.report import Report, WeightReport
 from jaxaccel.pipeline.settings import DECODER
 from jaxaccel.pipeline.trace import trace_graph
+from jaxaccel.pipeline.without_kernels import with_floats_if_faster
 from jaxaccel.runtime.mesh import AXIS, DeviceGroup
 from jaxaccel.runtime.shelf import Shelf
 
@@ -84,6 +85,7 @@ class Loader:
 
     def model(self, device: Any, implementation: str | None, shelf: Shelf | None = None) -> Any:
         """Returns the model with its parameters on the device. With a shelf, the layers are on that."""
+        self._keep_floats_if_faster(device)
         values = dict(self.values(device, Placer(device, shelf)))
         self._model.kernels = _kernels(device.platform, implementation)
         return trees.with_arrays(self._model, values)
@@ -96,12 +98,18 @@ class Loader:
         platform = group.mesh.devices[0].platform
         model.kernels = _kernels(platform, implementation)
         host = jax.local_devices(backend="cpu")[0]
+        self._keep_floats_if_faster(group.mesh.local_devices[0])
         divider = Divider(model.division, group)
         values = {}
         with jax.set_mesh(None), contextlib.closing(self.values(host, Placer(host, None, platform))) as whole:
             for path, value in whole:
                 values[path] = divider.place(path, value)
         return trees.with_arrays(model, values)
+
+    def _keep_floats_if_faster(self, device: Any) -> None:
+        is_quantized = self._checkpoint.settled or getattr(self._checkpoint.config, "rounded_inputs", False)
+        if not is_quantized:
+            self.graph = with_floats_if_faster(self.graph, device, stacklevel=5)
 
     def values(self, device: Any, placer: Placer | None = None) -> Generator[tuple[str, Any], None, None]:
         """Yields each parameter's path and value. Without a placer none is kept, so measuring packs them again."""

@@ -197,7 +197,7 @@ def without_explicit_axes(code: Any, results: Any) -> Any:
     return jax.sharding.auto_axes(code, axes=mesh.explicit_axes, out_sharding=results)
 
 
-def constrained(x: jax.Array, like: jax.NamedSharding, entries: Sequence[Any]) -> jax.Array:
+def constrained(x: jax.Array, like: jax.NamedSharding, entries: Any) -> jax.Array:
     """Returns an array with these entries as its sharding, where XLA chooses shardings."""
     if not any(entries):
         return x

@@ -15,7 +15,7 @@ from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.exporting import allows_native
-from jaxaccel.kernels.pallas import chips
+from jaxaccel.kernels.pallas import chips, guard
 from jaxaccel.kernels.pallas.hints import Unfit
 from jaxaccel.kernels.partitioning import Placement, Signature, is_left_to_xla, row_names
 
@@ -139,22 +139,23 @@ class Kernel:
         if implementation == "pallas" or (implementation is None and platform != "cpu" and self._prefers_pallas):
             try:
                 ctx = unvarying(ctx)
-                code = self._pallas_code(platform, ctx, can_split, hints=hints, **params)
+                code = self._pallas_code(platform, ctx, can_split, implementation, hints=hints, **params)
             except chips.Unserved as reason:
                 _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
         elif implementation is None and platform == "cpu" and (missing := library.why_unavailable()):
-            _warn_once(f"{missing}. Until then packed weights run through XLA, which is slower than float32.")
+            _warn_once(f"{missing}. Until then XLA does their work, and packed weights can be slower than float32.")
         elif platform == "cpu" and implementation != "xla" and (implementation or allows_native(ctx.module_context)):
             code = functools.partial(self._cpu, **params)
         local = functools.partial(self.on_one_device, signature, code or functools.partial(self._xla, **params))
         if by_types:
-            return mlir.lower_fun(functools.partial(partitioning.by_types, local, signature, result.mesh))(
-                ctx, *operands
-            )
+            mapped = functools.partial(partitioning.by_types, local, signature, result.mesh)
+            return mlir.lower_fun(mapped)(ctx, *operands)
         run = functools.partial(partitioning.by_xla, local, signature) if can_split else functools.partial(local, {})
         return mlir.lower_fun(without_explicit_axes(lambda *x: list(run(*x)), [result]))(ctx, *operands)
 
-    def _pallas_code(self, platform: str, ctx: Any, can_split: bool, **params: Any) -> Callable[..., jax.Array]:
+    def _pallas_code(
+        self, platform: str, ctx: Any, can_split: bool, implementation: str | None, **params: Any
+    ) -> Callable[..., jax.Array]:
         if platform == "tpu" and not can_split and is_left_to_xla(ctx.module_context.axis_context):
             raise chips.Unserved("a TPU kernel cannot be partitioned in an export or a partly manual shard_map")
         if any(jax.export.is_symbolic_dim(size) for aval in ctx.avals_in for size in aval.shape):
@@ -172,13 +173,21 @@ class Kernel:
             with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), _without_mesh(platform, operands[0]):
                 return pallas(*operands)
 
+        is_checked = implementation is None and not ctx.module_context.lowering_parameters.for_export
+        device = guard.device_at_hand(platform) if is_checked else None
         try:
             jax.eval_shape(code, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
         except Unfit as error:
             if params["hints"] is None:
                 raise chips.Unserved(f"no schedule of these shapes fits {chip.name}") from error
             raise
-        return code
+        except Exception as error:
+            if device is None or isinstance(error, chips.Unserved):  # The guard meets any other again, and reports it.
+                raise
+        if device is None:
+            return code
+        hints = params.pop("hints")
+        return guard.Guarded(self.primitive.name, code, self._xla, params, device, timed=hints is None)
 
 
 def of_only(fn: Callable[..., Any], inputs: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -51,7 +51,7 @@ def multiply(
     stack_names = [pairing.stack_names(depths[number], f"stack{number}_") for number, pairing in enumerate(pairings)]
 
     def on_one_device(placement: Placement, shape: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        leaves = iter(arrays[len(operands) :])
+        leaves: Iterator[Any] = iter(arrays[len(operands) :])
         own = [dataclasses.replace(weight, **{name: next(leaves) for name in _LEAVES}) for weight in weights]
         pairs = zip(own, stack_names, strict=True)
         layers = [LocalLayers.of(weight.layer, weight.exponent.shape, names, placement) for weight, names in pairs]

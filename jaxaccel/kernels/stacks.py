@@ -5,6 +5,7 @@ axis, as one does along the shards of a weight, the two are paired: they are sha
 any other stack axis, such as one of experts, the device that holds the layer computes, and the results are summed.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -38,7 +39,8 @@ def weight_names(stack: Names) -> list[Names]:
     return [(*stack, None, None, None), (*stack, None, None, None), stack]
 
 
-class LocalLayers(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class LocalLayers:
     """The layers of a product, as one device sees them.
 
     Attributes:

@@ -77,7 +77,7 @@ def attend(
       A float32 array with the axes `axes.out`.
     """
     axes = dataclasses.replace(axes, bias="" if bias is None else axes.bias, mask="" if mask is None else axes.mask)
-    arrays = {
+    arrays: dict[str, Any] = {
         "q": q,
         "k": k,
         "v": v,

@@ -31,7 +31,7 @@ class RepeatedCalls:
 
         def program(*leaves: jax.Array) -> tuple[jax.Array, Any]:
             # To return every result would cost the host more than the calls cost the device.
-            results = lax.optimization_barrier([once(*arguments) for arguments in tree.unflatten(leaves)])
+            results = lax.optimization_barrier([once(*arguments) for arguments in jax.tree.unflatten(tree, leaves)])
             return results[-1], sum(result.ravel()[0] for result in results)
 
         self._program = jax.jit(program, compiler_options=compiler_options)

@@ -19,7 +19,7 @@ from jaxaccel.tracing.taps import TappedWeight
 from jaxaccel.tracing.views import Factor, Factors, View
 
 
-def _cut_axes(view: View, mesh: Any, spec: Sequence[Any]) -> Iterator[tuple[int, Any, int]]:
+def _cut_axes(view: View, mesh: Any, spec: Any) -> Iterator[tuple[int, Any, int]]:
     """Yields each axis that a spec cuts, with its entry and the number of parts."""
     for axis, entry in enumerate(spec):
         if shards.mesh_axes(entry):

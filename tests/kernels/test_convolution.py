@@ -191,10 +191,11 @@ def test_later_steps_may_read_a_value_for_each_pixel(outputs, is_packed):
     assert error(y, mask - np.tanh(case.stored(case.in_float64(values, x), 2) / 12) * mask) < 2e-6
 
 
-def test_by_default_a_causal_convolution_stays_causal():
+@pytest.mark.parametrize("settings", [{}, pytest.param({"max_bytes": 6000}, marks=pytest.mark.slow)])
+def test_by_default_a_causal_convolution_stays_causal(settings):
     case = Case((1, 32, 20), (32, 32, 4), (1,), ((3, 0),), (1,), (1,))
     x = normal(*case.images)
-    fast, packed = ja.accelerate(case, normal(*case.filter, seed=1), x)
+    fast, packed = ja.accelerate(case, normal(*case.filter, seed=1), x, **settings)
     changed = x * np.where(np.arange(20) == 19, np.float32(100), 1)
     assert packed.format == "int8_channel"
     np.testing.assert_array_equal(fast(packed, changed)[..., :19], fast(packed, x)[..., :19])

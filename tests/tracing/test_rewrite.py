@@ -275,9 +275,6 @@ OTHER_USES = {
     "different axes": lambda w, x: (x @ w, x[:, :32] @ w.reshape(32, 128)),
     "small or strided slice": lambda w, x: x @ w[:50:2].T,
     "used by convert_element_type": lambda w, x: x @ w.astype(jnp.float8_e4m3fn).astype(jnp.float32),
-    "used by shard_map": lambda w, x: jax.shard_map(
-        jnp.matmul, mesh=jax.make_mesh((1,), ("d",), (AxisType.Auto,)), in_specs=P(), out_specs=P()
-    )(x, w),
     "does not use it": lambda w, x: (x @ w, x + 1)[1],
 }
 

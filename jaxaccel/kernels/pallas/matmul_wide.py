@@ -75,7 +75,7 @@ def product(call: Call) -> jax.Array:
                 lefts = [registers.left_operand(weights, term) for term in by_term]
                 yield from unpack.pairs(lefts, [tile.at[:, pl.ds(start, depth)].transpose((1, 0)) for tile in x_tiles])
 
-        accumulators = []
+        accumulators: list[Any] = []
 
         def step_with_wgmma(index: tuple[jax.Array], *refs: Any) -> list[pairs.Packed]:
             *x_tiles, loaded = refs
@@ -115,8 +115,9 @@ def product(call: Call) -> jax.Array:
             shape = (height, schedule.tile_inputs)
             return mosaic.block(*shape, jnp.bfloat16, swizzle, lambda step: (row, first_step + step), held_stages)
 
+        pipeline: Any = plgpu.emit_pipeline_warp_specialized if warpgroups > 1 else plgpu.emit_pipeline
         emit = functools.partial(
-            plgpu.emit_pipeline_warp_specialized if warpgroups > 1 else plgpu.emit_pipeline,
+            pipeline,
             step_with_wgmma if asynchronous else step_with_mma,
             grid=(schedule.steps,),
             in_specs=[tiles_of(term) for term in range(problem.terms)],
