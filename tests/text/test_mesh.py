@@ -141,9 +141,11 @@ def test_a_device_holds_its_share_and_a_step_moves_only_activations(tmp_path, mo
         jitted = jit(fn, **options)
         return call if options.get("donate_argnums") == (2,) else jitted
 
+    folder = families.write(tmp_path, "phi")
+    ja.text_generation(folder, "int8", runtime=on(4))  # The packer's first trace leaves constants on a device.
     before = jax.live_arrays()
     monkeypatch.setattr(jax, "jit", recording)
-    generate = ja.text_generation(families.write(tmp_path, "phi"), "int8", runtime=on(4))
+    generate = ja.text_generation(folder, "int8", runtime=on(4))
     arrays = [x for x in jax.live_arrays() if not any(x is old for old in before)]
     for device in jax.devices():
         shards = {
