@@ -1,6 +1,7 @@
 """`quantize`, `matmul`, `lookup` and files, for sharded weights."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -114,6 +115,12 @@ def test_a_file_is_read_into_a_sharding_and_from_there_into_another(tmp_path, fo
         qw = ja.load_params(tmp_path / "sharded", again)["w"]
         np.testing.assert_array_equal(ja.dequantize(qw), ja.dequantize(params["w"]))
     assert held(qw) == qw.nbytes / 4
+
+
+def test_a_stored_file_of_shards_opens():
+    qw = ja.load_params(Path(__file__).parents[1] / "data" / "params_v3_shards.safetensors")["w"]
+    assert qw.stack_shape == (2, 2)
+    np.testing.assert_array_equal(ja.dequantize(qw), np.arange(64 * 6).reshape(64, 6) % 5 % 3 - 1)
 
 
 def test_a_shard_that_would_cut_a_stored_group_is_refused_with_the_counts_that_fit(tmp_path):

@@ -19,7 +19,7 @@ from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.mosaic import divide
 from jaxaccel.kernels.pallas.registers import Registers, tiled
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import DEPTH
+from jaxaccel.kernels.pallas.schedule import DEPTH, NarrowSchedule
 
 Loaded = tuple[pairs.Packed, list[list[list[jax.Array]]]]
 """A step's weights, and its activations by tile of 8 rows, by term and by quarter of a group."""
@@ -27,6 +27,7 @@ Loaded = tuple[pairs.Packed, list[list[list[jax.Array]]]]
 
 def product(call: Call) -> jax.Array:
     schedule = call.schedule
+    assert isinstance(schedule, NarrowSchedule)
     problem = schedule.problem
     warps = mosaic.Warpgroup(schedule.chip, bool(call.interpret))
     width = schedule.tile_columns
