@@ -31,6 +31,7 @@ from jaxaccel.text.classification import text_classification
 from jaxaccel.text.generation import text_generation
 from jaxaccel.tracing.function import with_packed_weights
 from jaxaccel.training.compress import compress_gradients
+from jaxaccel.training.compressor import Compressor
 from jaxaccel.training.gradients import worker_value_and_grad
 from jaxaccel.training.linear import TernaryLinear
 from jaxaccel.training.local import local_steps
@@ -39,6 +40,7 @@ from jaxaccel.training.precision import mixed_precision
 from jaxaccel.training.wire import wire_bytes
 
 __all__ = [
+    "Compressor",
     "FloatWeight",
     "Graph",
     "KVCache",

@@ -15,6 +15,7 @@ from jaxaccel.display.terminal import printable
 from jaxaccel.display.units import format_count
 from jaxaccel.formats.array import Split
 from jaxaccel.tracing.calls import Statics
+from jaxaccel.training.compressor import Compressor
 
 FORMAT, REASON = "accel.format", "accel.reason"
 FLOPS, BYTES, EXACT = "cost.flops", "cost.bytes", "cost.exact"
@@ -236,6 +237,8 @@ def as_json(value: Any) -> str:
     def plain(item: Any) -> Any:
         if isinstance(item, Mapping):
             return dict(item)
+        if isinstance(item, type) and issubclass(item, Compressor):
+            return f"{item.__module__}.{item.__qualname__}"
         if dataclasses.is_dataclass(item):
             return vars(item)
         raise TypeError(f"metadata and settings must be JSON values, and a {type(item).__name__} is none")

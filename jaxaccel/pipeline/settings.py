@@ -8,7 +8,7 @@ from typing import Any
 from jaxaccel.formats.spec import FITTED
 from jaxaccel.kernels.checks import check_activations, check_count
 from jaxaccel.tracing.fusion.replace import PATTERNS
-from jaxaccel.training.exchange import check_method, check_share
+from jaxaccel.training.exchange import Method, check_share, compressor_for
 from jaxaccel.training.precision import DTYPES
 
 CASTS = ("float32", "bfloat16", "float16")
@@ -115,7 +115,7 @@ class Training:
     """See `stages.training`."""
 
     ratio: float
-    method: str = "powersgd"
+    method: Method = "powersgd"
     seed: int | None = 0
     deterministic: bool = False
     mixed_precision: str | None = None
@@ -125,7 +125,7 @@ class Training:
 
     def __post_init__(self) -> None:
         check_share("ratio", self.ratio)
-        check_method(self.method)
+        compressor_for(self.method)
         check_count("warmup_steps", self.warmup_steps, least=0)
         if self.local_steps is not None:
             check_count("local_steps", self.local_steps, least=1)

@@ -13,6 +13,7 @@ from jaxaccel.pipeline import planning, validation
 from jaxaccel.pipeline import settings as known
 from jaxaccel.pipeline.graph import BYTES, EXACT, FLOPS, FORMAT, REASON, Calibration, Graph, as_json, with_events
 from jaxaccel.tape.record import totals_of
+from jaxaccel.training.exchange import Method, name_of
 
 __all__ = ["audit", "calibrate", "cost", "fingerprint", "fuse", "inference", "training", "validate"]
 
@@ -147,7 +148,7 @@ def fuse(patterns: str | Iterable[str] = known.Fuse.patterns) -> Stage:
 def training(
     ratio: float,
     *,
-    method: str = "powersgd",
+    method: Method = "powersgd",
     seed: int | None = 0,
     deterministic: bool = False,
     mixed_precision: str | None = None,
@@ -159,7 +160,7 @@ def training(
 
     Args:
       ratio: the share of the float32 gradient's bytes that a worker may send per step, in (0, 1].
-      method: `"powersgd"`, `"topk"`, `"ternary"` or `"vsa"`.
+      method: `"powersgd"`, `"topk"`, `"ternary"`, `"vsa"`, or a subclass of `Compressor`.
       seed: for the method's random choices. None draws a new one for each step that is built.
       deterministic: whether the same seed must give the same bits. It needs a seed, and on a GPU it rules out the
         kernels that sum in a varying order.
@@ -174,7 +175,7 @@ def training(
     def stage(graph: Graph) -> Graph:
         for glob in globs:
             trees.matching(glob, [parameter.path for parameter in graph.parameters])
-        message = f"{method} at {ratio:g} of the gradient's bytes"
+        message = f"{name_of(method)} at {ratio:g} of the gradient's bytes"
         message += f", exchanged once in {local_steps} steps" if local_steps else ""
         return _with_settings(graph, "training", settings).with_event("training.planned", "info", message)
 

@@ -31,26 +31,35 @@ DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True}
 class TrainStep:
     """`params, state, loss = step(params, state, *batch)`, jitted.
 
-    The `params` that it is given stay as they are. NNX objects among the other arguments, such as `nnx.Rngs`, advance.
+    Unless they are donated, the `params` and `state` that it is given stay as they are. NNX objects among the other
+    arguments, such as `nnx.Rngs`, advance.
     """
 
-    def __init__(self, step: Callable[..., Any], statics: calls.Statics, workers: Workers, options: Any) -> None:
-        self._jitted = jax.jit(step, static_argnums=0, compiler_options=options)
-        self._statics, self._workers = statics, workers
+    def __init__(
+        self, step: Callable[..., Any], statics: calls.Statics, workers: Workers, options: Any, donate: bool
+    ) -> None:
+        def train_step(frame: calls.Frame, params: list[Any], others: list[Any], state: Any) -> Any:
+            return step(frame, params + others, state)
+
+        donated = (1, 3) if donate else ()
+        self._jitted = jax.jit(train_step, static_argnums=0, donate_argnums=donated, compiler_options=options)
+        self._statics = statics
+        self._workers = workers
 
     def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-        frame, arrays = self._take_apart(params, args, kwargs)
-        new, state, value, changes = self._jitted(frame, arrays, state)
+        frame, arrays, others = self._take_apart(params, args, kwargs)
+        new, state, value, changes = self._jitted(frame, arrays, others, state)
         calls.set_variables(((params, *args), kwargs), changes)
-        return frame.unflatten([*new, *arrays[len(new) :]])[0][0], state, value
+        return frame.unflatten([*new, *others])[0][0], state, value
 
     def lower(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         return self._jitted.lower(*self._take_apart(params, args, kwargs), state)
 
-    def _take_apart(self, params: Any, args: Any, kwargs: Any) -> tuple[calls.Frame, list[Any]]:
+    def _take_apart(self, params: Any, args: Any, kwargs: Any) -> tuple[calls.Frame, list[Any], list[Any]]:
+        """Returns the frame, the arrays of the parameters, and those of the other arguments."""
         arrays, frame = calls.take_apart((params, *args), kwargs, self._statics)
         count = sum(map(trees.is_array, trees.flatten(params)[0]))
-        return frame, [*map(self._workers.placed, arrays[:count]), *arrays[count:]]
+        return frame, list(map(self._workers.placed, arrays[:count])), arrays[count:]
 
 
 def build_train_step(
@@ -63,6 +72,7 @@ def build_train_step(
     wrt: Any = nnx.Param,
     replicated: int | str | Iterable[int | str] = (),
     per_worker: bool = False,
+    donate: bool = False,
 ) -> tuple[Callable[[Any], Any], TrainStep]:
     """Builds a data-parallel training step. If any worker's gradient holds NaN or Inf, all skip the step.
 
@@ -75,6 +85,8 @@ def build_train_step(
       wrt: as for `worker_value_and_grad`.
       replicated: as for `worker_value_and_grad`.
       per_worker: as for `worker_value_and_grad`.
+      donate: whether `step` writes its results over the `params` and `state` that it is given, which saves a copy of
+        both. Those must then not be used again.
 
     Returns:
       `init` and `step`. Call `state = init(params)`, then `params, state, loss = step(params, state, *batch)` for each
@@ -103,7 +115,9 @@ def build_train_step(
         expected = {parameter.path: parameter for parameter in graph.parameters}
         trees.check_shapes("the params do not fit the graph", trees.arrays_by_path(params), expected)
         state = tx.init(jax.tree.map(workers.placed, trained(params)[2]))
-        return jax.tree.map(workers.placed, state)
+        state = jax.tree.map(workers.placed, state)
+        # Some optimizers keep the parameters themselves, or one array twice, and a buffer can be donated only once.
+        return jax.tree.map(jnp.copy, state) if donate else state
 
     def step(frame: calls.Frame, arrays: list[Any], state: Any) -> tuple[Any, ...]:
         args, kwargs = frame.unflatten(arrays)
@@ -123,9 +137,8 @@ def build_train_step(
         return kept, new_state, value, {number: x for number, x in others if x is not before[number]}
 
     on_gpu = mesh.devices.flat[0].platform == "gpu"
-    return init, TrainStep(
-        step, graph.program.statics, workers, DETERMINISTIC if settings.deterministic and on_gpu else None
-    )
+    options = DETERMINISTIC if settings.deterministic and on_gpu else None
+    return init, TrainStep(step, graph.program.statics, workers, options, donate)
 
 
 def _optimizer(

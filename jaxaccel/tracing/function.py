@@ -78,6 +78,7 @@ class PackedFunction:
         def accelerated(*args: Any) -> tuple[Any, Changes]:
             return self._run(*args)
 
+        accelerated.__name__ = rewrite.JIT_NAMES[activations]
         self._framed = jax.jit(accelerated, static_argnums=(0, 1), donate_argnums=3)
         self._keeping = self._jit_directly(Statics())
         self._donating = self._jit_directly(donate) if donate.numbers or donate.names else self._keeping
@@ -187,6 +188,7 @@ class PackedFunction:
                 raise _NotDirect
             return result
 
+        accelerated.__name__ = rewrite.JIT_NAMES[self._activations]
         statics = self._statics or Statics()
         return jax.jit(
             accelerated,

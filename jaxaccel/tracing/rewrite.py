@@ -26,6 +26,13 @@ from jaxaccel.tracing.rebuilder import Rebuilder
 from jaxaccel.tracing.views import View, follow
 from jaxaccel.tracing.walker import Body, ScanStep, Site
 
+JIT_NAMES = {None: "accelerated", "int8": "accelerated_int8", "float": "accelerated_float"}
+"""By its `activations`, the name of a rewritten function's `jit`.
+
+Inside another one it is traced with floats. So the outer one rewrites its products, and finds the setting by this name.
+"""
+_ACTIVATIONS = {name: activations for activations, name in JIT_NAMES.items()}
+
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
     """The jaxpr of `fn(*inputs)` with floats in place of packed weights and views, and the shapes of its result."""
@@ -92,6 +99,8 @@ class _Rewriter(Rebuilder):
         return jaxprs.walk(jaxpr, inputs, self.step, self.constant, experts.joined(jaxpr))
 
     def step(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
+        if self._activations is None and (own := _ACTIVATIONS.get(eqn.params.get("name"))):
+            return _Rewriter(own, self._products).step(eqn, inputs)
         return jaxprs.in_context(super().step)(eqn, inputs)
 
     def enters(self, site: Site[Any]) -> bool:

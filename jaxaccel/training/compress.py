@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 from jaxaccel.formats import trees
 from jaxaccel.training import chains, optimizer
 from jaxaccel.training.compressor import Round
-from jaxaccel.training.exchange import METHODS, Budget, Exchange, Values, check_share
+from jaxaccel.training.exchange import Budget, Exchange, Method, Values, check_share, compressor_for
+from jaxaccel.training.sites import Site
 from jaxaccel.training.wire import phases
 from jaxaccel.training.workers import Workers, all_finite, select
 
@@ -56,7 +57,7 @@ class _OnNaN(enum.Enum):
 
 def compress_gradients(
     ratio: float,
-    method: str = "powersgd",
+    method: Method = "powersgd",
     *,
     mesh: Mesh | None = None,
     axis_name: str | None = None,
@@ -76,7 +77,7 @@ def compress_gradients(
 
     Args:
       ratio: the share of the float32 gradient's bytes that a worker may send, indices and scales included.
-      method: `"powersgd"`, `"topk"`, `"ternary"` or `"vsa"`.
+      method: `"powersgd"`, `"topk"`, `"ternary"`, `"vsa"`, or a subclass of `Compressor`.
       mesh: for a jitted step. Gradients have a leading worker axis, as from `worker_value_and_grad`, and updates
         have none.
       axis_name: the workers' axis; with a mesh, by default `"data"` or its only one. Without a mesh, the
@@ -102,12 +103,14 @@ def compress_gradients(
     """
     budget, workers = Budget(ratio, method, trees.as_globs(dense)), Workers.of(mesh, axis_name)
     optimizer.check_schedule(seed, warmup_steps)
-    feedback = METHODS[method].feedback if error_feedback is None else error_feedback
+    feedback = compressor_for(method).feedback if error_feedback is None else error_feedback
     check_share("error_feedback", feedback, zero=True)
 
     def init(params: Any) -> CompressionState:
+        if optimizer.is_placeholder(params):
+            return CompressionState(*[optimizer.OTHER] * 3, inner.init(params) if inner else None, optimizer.OTHER)
         zeros, plan = optimizer.start(params, budget, workers)
-        memory = jax.tree.map(workers.copies, zeros) if feedback and plan.compressor else {}
+        memory = jax.tree.map(workers.copies, zeros) if feedback and plan.groups else {}
         count, skipped, shared = jax.tree.map(workers.replicated, (jnp.int32(0), jnp.int32(0), plan.init(seed)))
         inner_state = jax.tree.map(workers.placed, inner.init(params)) if inner else None
         return CompressionState(count, skipped, shared, inner_state, memory)
@@ -116,7 +119,8 @@ def compress_gradients(
         grads, memory = own
         if on_nan is _OnNaN.LEAVE_OUT:
             grads = select(all_finite(grads), grads, optax.tree.zeros_like(grads))
-        plan, count = budget.fit(optimizer.shapes_of(grads), workers.count), workers.agreed(state.step)
+        plan = budget.fit(grads, Site.of(workers), workers.count)
+        count = workers.agreed(state.step)
         round = Round(workers, count, jax.random.fold_in(jax.random.key(seed), count), feedback)
 
         def through(plan: Exchange, values: Values) -> tuple[Values, Values, Any]:
@@ -131,18 +135,16 @@ def compress_gradients(
         def compressed() -> tuple[Values, Values, Any]:
             return through(plan, grads | {p: grads[p] + feedback * memory[p] for p in plan.paths if p in memory})
 
-        if plan.compressor is None or (isinstance(warmup_steps, int) and warmup_steps == 0):
+        if not plan.groups or (isinstance(warmup_steps, int) and warmup_steps == 0):
             mean, lost, shared = compressed()
         else:
-            whole = Exchange((), None)
+            whole = Exchange()
             mean, lost, shared = phases(
                 count >= warmup_steps, warmup=lambda: through(whole, grads), compressed=compressed
             )
 
         # A sum shows every worker's NaN, but a code need not.
-        good = (
-            all_finite(mean) if plan.compressor is None else optimizer.finite_everywhere((mean, lost or grads), workers)
-        )
+        good = optimizer.finite_everywhere((mean, lost or grads), workers) if plan.groups else all_finite(mean)
         mean = {path: jnp.where(good, x, 0) for path, x in mean.items()}
         taken = good | (on_nan is _OnNaN.LEAVE_OUT)
         new = state._replace(
@@ -150,7 +152,9 @@ def compress_gradients(
         )
         return (mean, good, new), select(good, lost, memory)
 
-    def step(on_nan: _OnNaN, grads: Any, state: CompressionState, params: Any, /, **extra: Any) -> tuple[Any, Any]:
+    def step(
+        on_nan: _OnNaN, extras: optimizer.Extras, arrays: Any, grads: Any, state: CompressionState, params: Any
+    ) -> tuple[Any, CompressionState]:
         values = optimizer.by_path(grads)
         known = {path: x.shape[mesh is not None :] for path, x in state.memory.items()}
         optimizer.check_unsummed(values, known | optimizer.shapes_of(trees.arrays_by_path(params)), workers)
@@ -158,6 +162,7 @@ def compress_gradients(
         (mean, good, new), memory = workers.each(functools.partial(on_worker, on_nan), shared, own)
         updates, inner_state = optimizer.as_tree(grads, mean, workers), None
         if inner:
+            extra = extras.join(arrays)
             updates, inner_state = optax.with_extra_args_support(inner).update(updates, state.inner, params, **extra)
             inner_state = workers.like(inner_state, state.inner)
             updates, inner_state = select(good, (updates, inner_state), (optax.tree.zeros_like(updates), state.inner))
@@ -167,9 +172,9 @@ def compress_gradients(
 
     steps = {on_nan: optimizer.compiled(functools.partial(step, on_nan)) for on_nan in _OnNaN}
 
-    def update(grads: Any, state: CompressionState, params: Any = None, **extra: Any) -> Any:
+    def update(updates: Any, state: CompressionState, params: Any = None, **extra: Any) -> Any:
         on_nan = _OnNaN.before(optimizer.links_after("compress_gradients", workers))
-        workers.check_copies("the state of compress_gradients", state.memory)
-        return steps[on_nan](grads, state, params, **extra)
+        state = optimizer.resized(state, workers, "memory")
+        return steps[on_nan](updates, state, params, extra if inner else {})
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -3,15 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxaccel.training.sites import Shape, Site, Spec
 from jaxaccel.training.workers import Workers
 
-Shape = tuple[int, ...]
 Arrays = list[jax.Array]
 
 
@@ -20,13 +20,22 @@ class Round:
     """One exchange. All of it is the same on every worker.
 
     Attributes:
+      workers: has `count`, this worker's `index`, and the collectives `mean(tree)`, `sum(tree)` and `gather(array)`.
+      number: counts the exchanges from 0.
+      key: a random key for this exchange.
       feedback: the share of what is not sent that will be added to the next round's values.
+      specs: for each value, the mesh axes that it is a shard along.
     """
 
     workers: Workers
     number: jax.Array
     key: jax.Array
     feedback: float
+    specs: Sequence[Spec] = ()
+
+    @property
+    def site(self) -> Site:
+        return Site.of(self.workers)
 
     def gain(self, parts: int) -> float:
         """What undoes the bias of keeping one in so many parts, given that the feedback brings some back later."""
@@ -34,26 +43,60 @@ class Round:
 
 
 class Compressor:
-    """A method that is fitted to some shapes and a budget."""
+    """A method of compression that is fitted to some shapes and a budget. Pass a subclass of your own as `method=`.
 
-    feedback: float
-    """The default share of error feedback."""
+    Error feedback, warm-up, local steps and skipping NaN are done for it. On a mesh with further axes, it runs on each
+    device with that device's shards. One that has `init` gets whole arrays, so that its state does not depend on them.
 
-    saturation = 1.0
-    """The words per value past which the method has no use for more."""
+    Attributes:
+      feedback: the default for `error_feedback`.
+      saturation: the words per value past which the method has no use for more, so that small arrays go whole.
+    """
+
+    feedback: ClassVar[float] = 1.0
+    saturation: ClassVar[float] = 1.0
+
+    _across_shards: ClassVar[bool] = False
+    """Whether it is fitted to the whole shapes, gets the shards, and joins the work of a site's devices itself."""
 
     @classmethod
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "Compressor | None":
-        """The most exact form that stays in the budget, or None. If a budget is met, so is every larger one."""
-        raise NotImplementedError
+        """Chooses the most exact form that stays in a budget. If a budget is met, so must be every larger one.
+
+        Args:
+          shapes: of the arrays that `mean` will get.
+          words: how many words of 32 bits a worker may put into the collectives of one exchange.
+          workers: how many there are.
+
+        Returns:
+          An instance, or None if the budget is too small.
+        """
+        raise NotImplementedError(f"{cls.__name__} must define the class method fit")
 
     def init(self, key: jax.Array) -> tuple[jax.Array, ...]:
-        """State that is the same on every worker, and whose shapes do not depend on their number."""
+        """Makes the state that is the same on every worker. Its shapes must not depend on their number.
+
+        Args:
+          key: a random key.
+
+        Returns:
+          The first `state` for `mean`.
+        """
         return ()
 
     def mean(self, values: Arrays, state: Any, round: Round) -> tuple[Arrays, Arrays, Any]:
-        """An estimate of the workers' mean, what this worker's values lost on the way, and the next state."""
-        raise NotImplementedError
+        """Runs one exchange, on one worker.
+
+        Args:
+          values: this worker's float32 arrays.
+          state: from `init` or the last exchange.
+          round: has a random `key` that is the same on all workers, and their collectives in `workers`.
+
+        Returns:
+          An estimate of the workers' mean that is the same on all of them, what this worker's values lost on the way,
+          and the next state.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define mean")
 
 
 def total(shapes: Sequence[Shape]) -> int:

@@ -92,8 +92,7 @@ def value_and_grad_of_arrays(
         return jax.jit(functools.partial(run_loss, options, frame))
 
     def value_and_grad(params: Any, /, *args: Any, opt_state: Any = None, **kwargs: Any) -> tuple[Any, Any]:
-        drift = periods.drift_in(opt_state)
-        workers.check_copies("opt_state", drift)
+        drift = workers.resized(periods.drift_in(opt_state))
 
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
             arrays, frame = calls.take_apart((params, *args), kwargs, None)

@@ -1,6 +1,7 @@
 """`local_steps`: workers train apart, and now and then average how far they have drifted."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,21 +11,25 @@ from jax.sharding import Mesh
 
 from jaxaccel.formats import trees
 from jaxaccel.kernels.checks import check_count
-from jaxaccel.training import chains, optimizer, periods
+from jaxaccel.training import chains, optimizer, periods, relocation
 from jaxaccel.training.compressor import Round
-from jaxaccel.training.exchange import Budget, Values
+from jaxaccel.training.exchange import Budget, Method, Values
 from jaxaccel.training.periods import LocalState
+from jaxaccel.training.sites import Site
 from jaxaccel.training.wire import phases
 from jaxaccel.training.workers import STATIC, Workers, select
 
 chains.EXCHANGES.append(LocalState)
+
+InnerUpdate = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+"""From the arrays that it needs besides, the gradients, the state and the parameters to the updates and the state."""
 
 
 def local_steps(
     inner: optax.GradientTransformation,
     steps: int,
     ratio: float | None = None,
-    method: str = "ternary",
+    method: Method = "ternary",
     *,
     mesh: Mesh | None = None,
     axis_name: str | None = None,
@@ -73,23 +78,27 @@ def local_steps(
     outer = _default_outer(steps) if outer is None else outer
 
     def init(params: Any) -> LocalState:
+        if optimizer.is_placeholder(params):
+            return LocalState(*[optimizer.OTHER] * 4, inner.init(params), optimizer.OTHER)
         zeros, plan = optimizer.start(params, budget, workers)
         periods.forget_gradients(zeros)
         shared = jnp.int32(0), jnp.int32(0), plan.init(seed), outer.init(optimizer.by_path(_widened(params)))
         own = inner.init(_widened(params)), zeros
         return LocalState(*jax.tree.map(workers.replicated, shared), *jax.tree.map(workers.copies, own))
 
-    def on_worker(shared: tuple[LocalState, Any, Any], own: tuple[Any, Any, Values]) -> tuple[Any, Any]:
-        (state, params, extra), (grads, inner_state, drift) = shared, own
+    def on_worker(
+        inner_update: InnerUpdate, shared: tuple[LocalState, Any, Any], own: tuple[Any, Any, Values]
+    ) -> tuple[Any, Any]:
+        (state, params, arrays), (grads, inner_state, drift) = shared, own
         grads, params, count = _widened(grads), _widened(params), workers.agreed(state.step)
         floats = optimizer.by_path(params)
-        plan = budget.fit(optimizer.shapes_of(floats), workers.count)
+        plan = budget.fit(floats, Site.of(workers), workers.count)
         before = state._replace(inner=workers.own(inner_state), drift=workers.own(drift))
         nothing = jax.tree.map(jnp.zeros_like, floats)
         good = optimizer.finite_everywhere(grads, workers)
 
         def inner_step(grads: Any, params: Any) -> tuple[Values, LocalState]:
-            updates, new = optax.with_extra_args_support(inner).update(grads, inner_state, params, **extra)
+            updates, new = inner_update(arrays, grads, inner_state, params)
             kept = select(good, workers.like(new, before.inner), before.inner)
             return select(good, optimizer.by_path(updates), nothing), before._replace(inner=kept)
 
@@ -122,22 +131,66 @@ def local_steps(
         return (updates, new), (after.inner, after.drift)
 
     @optimizer.compiled
-    def step(grads: Any, state: LocalState, params: Any, /, **extra: Any) -> tuple[Any, LocalState]:
+    def step(extras: optimizer.Extras, arrays: Any, grads: Any, state: LocalState, params: Any) -> tuple[Any, Any]:
         optimizer.check_unsummed(optimizer.by_path(grads), optimizer.shapes_of(optimizer.by_path(params)), workers)
-        shared, own = (state._replace(inner=None, drift={}), params, extra), (grads, state.inner, state.drift)
-        (updates, new), (inner_state, drift) = workers.each(on_worker, shared, own)
+        own = grads, _for_each_worker(state.inner, inner, params, workers), state.drift
+
+        def inner_update(arrays: Any, *arguments: Any) -> Any:
+            with relocation.tracing_inside(workers):
+                return optax.with_extra_args_support(inner).update(*arguments, **extras.join(arrays))
+
+        def run(inner_update: InnerUpdate, arrays: Any) -> Any:
+            shared = state._replace(inner=None, drift={}), params, arrays
+            return workers.each(functools.partial(on_worker, inner_update), shared, own)
+
+        try:
+            (updates, new), (inner_state, drift) = run(inner_update, arrays)
+        except relocation.NeedsWholeMesh:
+            (updates, new), (inner_state, drift) = run(
+                *_traced_outside(inner, extras.join(arrays), own, params, workers)
+            )
         return optimizer.as_tree(grads, updates, workers), new._replace(inner=inner_state, drift=drift)
 
-    def update(grads: Any, state: LocalState, params: Any = None, **extra: Any) -> Any:
+    def update(updates: Any, state: LocalState, params: Any = None, **extra: Any) -> Any:
         if params is None:
             raise ValueError("local_steps needs the parameters: call update(grads, state, params)")
         optimizer.links_after("local_steps", workers)
-        workers.check_copies("the state of local_steps", state.drift)
         if mesh is not None and steps > 1:
-            periods.check_taken_at_drift(grads)
-        return step(grads, state, params, **extra)
+            periods.check_taken_at_drift(updates)
+        return step(updates, optimizer.resized(state, workers, "inner", "drift"), params, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _for_each_worker(state: Any, inner: optax.GradientTransformation, params: Any, workers: Workers) -> Any:
+    """Returns the inner state with a worker axis also on what `optax.tree.set` replaced, such as a learning rate."""
+    if workers.mesh is None:
+        return state
+    single = jax.tree.leaves(jax.eval_shape(lambda: inner.init(_widened(params))))
+    leaves, structure = jax.tree.flatten(state)
+    pairs = zip(leaves, single, strict=True)
+    return structure.unflatten([workers.copies(x) if jnp.ndim(x) == one.ndim else x for x, one in pairs])
+
+
+def _traced_outside(
+    inner: optax.GradientTransformation, extra: dict[str, Any], own: tuple[Any, ...], params: Any, workers: Workers
+) -> tuple[InnerUpdate, list[Any]]:
+    """Returns the inner update for a worker, and the arrays that it closed over, such as an injected learning rate."""
+    grads, state = jax.tree.map(workers.type_of_one, own[:2])
+
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        return optax.with_extra_args_support(inner).update(grads, state, params, **extra)
+
+    with relocation.tracing_outside(workers):
+        jaxpr, shapes = jax.make_jaxpr(update, return_shape=True)(
+            jax.eval_shape(_widened, grads), state, _widened(params)
+        )
+
+    def on_worker(closure: list[Any], *arguments: Any) -> Any:
+        results = relocation.replay(jaxpr, workers, closure, jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return on_worker, relocation.closure_of(jaxpr)
 
 
 def _default_outer(steps: int) -> optax.GradientTransformation:

@@ -1,24 +1,30 @@
 """What `compress_gradients` and `local_steps` share as optax transformations: from trees to values by path and back."""
 
+import dataclasses
+import enum
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxaccel.display.terminal import printable, warn
 from jaxaccel.formats import trees
 from jaxaccel.kernels.checks import check_count
-from jaxaccel.training import chains
+from jaxaccel.training import chains, sites
 from jaxaccel.training.compressor import Shape
-from jaxaccel.training.exchange import Budget, Exchange, Values
+from jaxaccel.training.exchange import Budget, Exchange, Values, full_precision
 from jaxaccel.training.workers import Workers, all_finite
 
 LARGEST_SEED = 2**32 - 1
 """By default, `jax.random.key` drops the higher bits."""
 LONGEST_WARMUP = 2**31 - 1
 """Steps are counted in an int32."""
+OTHER: Any = 0
+"""For `optax.tree.map_params`, stands for a part of a state that does not have the parameters' structure."""
 
 
 def check_schedule(seed: Any, warmup_steps: Any) -> None:
@@ -32,12 +38,10 @@ def by_path(tree: Any) -> Values:
     """The leaves that have values. A state that is kept like this has no boxes and nothing empty to trouble Orbax."""
     values = {}
     for path, leaf in zip(trees.paths(tree), trees.flatten(tree)[0], strict=True):
-        leaf = jnp.asarray(leaf) if isinstance(leaf, float) else leaf
-        if trees.is_packed(leaf) or not trees.is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        leaf = jnp.asarray(leaf) if isinstance(leaf, float | complex) else leaf
+        if trees.is_packed(leaf) or not trees.is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
             kind = "packed" if trees.is_packed(leaf) else getattr(leaf, "dtype", f"a {type(leaf).__name__}")
-            raise TypeError(
-                f"{printable(path)} is {kind}, and only arrays of real floats can be averaged; leave it out"
-            )
+            raise TypeError(f"{printable(path)} is {kind}, and only arrays of floats can be averaged; leave it out")
         if path in values:
             raise ValueError(f"two parameters have the path {path!r}; rename one of their keys")
         if math.prod(jnp.shape(leaf)):
@@ -84,9 +88,25 @@ def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchan
     leaves = by_path(params)
     if split := next((path for path, x in leaves.items() if workers.splits(x)), None):
         warn(f"{split} is sharded over the workers, so each step gathers it, uncompressed", stacklevel=3)
-    zeros = {path: jnp.zeros_like(x, jnp.float32) for path, x in leaves.items()}
+    sites.note_shardings(workers, leaves)
+    zeros = {path: jnp.zeros_like(x, full_precision(x)) for path, x in leaves.items()}
     # Outside the caller's shard_map the number of workers is not known yet, and one needs the least.
-    return zeros, budget.fit(shapes_of(zeros), 1 if workers.mesh is None else workers.count)
+    return zeros, budget.fit(zeros, sites.Site.of(workers), 1 if workers.mesh is None else workers.count)
+
+
+def resized(state: Any, workers: Workers, *fields: str) -> Any:
+    """Returns a state of any number of workers as that of these. The last of their own `fields` shows the number."""
+    if workers.mesh is None or all(len(x) == workers.count for x in jax.tree.leaves(getattr(state, fields[-1]))):
+        return state
+    state = jax.tree.map(workers.brought, state)
+    return state._replace(**{field: workers.resized(getattr(state, field)) for field in fields})
+
+
+def is_placeholder(params: Any) -> bool:
+    """Whether `optax.tree.map_params` is calling `init`, to learn where a state holds copies of the parameters."""
+    given: list[Any] = []
+    optax.tree.map_params(given.append, None, None)
+    return isinstance(params, type(given[0]))
 
 
 def links_after(name: str, workers: Workers) -> list[chains.Link]:
@@ -100,17 +120,40 @@ def links_after(name: str, workers: Workers) -> list[chains.Link]:
     return after
 
 
-def compiled(update: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `update`, jitted, because a `shard_map` would compile on each eager call."""
-    jitted = jax.jit(update)
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """The extra arguments of an update, without their arrays and numbers."""
 
-    def call(grads: Any, state: Any, params: Any, /, **extra: Any) -> Any:
-        # An Equinox model has functions among its leaves, and an extra argument may be one.
-        params, arrays = jax.tree.map(lambda x: None if callable(x) else x, (params, extra))
-        is_plain = len(jax.tree.leaves(arrays)) == len(jax.tree.leaves(extra))
-        return (jitted if is_plain else update)(grads, state, params, **extra)
+    structure: Any
+    others: tuple[Any, ...]
 
-    return call
+    @classmethod
+    def split(cls, extra: Mapping[str, Any]) -> tuple["Extras", dict[int, Any]]:
+        """Also returns the arrays and numbers, by their places among the leaves."""
+        leaves, structure = jax.tree.flatten(dict(extra))
+        arrays = {n: x for n, x in enumerate(leaves) if trees.is_array(x) or type(x) in (int, float, complex)}
+        return cls(structure, tuple(None if n in arrays else x for n, x in enumerate(leaves))), arrays
+
+    def join(self, arrays: Mapping[int, Any]) -> dict[str, Any]:
+        return dict(jax.tree.unflatten(self.structure, [arrays.get(n, x) for n, x in enumerate(self.others)]))
+
+    @property
+    def never_change(self) -> bool:
+        """Whether a compiled program may be used again for them. A function may read what has changed since."""
+        return all(x is None or isinstance(x, str | bool | enum.Enum) for x in self.others)
+
+
+def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `step(extras, arrays, grads, state, params)` jitted, as a `shard_map` would compile on each call."""
+    jitted = jax.jit(step, static_argnums=0)
+
+    def update(grads: Any, state: Any, params: Any, extra: Mapping[str, Any]) -> Any:
+        params = jax.tree.map(lambda x: None if callable(x) else x, params)  # An Equinox model holds functions.
+        extras, arrays = Extras.split(extra)
+        bound = functools.partial(jitted, extras) if extras.never_change else jax.jit(functools.partial(step, extras))
+        return bound(arrays, grads, state, params)
+
+    return update
 
 
 def shapes_of(values: Values) -> dict[str, Shape]:

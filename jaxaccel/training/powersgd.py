@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part
+from jaxaccel.training.sites import Site, Spec
 
 _MOST_RANK = 32
 """The work per value grows with the rank. A matrix that can afford more is cut into bands of rows instead."""
@@ -43,20 +44,31 @@ class _Factors(NamedTuple):
         return best
 
 
+def _row_dimensions(shape: Shape) -> int:
+    """Returns how many leading dimensions are the rows of the squarest matrix that a reshape gives."""
+    return min(range(len(shape) + 1), key=lambda count: math.prod(shape[:count]) + math.prod(shape[count:]))
+
+
 def _as_matrix(shape: Shape) -> _Factors | None:
-    """The squarest matrix that a reshape gives, or None if not even rank 1 would save anything."""
-    rows, columns = min(((math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)), key=sum)
+    """Returns None if not even rank 1 would save anything."""
+    rows = math.prod(shape[: _row_dimensions(shape)])
+    columns = math.prod(shape) // rows
     return _Factors(rows, columns) if rows + columns < rows * columns else None
 
 
 @dataclasses.dataclass(frozen=True)
 class PowerSGD(Compressor):
-    """Vectors have no low rank, so their values take turns, `window` of them in each round."""
+    """Vectors have no low rank, so their values take turns, `window` of them in each round.
+
+    A sharded matrix keeps the rank of the whole, which factors for each shard could not afford. Each device multiplies
+    its own shard, and only the factors move inside a site.
+    """
 
     matrices: tuple[_Factors | None, ...]
     window: int
 
     feedback = 1.0
+    _across_shards = True
 
     @classmethod
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "PowerSGD | None":
@@ -87,36 +99,62 @@ class PowerSGD(Compressor):
         return tuple(jax.random.normal(jax.random.fold_in(key, i), s, jnp.float32) for i, s in enumerate(shapes))
 
     def mean(self, values: Arrays, state: Any, round: Round) -> tuple[Arrays, Arrays, Any]:
-        pairs = list(zip(values, self.matrices, strict=True))
-        vectors = iter(zip(*self._take_turns([x for x, m in pairs if m is None], round), strict=True))
-        whole = iter(round.workers.mean([x for x, m in pairs if m and not m.rank]))
-        bands = [x.reshape(m.bands, -1, m.columns) for x, m in pairs if m and m.rank]
-
-        # Householder's QR gives an orthonormal basis for any input, zeros too.
-        lefts = [jnp.linalg.qr(p)[0] for p in round.workers.mean([x @ q for x, q in zip(bands, state, strict=True)])]
-        own = [p.mT @ x for p, x in zip(lefts, bands, strict=True)]
-        rights = round.workers.mean(own)
-        factored = iter(zip(bands, lefts, own, rights, strict=True))
-
-        def results(x: jax.Array, matrix: _Factors | None) -> tuple[jax.Array, jax.Array]:
+        leaves = list(zip(values, round.specs, self.matrices, strict=True))
+        vectors = iter(self._take_turns([(x, spec) for x, spec, matrix in leaves if matrix is None], round))
+        starts = iter(state)
+        means, losses, next_starts = [], [], []
+        for x, spec, matrix in leaves:
             if matrix is None:
-                return next(vectors)
-            if not matrix.rank:
-                return next(whole), jnp.zeros_like(x)
-            band, left, own_right, right = next(factored)
-            return (left @ right).reshape(x.shape), (band - left @ own_right).reshape(x.shape)
+                mean, lost = next(vectors)
+            elif not matrix.rank:
+                mean, lost = round.site.mean(x, spec), jnp.zeros_like(x)
+            else:
+                mean, lost, start = _iterate(x, spec, next(starts), round.site)
+                next_starts.append(start)
+            means.append(mean)
+            losses.append(lost)
+        return means, losses, tuple(next_starts)
 
-        means, lost = map(list, zip(*(results(*pair) for pair in pairs), strict=True))
-        return means, lost, tuple(_next_start(right.mT, q) for right, q in zip(rights, state, strict=True))
-
-    def _take_turns(self, vectors: Arrays, round: Round) -> tuple[Arrays, Arrays]:
-        if not vectors:
-            return [], []
+    def _take_turns(self, shards: list[tuple[jax.Array, Spec]], round: Round) -> list[tuple[jax.Array, jax.Array]]:
+        """Returns the mean of each vector, and what it lost."""
+        if not shards:
+            return []
+        site = round.site
+        vectors = [site.gather(x, spec) for x, spec in shards]
         turns = ceil_div(sum(x.size for x in vectors), self.window)
-        joined, turn = join(vectors, (turns, self.window)), round.number % turns
-        mean = round.workers.mean(lax.dynamic_index_in_dim(joined, turn)) * round.gain(turns)
+        turn = round.number % turns
+        joined = join(vectors, (turns, self.window))
+        mean = site.mean(lax.dynamic_index_in_dim(joined, turn), ()) * round.gain(turns)
         is_due = (jnp.arange(turns) == turn)[:, None]
-        return part(jnp.where(is_due, mean, 0), vectors), part(jnp.where(is_due, 0, joined), vectors)
+        means = part(jnp.where(is_due, mean, 0), vectors)
+        losses = part(jnp.where(is_due, 0, joined), vectors)
+        triples = zip(means, losses, shards, strict=True)
+        return [(site.shard(mean, spec), site.shard(lost, spec)) for mean, lost, (_, spec) in triples]
+
+
+def _iterate(x: jax.Array, spec: Spec, start: jax.Array, site: Site) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the mean of a shard of a matrix, what it lost, and the next start, which is `[bands, columns, rank]`."""
+    count = _row_dimensions(tuple(size * site.count(axes) for size, axes in zip(x.shape, spec, strict=True)))
+    row_axes, column_axes = sum(spec[:count], ()), sum(spec[count:], ())
+    rows = math.prod(x.shape[:count])
+
+    # Each band takes some rows of every shard.
+    def as_bands(matrix: jax.Array) -> jax.Array:
+        return jnp.pad(matrix, ((0, -rows % len(start)), (0, 0))).reshape(len(start), -1, matrix.shape[1])
+
+    def as_rows(bands: jax.Array) -> jax.Array:
+        return bands.reshape(-1, bands.shape[2])[:rows]
+
+    bands = as_bands(x.reshape(rows, -1))
+    own_left = site.sum(bands @ site.shard(start, ((), column_axes)), column_axes)
+    left = site.gather(as_bands(site.mean(as_rows(own_left), (row_axes,))), ((), row_axes))
+    # Householder's QR gives an orthonormal basis for any input, zeros too.
+    left = site.shard(jnp.linalg.qr(left)[0], ((), row_axes))
+    own_right = site.sum(left.mT @ bands, row_axes)
+    right = site.mean(own_right, (column_axes,))
+    mean = as_rows(left @ right).reshape(x.shape)
+    lost = as_rows(bands - left @ own_right).reshape(x.shape)
+    return mean, lost, _next_start(site.gather(right.mT, ((), column_axes)), start)
 
 
 def _next_start(right: jax.Array, old: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """`wire_bytes`: what a compiled step sends, read from its collectives."""
 
 import dataclasses
+import itertools
 import math
 import re
 import types
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxaccel.display.table import Table, Tabular
@@ -34,18 +36,25 @@ def phases(condition: jax.Array, **branches: Callable[[], Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """Bytes for one worker in one step."""
+    """Bytes for one device in one step.
+
+    Attributes:
+      sent: by all its collectives.
+      received: as many.
+      axes: by mesh axis, what it sends in the collectives that cross that axis. One may cross several.
+    """
 
     sent: int
     received: int
+    axes: Mapping[str, int]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class WireBytes(Traffic, Tabular):
-    """What a worker moves in a step. `sent` and `received` are for the dearest way through the step.
+    """What a device moves in a step. `sent`, `received` and `axes` are each for the most expensive way through it.
 
     Attributes:
-      branches: by name, the traffic of a whole step that takes that branch, and elsewhere the dearest.
+      branches: by name, the traffic of a whole step that takes that branch, and elsewhere the most expensive.
       exact: False if a loop of unknown length holds collectives, which then count once.
     """
 
@@ -55,33 +64,50 @@ class WireBytes(Traffic, Tabular):
     __repr__ = Tabular.__repr__
 
     def table(self) -> Table:
+        axes = list(self.axes) if len(self.axes) > 1 else []
         rows = [
-            (name, format_bytes(traffic.sent), format_bytes(traffic.received))
+            (name, *map(format_bytes, (traffic.sent, traffic.received, *(traffic.axes[axis] for axis in axes))))
             for name, traffic in (self.branches or {"every step": self}).items()
         ]
+        columns = ("branch", "sent", "received", *(f"sent over {axis}" for axis in axes))
         notes = [] if self.exact else ["A loop of unknown length counts once, so a step may send more."]
-        return Table("Bytes per worker and step", ("branch", "sent", "received"), rows, notes, numbers=(1, 2))
+        return Table("Bytes per device and step", columns, rows, notes, numbers=range(1, len(columns)))
 
 
 def wire_bytes(step: Callable[..., Any], *args: Any, **kwargs: Any) -> WireBytes:
-    """Compiles `step(*args, **kwargs)`, and counts the bytes that its collectives move for each worker.
+    """Compiles `step(*args, **kwargs)`, and counts the bytes that its collectives move for each device.
 
-    Among `n` workers, an all-reduce of `b` bytes sends `2 b (n - 1) / n` from each, as a ring does, and as many
-    arrive. Collectives over every mesh axis count. Nothing is run, and the network's own headers are not counted.
+    Among `n` devices, an all-reduce of `b` bytes sends `2 b (n - 1) / n` from each, as a ring does, and as many
+    arrive. Nothing is run, and the network's own headers are not counted.
+
+    Args:
+      step: a function, jitted or not.
+      *args: its arguments.
+      **kwargs: its keyword arguments.
+
+    Returns:
+      The bytes in all, by mesh axis in `axes`, and by branch in `branches`.
 
     >>> int(wire_bytes(lambda x: x + 1, 1.0).sent)
     0
     """
     jitted: Any = step if hasattr(step, "lower") else nnx.jit(step)
     compiled = jitted.lower(*args, **kwargs).compile()
-    text = getattr(compiled, "compiled", compiled).as_text()  # Equinox wraps it
-    if not text:
+    compiled = getattr(compiled, "compiled", compiled)  # Equinox and NNX wrap it
+    if not (text := compiled.as_text()):
         raise ValueError("this platform does not show its compiled programs")
-    return _Program(text).traffic()
+    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+    meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, jax.NamedSharding)]
+    return _Program(text, meshes[0].shape if meshes else {}).traffic()
+
+
+_Bytes = np.ndarray
+"""The bytes in all, and then those that cross each mesh axis."""
 
 
 class _Program:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, mesh: Mapping[str, int]) -> None:
+        self._mesh = mesh
         self._devices = math.prod(
             map(int, re.findall(r"(?:num_partitions|replica_count)=(\d+)", text.partition("\n")[0]))
         )
@@ -95,28 +121,29 @@ class _Program:
                 body.append(instruction.groups())
 
     def traffic(self) -> WireBytes:
-        most, branches = self._count("ENTRY", 1)
-        named = {name: Traffic(count, count) for name, count in branches.items()}
-        return WireBytes(most, most, types.MappingProxyType(named), self._exact)
+        def fields(count: _Bytes) -> tuple[int, int, Mapping[str, int]]:
+            sent, *by_axis = count.tolist()
+            return sent, sent, types.MappingProxyType(dict(zip(self._mesh, by_axis, strict=True)))
 
-    def _count(self, computation: str, repeats: int) -> tuple[int, dict[str, int]]:
-        """The bytes of the dearest way through it, and of the dearest through each innermost branch."""
-        most, savings = 0, dict[str, int]()
+        most, branches = self._count("ENTRY", 1)
+        named = {name: Traffic(*fields(count)) for name, count in branches.items()}
+        return WireBytes(*fields(most), types.MappingProxyType(named), self._exact)
+
+    def _count(self, computation: str, repeats: int) -> tuple[_Bytes, dict[str, _Bytes]]:
+        """Returns the bytes of the most expensive way through it, and of that through each innermost branch."""
+        most = np.zeros(1 + len(self._mesh), np.int64)
+        savings: dict[str, _Bytes] = {}
         for name, shape, opcode, rest in self._computations[computation]:
             if opcode.removesuffix("-start") in _SHARES:
                 most += self._collective(name, shape, opcode, rest, computation) * repeats
                 continue
             for ways in self._calls(opcode, rest, repeats):
-                dearest = max(count for count, _ in ways.values())
-                most += dearest
-                for label, (count, inner) in ways.items() if dearest else ():
+                highest = np.max([count for count, _ in ways.values()], axis=0)
+                most += highest
+                for label, (count, inner) in ways.items() if highest.any() else ():
                     for branch, total in (inner or ({label: count} if label else {})).items():
-                        unique = next(
-                            n
-                            for i in range(len(savings) + 1)
-                            if (n := f"{branch} ({i + 1})" if i else branch) not in savings
-                        )
-                        savings[unique] = dearest - total
+                        names = (f"{branch} ({i + 1})" if i else branch for i in itertools.count())
+                        savings[next(n for n in names if n not in savings)] = highest - total
         return most, {branch: most - saved for branch, saved in savings.items()}
 
     def _calls(self, opcode: str, rest: str, repeats: int) -> Iterator[dict[str, Any]]:
@@ -133,13 +160,13 @@ class _Program:
             length = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', rest)
             for name in _named(rest, "condition", "body"):
                 counts = self._count(name, repeats * (int(length[1] or 0) if length else 1))
-                self._exact &= bool(length) or not counts[0]
+                self._exact &= bool(length) or not counts[0].any()
                 yield {"": counts}
         elif opcode in ("call", "fusion") or opcode.endswith("-start"):
             for name in _named(rest, "to_apply", "calls"):
                 yield {"": self._count(name, repeats)}
 
-    def _collective(self, name: str, shape: str, opcode: str, rest: str, computation: str) -> int:
+    def _collective(self, name: str, shape: str, opcode: str, rest: str, computation: str) -> _Bytes:
         if (kind := opcode.removesuffix("-start")) != opcode:
             # The first half of an asynchronous pair holds its operands too.
             ends = (
@@ -148,25 +175,52 @@ class _Program:
                 if op == f"{kind}-done" and name in re.findall(r"[\w.-]+", r)
             )
             shape = next(ends, shape)
-        shape, workers = re.sub(r"\{.*?\}|/\*.*?\*/", "", shape), self._group_size(rest)
+        shape = re.sub(r"\{.*?\}|/\*.*?\*/", "", shape)
         arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
-        size = sum(int(bits or 8) * math.prod(map(int, re.findall(r"\d+", sizes))) for bits, sizes in arrays) / 8
-        return round(size * _SHARES[kind](workers))
+        size = sum(int(bits or 8) * math.prod(_numbers(sizes)) for bits, sizes in arrays) / 8
+        groups = self._groups(rest)
+        places = np.unravel_index(groups, tuple(self._mesh.values())) if self._mesh else ()
+        crossed = [bool(np.ptp(place, axis=1).any()) for place in places]
+        return round(size * _SHARES[kind](groups.shape[1])) * np.array([True, *crossed], np.int64)
 
-    def _group_size(self, rest: str) -> int:
-        groups = rest.partition("replica_groups=")[2]
-        if listed := re.match(r"\{\{([\d,]+)\}", groups):
-            return listed[1].count(",") + 1
-        if tiled := re.match(r"\[\d+,(\d+)\]<=", groups):
-            return int(tiled[1])
-        if mesh := re.match(r"mesh\[(.*?)\].*? \{(.*?)\}", groups):
-            sizes = dict(re.findall(r"'(.*?)'=(\d+)", mesh[1]))
-            return math.prod(
-                int(part or sizes[axis]) for axis, part in re.findall(r"'(.*?)'(?::\(\d+\)(\d+))?", mesh[2])
-            )
+    def _groups(self, rest: str) -> np.ndarray:
+        """Returns a row for each group of a collective, with the places of its devices in the flattened mesh."""
+        groups = re.split(r"replica_groups=|source_target_pairs=|$", rest, maxsplit=1)[1]
+        if listed := re.match(r"\{(\{[\d,{}]+\})\}", groups):
+            return np.array([_numbers(group) for group in listed[1].split("},{")])
+        if tiled := re.match(r"\[\d+,(\d+)\]<=(\[[\d,]+\](?:T\([\d,]+\))?)", groups):
+            return _devices(tiled[2]).reshape(-1, int(tiled[1]))
+        if mesh := re.match(r"mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", groups):
+            sizes = {axis: int(size) for axis, size in re.findall(r"'(.*?)'=(\d+)", mesh[1])}
+            devices = _devices(mesh[2] or f"[{math.prod(sizes.values())}]")
+            return _along_axes(devices, sizes, re.findall(r"'(.*?)'(?::\((\d+)\)(\d+))?", mesh[3]))
         if groups and not groups.startswith("{}"):
             raise NotImplementedError(f"wire_bytes cannot read the replica groups {groups[:60]}")
-        return self._devices
+        return np.arange(self._devices)[None]
+
+
+def _numbers(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", text)))
+
+
+def _devices(text: str) -> np.ndarray:
+    """Reads a list of devices, or `[2,4]T(1,0)` for a range that is reshaped and transposed."""
+    if not text.startswith("["):
+        return np.array(_numbers(text))
+    shape, _, order = map(_numbers, text.partition("T"))
+    return np.arange(math.prod(shape)).reshape(shape).transpose(order or range(len(shape))).reshape(-1)
+
+
+def _along_axes(devices: np.ndarray, sizes: Mapping[str, int], axes: list[tuple[str, ...]]) -> np.ndarray:
+    """Returns the groups along some axes of a mesh. A part of an axis comes with the size before it and its own."""
+    places = dict(zip(sizes, np.indices(tuple(sizes.values())).reshape(len(sizes), -1), strict=True))
+    count = 1
+    for axis, before, part in axes:
+        size = int(part or sizes[axis])
+        stride = sizes[axis] // int(before or 1) // size
+        places[axis] = places[axis] - places[axis] // stride % size * stride
+        count *= size
+    return devices[np.lexsort(list(places.values()))].reshape(-1, count)
 
 
 def _named(attributes: str, *keys: str) -> list[str]:

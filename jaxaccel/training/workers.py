@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
@@ -18,10 +19,15 @@ STATIC = "under optax.inject_hyperparams, name it in static_args"
 @dataclasses.dataclass(frozen=True)
 class Workers:
     """With a mesh, what differs between workers has a leading axis outside `run`. With only an axis, the caller is
-    in a `shard_map` already. With neither, there is one worker."""
+    in a `shard_map` already. With neither, there is one worker.
+
+    Attributes:
+      given_index: this worker's number, inside a further `shard_map`, where JAX cannot ask for it.
+    """
 
     mesh: Mesh | None
     axis: str | None
+    given_index: jax.Array | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, mesh: Mesh | None, axis_name: str | None) -> "Workers":
@@ -44,6 +50,8 @@ class Workers:
 
     @property
     def index(self) -> jax.Array:
+        if self.given_index is not None:
+            return self.given_index
         return jnp.int32(0) if self.axis is None else lax.axis_index(self.axis)
 
     def sum(self, tree: Any) -> Any:
@@ -85,17 +93,32 @@ class Workers:
         """`x` for each worker."""
         if self.mesh is None:
             return self.own(x)
-        return _spread(self._sharding(x, self.axis), (self.count,))(x)
+        sharding = self._sharding(x)
+        return _spread(sharding.update(spec=jax.P(self.axis, *sharding.spec)), (self.count,))(x)
 
-    def check_copies(self, name: str, tree: Any) -> None:
-        """Raises unless each leaf of a state has one entry for each worker."""
-        found = {jnp.shape(x)[:1] for x in jax.tree.leaves(tree)} - {(self.count,)}
-        if self.mesh is not None and found:
-            raise ValueError(
-                f"{name} is that of {next(iter(found.pop()), 'no')} workers, and the mesh has {self.count}. To go on "
-                "with another number of workers, keep the parameters that end_period(params, state) returns, and make "
-                "a new state with init"
-            )
+    def type_of_one(self, x: jax.Array) -> jax.ShapeDtypeStruct:
+        """Returns the type of one worker's entry of `x`."""
+        return jax.ShapeDtypeStruct(x.shape[1:], x.dtype, sharding=self._sharding(x, drop=1))
+
+    def resized(self, tree: Any) -> Any:
+        """Returns the state of any number of workers as that of these. What is pending, their mean, stays the same."""
+        if self.mesh is None:
+            return tree
+        return jax.tree.map(lambda x: x if len(x) == self.count else self.copies(self._merged(x)), tree)
+
+    def _merged(self, x: Any) -> jax.Array:
+        """Returns the workers' mean. Of counters, keys and values on which all agree, it returns the first worker's."""
+
+        def merged(x: jax.Array) -> jax.Array:
+            if not jnp.issubdtype(x.dtype, jnp.inexact):
+                return x[0]
+            return jnp.where((x == x[:1]).all(axis=0), x[0], x.mean(axis=0))
+
+        x = self.brought(x)
+        sharding = self._sharding(x, drop=1)
+        if not (explicit := jax.typeof(x).sharding.mesh.explicit_axes):
+            return merged(x)
+        return jax.sharding.auto_axes(merged, axes=explicit, out_sharding=sharding)(x)
 
     def replicated(self, x: jax.Array) -> jax.Array:
         return x if self.mesh is None else _spread(self._sharding(x))(x)
@@ -106,9 +129,16 @@ class Workers:
             return x
         return x if isinstance(getattr(x, "sharding", None), NamedSharding) else self.replicated(x)
 
+    def brought(self, x: Any) -> Any:
+        """An array from the host or from another mesh, on this one."""
+        if self.mesh is None or isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array | np.ndarray):
+            return x
+        is_here = getattr(getattr(x, "sharding", None), "mesh", None) == self.mesh
+        return x if is_here else jax.device_put(x, self._sharding(x))
+
     def splits(self, x: Any) -> bool:
         """Whether each worker holds only a part of `x`."""
-        return self.mesh is not None and self.count > 1 and self.axis in jax.tree.leaves(_spec(x))
+        return self.mesh is not None and self.count > 1 and self.axis in jax.tree.leaves(spec_of(x))
 
     def run(self, fn: Callable[[Any, Any], tuple[Any, Any]], shared: Any, split: Any) -> tuple[Any, Any]:
         """`fn(shared, split)` on each worker, which gets a part of the leading axes of `split` and gives one back.
@@ -118,7 +148,7 @@ class Workers:
         assert self.mesh is not None
         if self.axis in self.mesh.explicit_axes:
             shared = jax.tree.map(lambda x: jax.reshard(x, self._sharding(x)), shared)
-            split = jax.tree.map(lambda x: jax.reshard(x, self._sharding(x, self.axis, skip=1)), split)
+            split = jax.tree.map(lambda x: jax.reshard(x, self._split(x)), split)
         specs = jax.P(), jax.P(self.axis)
         # Unchecked, gradients stay on their worker, and a model's loops need not declare their carry as varying.
         mapped = jax.shard_map(
@@ -137,15 +167,32 @@ class Workers:
 
         return self.run(squeezed, shared, own)
 
-    def _sharding(self, x: Any, *leading: str | None, skip: int = 0) -> NamedSharding:
-        """As `x` is sharded over the other axes."""
+    def _sharding(self, x: Any, drop: int = 0) -> NamedSharding:
+        """As `x` is sharded over the other axes, without its first `drop` dimensions."""
         assert self.mesh is not None
-        entries = (entry if isinstance(entry, tuple) else (entry,) for entry in _spec(x)[skip:])
         others = set(self.mesh.axis_names) - {self.axis}
-        return NamedSharding(self.mesh, jax.P(*leading, *(tuple(a for a in e if a in others) or None for e in entries)))
+        entries = (tuple(axis for axis in jax.tree.leaves(entry) if axis in others) for entry in spec_of(x)[drop:])
+        return NamedSharding(self.mesh, jax.P(*(axes or None for axes in entries)))
+
+    def _split(self, x: Any) -> NamedSharding:
+        """With the first dimension sharded over the workers, and within each over the axes that it has now."""
+        sharding = self._sharding(x)
+        first, *rest = tuple(sharding.spec) or (None,)
+        return sharding.update(spec=jax.P((self.axis, *jax.tree.leaves(first)), *rest))
 
 
-def _spec(x: Any) -> tuple[Any, ...]:
+def without_axis(spec: jax.P, axis: str) -> jax.P:
+    def kept(entry: Any) -> Any:
+        if entry is jax.P.UNCONSTRAINED:
+            return entry
+        return tuple(name for name in jax.tree.leaves(entry) if name != axis) or None
+
+    partitions = [kept(entry) for entry in spec.partitions]
+    return jax.P(*partitions, unreduced=spec.unreduced - {axis}, reduced=spec.reduced - {axis})
+
+
+def spec_of(x: Any) -> tuple[Any, ...]:
+    """Returns the entries of an array's `PartitionSpec`. A traced array shows only its explicit axes."""
     sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     return tuple(getattr(sharding, "spec", ()))
 

@@ -68,4 +68,4 @@ ENTRY %main (p: bf16[8]) -> bf16[32] {
   %s.1 = (bf16[8]{0}, bf16[32]{0}) all-gather-start(%p), replica_groups={}, dimensions={0}
   ROOT %d = bf16[32]{0:T(128)(2,1)} all-gather-done(%s.1)
 }"""
-    assert _Program(text).traffic().sent == 3 * 16
+    assert _Program(text, {}).traffic().sent == 3 * 16

@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxaccel.tracing import jaxprs, narrow
 from jaxaccel.tracing.jaxprs import Equation
+from jaxaccel.training.relocation import behind_barrier
 from jaxaccel.training.split import axes, draws, indices, linearity, loops, statistics
 from jaxaccel.training.split.values import SMALL, Layout, Mixing, Origin, Split, Value, Whole, sources_of
 from jaxaccel.training.workers import Workers
@@ -278,11 +279,4 @@ def _with_arrays(values: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
 
 
 def _behind_barrier(eqn: Equation, inputs: list[Value]) -> list[Value]:
-    """Keeps XLA from reusing the forward pass for what `jax.checkpoint` computes again."""
-    if not eqn.params.get("differentiated"):
-        return inputs
-    hidden = eqn.params["prevent_cse"]
-    hidden = hidden if isinstance(hidden, tuple) else (hidden,) * len(inputs)
-    chosen = {n: x.array for n, x in enumerate(inputs) if hidden[n] and isinstance(x.array, jax.core.Tracer)}
-    arrays = lax.optimization_barrier(chosen) if chosen else {}
-    return _with_arrays(inputs, [arrays.get(number, x.array) for number, x in enumerate(inputs)])
+    return _with_arrays(inputs, behind_barrier(eqn, [value.array for value in inputs]))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jaxaccel.display.terminal import printable
 from jaxaccel.tracing import calls, jaxprs
 from jaxaccel.tracing.trainable import Trainable
+from jaxaccel.training import relocation
 from jaxaccel.training.split import batch as batches
 from jaxaccel.training.split import results, statistics
 from jaxaccel.training.split.interpreter import Interpreter, uses_axis
@@ -54,6 +56,19 @@ def run_loss(options: Options, frame: calls.Frame, arrays: list[Any], drift: dic
 
 
 @dataclasses.dataclass(frozen=True)
+class _Traced:
+    """Attributes:
+    jaxpr: returns the leaves of the function's result and changes, and then the gradients.
+    structure: that of the result and the changes.
+    doubled: for `per_worker=True`, their shapes for twice the examples, unless all are scalars.
+    """
+
+    jaxpr: Any
+    structure: Any
+    doubled: Sequence[jax.ShapeDtypeStruct]
+
+
+@dataclasses.dataclass(frozen=True)
 class _Call:
     """Attributes:
     trained: the numbers of the arrays that are differentiated.
@@ -66,17 +81,31 @@ class _Call:
     split: Collection[int]
 
     def run(self, arrays: list[Any], drifts: dict[int, jax.Array]) -> tuple[Any, Any, list[jax.Array]]:
+        try:
+            return self._run(arrays, drifts, None)
+        except relocation.NeedsWholeMesh:
+            pass
+        with relocation.tracing_outside(self.options.workers):
+            outside = self._trace(arrays, Fraction(1, self.options.workers.count))
+        return self._run(arrays, drifts, outside)
+
+    def _run(
+        self, arrays: list[Any], drifts: dict[int, jax.Array], outside: _Traced | None
+    ) -> tuple[Any, Any, list[jax.Array]]:
         workers = self.options.workers
         structure: Any = None
         example_axes: dict[int, int] = {}
 
-        def on_worker(shared: dict[int, Any], own: tuple[dict[int, Any], dict[int, Any]]) -> tuple[Any, Any]:
+        def on_worker(common: tuple[dict[int, Any], list[Any]], own: tuple[dict[int, Any], ...]) -> tuple[Any, Any]:
             nonlocal structure
+            shared, closure = common
             examples, drifts = own
             given = [x for _, x in sorted((shared | examples).items())]
             drifted = [(x + drifts[n][0]).astype(x.dtype) if n in drifts else x for n, x in enumerate(given)]
+            traced = self._moved_inside(outside, closure, drifted) if outside else self._traced_inside(drifted)
+            structure = traced.structure
             interpreter = Interpreter(workers, self.options.per_worker)
-            outputs, structure, grads = self._interpret(interpreter, drifted, drifts)
+            outputs, grads = self._interpret(interpreter, traced, drifted, drifts)
             before = results.values_before(self.frame.unflatten(given), structure, [given[n] for n in drifts])
             joined, parts = results.combine(interpreter, outputs, before)
             example_axes.update({number: axis for number, (axis, _) in parts.items()})
@@ -84,54 +113,84 @@ class _Call:
             return joined, (parts, [results.gradient(interpreter, grad)[None] for grad in grads])
 
         shared = {number: x for number, x in enumerate(arrays) if number not in self.split}
-        joined, (parts, grads) = workers.run(on_worker, shared, ({n: arrays[n] for n in self.split}, drifts))
+        closure = relocation.closure_of(outside.jaxpr) if outside else []
+        joined, (parts, grads) = workers.run(on_worker, (shared, closure), ({n: arrays[n] for n in self.split}, drifts))
         leaves = joined | {number: jnp.moveaxis(x, 0, example_axes[number]) for number, x in parts.items()}
         value, changes = jax.tree.unflatten(structure, [x for _, x in sorted(leaves.items())])
         return value, changes, grads
 
-    def _interpret(
-        self, interpreter: Interpreter, arrays: list[Any], drifting: Collection[int]
-    ) -> tuple[list[Value], Any, list[Value]]:
-        """Returns the leaves of the result and the changes, their structure, and the gradients."""
-        workers = self.options.workers
-        whole_batch = workers.count > 1 and not self.options.per_worker
-        # A packed weight is one of the arrays, and several inputs of the jaxpr.
-        owners = [number for number, x in enumerate(arrays) for _ in jax.tree.leaves(x)]
-        is_trained = [number in self.trained for number in owners]
-        loss, shapes = self._trace(arrays, workers.count if whole_batch else 1)
-        if whole_batch:
-            if uses_axis(list(jaxprs.equations(loss)), workers.axis):
-                raise ValueError(
-                    f"the loss function uses the workers' axis {workers.axis!r} itself, but it is run as if on the "
-                    f"whole batch; take that use out, or, {batches.PER_WORKER}"
-                )
-            loss = statistics.with_statistics_marked(loss, [number in self.split for number in owners], is_trained)
-        both = jax.make_jaxpr(functools.partial(_value_and_grad, loss, [owners.index(n) for n in self.trained]))
+    @property
+    def _shares(self) -> int:
+        """For how many workers' examples the function is traced."""
+        return 1 if self.options.per_worker else self.options.workers.count
 
+    def _traced_inside(self, arrays: list[Any]) -> _Traced:
+        workers = self.options.workers
+        with relocation.tracing_inside(workers):
+            traced = self._trace(arrays, Fraction(1))
+        if self._shares > 1 and uses_axis(list(jaxprs.equations(traced.jaxpr)), workers.axis):
+            raise ValueError(
+                f"the loss function uses the workers' axis {workers.axis!r} itself, but it is run as if on the "
+                f"whole batch; take that use out, or, {batches.PER_WORKER}"
+            )
+        if relocation.has_outside_sharding(traced.jaxpr, workers):
+            raise relocation.NeedsWholeMesh
+        return traced
+
+    def _moved_inside(self, outside: _Traced, closure: list[Any], arrays: list[Any]) -> _Traced:
+        def replay(*arrays: Any) -> list[Any]:
+            return relocation.replay(outside.jaxpr, self.options.workers, closure, jax.tree.leaves(arrays))
+
+        jaxpr = jax.make_jaxpr(replay)(*self._with_batch(arrays, Fraction(self._shares)))
+        return dataclasses.replace(outside, jaxpr=jaxprs.without_dead_code(jaxpr))
+
+    def _interpret(
+        self, interpreter: Interpreter, traced: _Traced, arrays: list[Any], drifting: Collection[int]
+    ) -> tuple[list[Value], list[Value]]:
+        """Returns the leaves of the result and the changes, and the gradients."""
+        workers = self.options.workers
         inputs = []
-        for number, leaf, trained in zip(owners, jax.tree.leaves(arrays), is_trained, strict=True):
+        for number, leaf in zip(_owners(arrays), jax.tree.leaves(arrays), strict=True):
             layout: Layout = Whole.SAME
-            if number in self.split and whole_batch:
+            if number in self.split and self._shares > 1:
                 layout = Split(0, len(leaf))
             elif workers.count > 1 and (number in self.split or number in drifting):
                 layout = Whole.OWN
-            inputs.append(Value(leaf, layout, frozenset([TRAINED] * trained + [number] * (number in self.split))))
-        jaxpr = jaxprs.without_dead_code(both(*loss.in_avals))
+            sources = [TRAINED] * (number in self.trained) + [number] * (number in self.split)
+            inputs.append(Value(leaf, layout, frozenset(sources)))
         if workers.count == 1:
-            values = list(map(Value, jaxprs.walk(jaxpr, jax.tree.leaves(arrays), jaxprs.in_context(jaxprs.bind))))
+            outputs = jaxprs.walk(traced.jaxpr, jax.tree.leaves(arrays), jaxprs.in_context(jaxprs.bind))
+            values = list(map(Value, outputs))
         else:
-            values = interpreter.run(jaxpr, inputs)
-        outputs = values[: len(loss.out_avals)]
-        if self.options.per_worker and any(aval.ndim for aval in loss.out_avals):
-            outputs = results.with_examples_found(outputs, jax.tree.leaves(self._trace(arrays, 2)[1]))
-        return outputs, jax.tree.structure(shapes), values[len(outputs) :]
+            values = interpreter.run(traced.jaxpr, inputs)
+        outputs = values[: traced.structure.num_leaves]
+        if traced.doubled:
+            outputs = results.with_examples_found(outputs, traced.doubled)
+        return outputs, values[len(outputs) :]
 
-    def _trace(self, arrays: list[Any], times: int) -> tuple[Any, Any]:
-        """Traces the function for a batch of `times` as many examples. Returns its jaxpr and its result's shapes."""
+    def _trace(self, arrays: list[Any], share: Fraction) -> _Traced:
+        """Traces the function and its gradient. One worker has this `share` of the examples in the arrays."""
+        loss, shapes = self._trace_loss(self._with_batch(arrays, share * self._shares))
+        owners = _owners(arrays)
+        if self._shares > 1:
+            is_batch = [number in self.split for number in owners]
+            loss = statistics.with_statistics_marked(loss, is_batch, [number in self.trained for number in owners])
+        both = jax.make_jaxpr(functools.partial(_value_and_grad, loss, [owners.index(n) for n in self.trained]))
+        doubled = []
+        if self.options.per_worker and any(aval.ndim for aval in loss.out_avals):
+            doubled = jax.tree.leaves(self._trace_loss(self._with_batch(arrays, share * 2))[1])
+        return _Traced(jaxprs.without_dead_code(both(*loss.in_avals)), jax.tree.structure(shapes), doubled)
+
+    def _with_batch(self, arrays: list[Any], factor: Fraction) -> list[Any]:
+        """Returns the arrays, with types for `factor` times as many examples in place of the batch."""
         inputs = list(arrays)
         for number in self.split:
             aval = jax.typeof(arrays[number])
-            inputs[number] = aval.update(shape=(aval.shape[0] * times, *aval.shape[1:]))
+            inputs[number] = aval.update(shape=(int(aval.shape[0] * factor), *aval.shape[1:]))
+        return inputs
+
+    def _trace_loss(self, inputs: list[Any]) -> tuple[Any, Any]:
+        """Returns the function's jaxpr and its result's shapes."""
         pure = functools.partial(calls.run_pure, self.options.loss_fn, self.frame)
         jaxpr, (value, changes) = jax.make_jaxpr(pure, return_shape=True)(*inputs)
         if self.options.has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
@@ -139,6 +198,11 @@ class _Call:
         if not isinstance(value[0] if self.options.has_aux else value, jax.ShapeDtypeStruct):
             raise TypeError("the loss must be one scalar; for a function that returns (loss, aux), pass has_aux=True")
         return jaxpr, (value, changes)
+
+
+def _owners(arrays: list[Any]) -> list[int]:
+    """Returns the number of the array behind each input of the jaxpr. A packed weight is several inputs."""
+    return [number for number, x in enumerate(arrays) for _ in jax.tree.leaves(x)]
 
 
 def _value_and_grad(jaxpr: Any, trained: Sequence[int], *inputs: Any) -> list[Any]:
