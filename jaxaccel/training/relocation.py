@@ -26,11 +26,11 @@ class NeedsWholeMesh(Exception):
 
 @contextlib.contextmanager
 def tracing_inside(workers: Workers) -> Iterator[None]:
-    """Turns JAX's refusals into `NeedsWholeMesh`. They have many types, but each prints the workers' axis."""
+    """Turns JAX's refusals into `NeedsWholeMesh`. They have many types, but name the axis or its type."""
     try:
         yield
     except Exception as error:
-        if workers.mesh is None or str(workers.axis) not in str(error):
+        if workers.mesh is None or not (str(workers.axis) in str(error) or "Manual" in str(error)):
             raise
         raise NeedsWholeMesh from error
 

@@ -24,10 +24,11 @@ from tests.training.setups import (
 ADAM = optax.adam(1e-2)
 
 
-def built(stage, inner=ADAM, workers=4):
+def built(stage, inner=ADAM, workers=4, **options):
     mesh = mesh_of(workers)
     params = jax.device_put(regression_params(), jax.NamedSharding(mesh, jax.P()))
-    init, step = ja.build_train_step(stage(ja.trace_graph(regression, params, regression_batch(0))), inner, mesh)
+    graph = stage(ja.trace_graph(regression, params, regression_batch(0)))
+    init, step = ja.build_train_step(graph, inner, mesh, **options)
     return params, init(params), step
 
 
@@ -124,3 +125,15 @@ def test_mistakes_are_named():
         ja.training_pipeline(0.1, dense="biases")(graph)
     with pytest.raises(ValueError, match="do not fit the graph"):
         ja.build_train_step(ja.training_pipeline(0.1)(graph), ADAM, mesh_of(2))[0]({"up": jnp.ones(3)})
+
+
+@pytest.mark.parametrize("local_steps", [None, 2])
+def test_a_donating_step_reuses_its_buffers_and_gives_the_same_bits(local_steps):
+    inner = optax.contrib.schedule_free_sgd(0.1)  # Its state starts with the very arrays of the parameters.
+    stage = ja.stages.training(0.2, local_steps=local_steps)
+    expected = run(*built(stage, inner, workers=2), range(3))
+    params, state, step = built(stage, inner, workers=2, donate=True)
+    memory = step.lower(params, state, regression_batch(0)).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == sum(x.addressable_data(0).nbytes for x in jax.tree.leaves((params, state)))
+    assert same_bits(run(params, state, step, range(3)), expected)
+    assert all(x.is_deleted() for x in jax.tree.leaves((params, state)))

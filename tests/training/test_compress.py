@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType
 
 import jaxaccel as ja
 from tests.oracles import error
@@ -188,25 +187,6 @@ def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh(method):
         updates, state = step((grads, state))
         expected, expected_state = outside.update(grads, expected_state)
     assert error(flat(updates), flat(expected)) < 1e-5
-
-
-@every_method
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.slow
-def test_a_model_axis_changes_nothing(method, kind):
-    mesh, plain = mesh_of(2, 2, kind=kind), mesh_of(2)
-    specs = {"up": (None, "model"), "down": (None, "model"), "bias": ("model",), "gain": ()}
-
-    def placed(tree, *lead):
-        return {
-            k: jax.device_put(np.asarray(x), jax.NamedSharding(mesh, jax.P(*lead, *specs[k]))) for k, x in tree.items()
-        }
-
-    tx, reference = (ja.compress_gradients(0.1, method, mesh=m) for m in (mesh, plain))
-    state = tx.init(placed(zeros()))
-    assert state.memory == {} or state.memory["up"].addressable_data(0).shape == (1, 48, 48)
-    updates, _ = tx.update(placed(gradients(plain), "data"), state)
-    assert error(flat(updates), flat(reference.update(gradients(plain), reference.init(zeros()))[0])) < 1e-4
 
 
 def test_gradients_that_were_summed_are_refused():

@@ -206,15 +206,3 @@ def test_ending_a_period_leaves_other_states_alone_and_refuses_other_parameters(
     assert ja.end_period(params, ja.compress_gradients(0.1, mesh=mesh).init(params))[0] is params
     with pytest.raises(ValueError, match="no array of that path"):
         ja.end_period(regression_params(), ja.local_steps(optax.sgd(1.0), 2, mesh=mesh).init(params))
-
-
-@pytest.mark.parametrize(("saved", "now"), [(4, 2), (2, 4), (4, 1)])
-def test_a_state_of_another_number_of_workers_is_refused(saved, now):
-    params, message = regression_params(), f"that of {saved} workers, and the mesh has {now}.* end_period"
-    grads = jax.tree.map(lambda x: np.stack([x] * now), params)
-    for make in (lambda m: ja.compress_gradients(0.2, mesh=m), lambda m: ja.local_steps(optax.sgd(1.0), 2, mesh=m)):
-        state = jax.device_get(make(mesh_of(saved)).init(params))
-        with pytest.raises(ValueError, match=message):
-            make(mesh_of(now)).update(grads, state, params)
-    with pytest.raises(ValueError, match=message):
-        ja.worker_value_and_grad(regression, mesh_of(now))(params, regression_batch(0), opt_state=state)

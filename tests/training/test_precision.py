@@ -85,3 +85,15 @@ def test_nnx_state_is_carried_and_stays_float32():
 def test_another_dtype_is_refused():
     with pytest.raises(ValueError, match="'bfloat16' or 'float16', not 'float32'"):
         ja.mixed_precision(jnp.sum, jnp.float32)
+
+
+@pytest.mark.parametrize(
+    "wrap", [ja.mixed_precision, ja.with_packed_weights, lambda fn: ja.mixed_precision(jax.jit(fn))]
+)
+def test_a_functions_own_activations_hold_inside_another(wrap):
+    w, x = normal(256, 128), normal(4, 256, seed=1)
+    w[7], x[:, 7] = 0, 3000  # An outlier, beside which int8 loses the other inputs.
+    packed = ja.quantize(w, "int8")
+    expected = x @ np.float64(ja.dequantize(packed))
+    assert error(wrap(ja.with_packed_weights(lambda w, x: x @ w, activations="float"))(packed, x), expected) < 1e-5
+    assert error(wrap(ja.with_packed_weights(lambda w, x: x @ w))(packed, x), expected) > 0.1

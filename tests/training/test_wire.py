@@ -69,3 +69,40 @@ ENTRY %main (p: bf16[8]) -> bf16[32] {
   ROOT %d = bf16[32]{0:T(128)(2,1)} all-gather-done(%s.1)
 }"""
     assert _Program(text, {}).traffic().sent == 3 * 16
+
+
+@pytest.mark.parametrize(
+    ("fn", "data", "model"),
+    [
+        (lambda x, n: total(x), 1, 0),
+        (lambda x, n: lax.all_gather(x, "model"), 0, 1),
+        (lambda x, n: lax.psum(x, ("data", "model")), 1.5, 1.5),
+        (lambda x, n: lax.ppermute(x, "data", [(0, 1)]), 1, 0),
+        (lambda x, n: lax.cond(n > 0, total, lambda x: lax.psum(x, "model"), x), 1, 1),
+    ],
+)
+def test_a_collective_counts_for_each_axis_that_it_crosses(fn, data, model):
+    found = traffic(fn, 2, 2)
+    assert found.axes == {"data": data * BYTES, "model": model * BYTES} and "sent over model" in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("groups", "size", "crossed"),
+    [
+        ("{{0,4},{1,5},{2,6},{3,7}}", 2, "a"),
+        ("[2,4]<=[8]", 4, "b"),
+        ("[4,2]<=[2,4]T(1,0)", 2, "a"),
+        ("mesh['x'=2,'y'=2,'z'=2] {'x','z'}", 4, "ab"),
+        ("mesh['x'=8] {'x':(1)2}", 2, "a"),
+        ("mesh['x'=8] {'x':(2)2}", 2, "b"),
+        ("mesh['x'=4,'y'=2], device_ids=([2,4]T(1,0)) {'y'}", 2, "a"),
+        ("mesh['x'=4,'y'=2], device_ids=(0,4,1,5,2,6,3,7) {'x'}", 4, "b"),
+    ],
+)
+def test_each_way_to_write_groups_is_read(groups, size, crossed):
+    text = f"""HloModule m, num_partitions=8
+ENTRY %main (p: f32[8]) -> f32[8] {{
+  ROOT %s = f32[8]{{0}} all-reduce(%p), replica_groups={groups}, to_apply=%add
+}}"""
+    sent = 2 * 32 * (size - 1) // size
+    assert _Program(text, {"a": 2, "b": 4}).traffic().axes == {axis: sent * (axis in crossed) for axis in "ab"}
