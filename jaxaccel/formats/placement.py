@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,10 +19,18 @@ class Unplaceable(ValueError):
 
 
 def wanted_by(like: Any) -> NamedSharding | None:
-    """Returns the sharding of an array, or that of a packed weight's floats, if it spans several devices."""
+    """Returns the sharding of an array, or that of a packed weight's floats, if it spans several devices.
+
+    `eval_shape` gives shardings without devices. They are taken to mean the current mesh, if that has their axes.
+    """
     sharding = getattr(like.exponent if is_packed(like) else like, "sharding", None)
-    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)):
+    if not isinstance(sharding, NamedSharding):
         return None
+    if not isinstance(sharding.mesh, jax.sharding.Mesh):
+        current = jax.sharding.get_mesh()
+        if current.empty or current.shape_tuple != sharding.mesh.shape_tuple:
+            return None
+        sharding = NamedSharding(current, sharding.spec)
     if is_packed(like):
         sharding = shards.float_sharding(like.split, [[span] for span in shards.spans(like.shape)], sharding)
     return sharding if sharding.mesh.size > 1 else None
@@ -37,10 +46,35 @@ def place(value: Any, sharding: NamedSharding, name: str) -> Any:
         return dataclasses.replace(value, values=place(value.values, sharding, name))
     if not is_packed(value):
         return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+    for cut, _ in shards.cuts_of(value.shape, sharding):
+        value = _with_more_shards(value, cut, name)
     split = shards.fitted_to(value.split, value.shape, sharding)
     if split is None:
         raise Unplaceable(f"{name} is packed as {list(value.split.shape)}, which {sharding.spec} cuts across")
     return shards.placed(value if split == value.split else _cut(value, split, name), sharding)
+
+
+def _with_more_shards(qw: QuantizedArray, cut: shards.Cut, name: str) -> QuantizedArray:
+    """Divides each of a weight's shards along the cut's axis, until every device can have a run of them."""
+    old = qw.split
+    if shards.carrier(old, cut) in old.shard_axes or not (finer := shards.finer_shards(old, cut)):
+        return qw
+    axis, pieces = finer
+    split = shards.with_shards(old, qw.shape, cut)
+    nested = shards.with_shards(old, qw.shape, shards.Cut((shards.spans(old.shape)[axis + 1],), pieces))
+    assert split is not None and nested is not None
+    divided = _cut(qw, nested, name)
+    return _with_split(qw, split, {field: getattr(divided, field) for field in static.leaf_names(QuantizedArray)})
+
+
+def _with_split(qw: QuantizedArray, split: Split, leaves: Mapping[str, np.ndarray]) -> QuantizedArray:
+    """Returns the weight under another split, from leaves that have the layers of that in their order."""
+    like = split.abstract(qw.format, qw.dtype, qw.shape)
+    stacked: dict[str, Any] = {
+        field: leaf.reshape(like.stack_shape + (() if field == "exponent" else leaf.shape[-3:]))
+        for field, leaf in leaves.items()
+    }
+    return dataclasses.replace(like, **stacked, activations=qw.activations, settings=qw.settings, rotated=qw.rotated)
 
 
 def _cut(qw: QuantizedArray, split: Split, name: str) -> QuantizedArray:
@@ -67,10 +101,11 @@ def _cut(qw: QuantizedArray, split: Split, name: str) -> QuantizedArray:
     run = math.prod(split.shape[axis] for axis in inputs if axis > max(row_cuts, default=0))
     if row_cuts and run % block:
         count = math.prod(split.sizes(tuple(row_cuts)))
-        fitting = [n for n in range(1, count * run + 1) if count * run % (n * block) == 0] or [1]
+        stored = math.prod(old.sizes(old.row_shard_axes))
+        fitting = [n * stored for n in range(1, count * run + 1) if count * run % (n * block) == 0] or [stored]
         raise Unplaceable(
-            f"{name} is {qw}, whose inputs are packed in runs of {block}, and {count} shards would have {run} each. "
-            f"Cut them into {', '.join(map(str, fitting))} shards, or shard the floats and pack those"
+            f"{name} is {qw}, whose inputs are packed in runs of {block}, and {count * stored} shards would have {run} "
+            f"each. Cut them into {', '.join(map(str, fitting))} shards, or shard the floats and pack those"
         )
 
     def part(shard: tuple[int, ...]) -> QuantizedArray:
@@ -80,14 +115,11 @@ def _cut(qw: QuantizedArray, split: Split, name: str) -> QuantizedArray:
         return parts.take_inputs(own, chosen(inputs, shard)[::block] // block) if row_cuts else own
 
     pieces = list(map(part, np.ndindex(*split.sizes(tuple(cuts)))))
-    like = split.abstract(qw.format, qw.dtype, qw.shape)
     given = (*cuts, *stack)
 
     def assembled(field: str) -> np.ndarray:
         leaf = np.stack([getattr(piece, field) for piece in pieces])
         layer = leaf.shape[1 + len(old.stack_axes) :]
-        leaf = np.moveaxis(leaf.reshape(split.sizes(given) + layer), np.argsort(given).tolist(), range(len(given)))
-        return leaf.reshape(like.stack_shape + layer)
+        return np.moveaxis(leaf.reshape(split.sizes(given) + layer), np.argsort(given).tolist(), range(len(given)))
 
-    leaves: dict[str, Any] = {field: assembled(field) for field in static.leaf_names(QuantizedArray)}
-    return dataclasses.replace(like, **leaves, activations=qw.activations, settings=qw.settings, rotated=qw.rotated)
+    return _with_split(qw, split, {field: assembled(field) for field in static.leaf_names(QuantizedArray)})

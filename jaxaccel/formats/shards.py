@@ -8,6 +8,7 @@ An axis is named here by its span: the strides at which it begins and ends in th
 under any reshape.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -69,7 +70,9 @@ def carrier(split: Split, cut: Cut) -> int | None:
 
     def fits(axis: int) -> bool:
         top = own[axis][1]
-        return split.shape[axis] % count == 0 and any(low * count <= top <= high for low, high in within)
+        # With one device, an axis that only touches the span would otherwise do.
+        is_inside = (low * count <= top <= high and (low < top or low == high) for low, high in within)
+        return split.shape[axis] % count == 0 and any(is_inside)
 
     return next(filter(fits, (*split.shard_axes, *split.stack_axes)), None)
 
@@ -86,12 +89,17 @@ def with_shards(split: Split, shape: Sequence[int], cut: Cut) -> Split | None:
         return split
     within, count = cut
     own = spans(split.shape)
+    if finer := finer_shards(split, cut):
+        axis, pieces = finer
+        sizes = split.shape[axis] * pieces, split.shape[axis + 1] // pieces
+        return dataclasses.replace(split, shape=(*split.shape[:axis], *sizes, *split.shape[axis + 2 :]))
     # A product takes one layer of a stack, so each device does better with a part of every layer.
     axes = sorted(range(len(own)), key=lambda axis: axis in split.stack_axes)
     for axis, (low, high) in itertools.product(axes, within):
         stride, end = own[axis]
         top = min(high, end)
-        if end % top or top % (max(low, stride) * count) or top % (stride * count):
+        only_touches = top == max(low, stride) and low < high
+        if only_touches or end % top or top % (max(low, stride) * count) or top % (stride * count):
             continue
         before = [end // top] if end > top else []
         place = axis + len(before)
@@ -101,6 +109,17 @@ def with_shards(split: Split, shape: Sequence[int], cut: Cut) -> Split | None:
         ends_an_axis = any(stride == edge for edge, _ in spans(shape))
         is_shard = top == stride * count and not ends_an_axis and place + 1 not in split.stack_axes
         return _with_shard_axis(split, place) if is_shard else split
+    return None
+
+
+def finer_shards(split: Split, cut: Cut) -> tuple[int, int] | None:
+    """Returns a shard axis that has too few entries for a cut, and into how many pieces each shard must then go."""
+    own = spans(split.shape)
+    for axis, (low, high) in itertools.product(split.shard_axes, cut.within):
+        pieces = cut.devices // math.gcd(cut.devices, split.shape[axis])
+        starts_the_span = split.shape[axis] > 1 and own[axis][1] == high >= low * cut.devices
+        if starts_the_span and pieces > 1 and axis + 1 not in split.stack_axes and split.shape[axis + 1] % pieces == 0:
+            return axis, pieces
     return None
 
 
@@ -194,7 +213,47 @@ def without_explicit_axes(code: Any, results: Any) -> Any:
     mesh = jax.tree.leaves(results)[0].mesh
     if not mesh.explicit_axes:
         return code
-    return jax.sharding.auto_axes(code, axes=mesh.explicit_axes, out_sharding=results)
+    in_types = jax.tree.map(lambda sharding: _along(sharding, mesh.explicit_axes), results)
+    return jax.sharding.auto_axes(code, axes=mesh.explicit_axes, out_sharding=in_types)
+
+
+def _along(sharding: NamedSharding, axes: Sequence[Any]) -> NamedSharding:
+    """Returns the sharding without the names of any other axes of the mesh."""
+    if all(name in axes for entry in sharding.spec for name in mesh_axes(entry)):
+        return sharding
+    entries = (tuple(name for name in mesh_axes(entry) if name in axes) for entry in sharding.spec)
+    return sharding.update(spec=jax.P(*(entry or None for entry in entries)))
+
+
+def with_sharding(x: jax.Array, sharding: NamedSharding, *, explicit: bool = True, automatic: bool = True) -> jax.Array:
+    """Returns `x` with a sharding, whatever the types of its mesh's axes.
+
+    Args:
+      x: an array or a tracer.
+      sharding: an entry that is `UNCONSTRAINED` leaves its axis as it is.
+      explicit: whether the sharding holds for the mesh's explicit axes, as that of `reshard` does.
+      automatic: whether it holds for the automatic ones, as that of `with_sharding_constraint` does.
+    """
+    mesh = sharding.mesh
+    if not mesh.explicit_axes:
+        x = lax.with_sharding_constraint(x, sharding)
+        return x
+    wanted = [*sharding.spec, *[None] * (x.ndim - len(sharding.spec))]
+    if explicit:
+        taken = {name for entry in wanted for name in mesh_axes(entry)}
+        present = (None if taken.intersection(mesh_axes(entry)) else entry for entry in jax.typeof(x).sharding.spec)
+        chosen = [own if entry is jax.P.UNCONSTRAINED else entry for entry, own in zip(wanted, present, strict=True)]
+        x = jax.sharding.reshard(x, _along(sharding.update(spec=jax.P(*chosen)), mesh.explicit_axes))
+    if automatic and mesh.auto_axes:
+        # JAX cannot leave an axis to XLA if its type shards it.
+        entries = [
+            entry
+            if entry is jax.P.UNCONSTRAINED and typed is None
+            else tuple(name for name in mesh_axes(entry) if name in mesh.auto_axes) or None
+            for entry, typed in zip(wanted, jax.typeof(x).sharding.spec, strict=True)
+        ]
+        x = lax.with_sharding_constraint(x, sharding.update(spec=jax.P(*entries)))
+    return x
 
 
 def constrained(x: jax.Array, like: jax.NamedSharding, entries: Any) -> jax.Array:

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
-from jaxaccel.formats.shards import without_explicit_axes
+from jaxaccel.formats.shards import with_sharding, without_explicit_axes
 from jaxaccel.kernels.primitive import of_only
 from jaxaccel.tracing import derived, experts, jaxprs, narrow, packed_ops, sharded, uses
 from jaxaccel.tracing.contractions import Contractor
@@ -126,8 +126,8 @@ class _Rewriter(Rebuilder):
             return view
         if isinstance(value, Derived) and not jaxprs.is_split(sharding):
             return value
-        if isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_explicit:
-            return jax.sharding.reshard(self.floats(value, aval), sharding)
+        if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes:
+            return with_sharding(self.floats(value, aval), sharding)
         return lax.with_sharding_constraint(self.floats(value, aval), sharding)
 
     def call(self, site: Site[Any], body: Body[Any], operands: list[Any]) -> Sequence[Any]:
@@ -141,7 +141,8 @@ class _Rewriter(Rebuilder):
     def primitive(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         views = [x if isinstance(x, View) else None for x in inputs]
         if views and views[0] and (sharding := jaxprs.constraint(eqn)):
-            view = sharded.constrained(views[0], sharding)
+            is_reshard = eqn.primitive.name == "reshard"
+            view = sharded.constrained(views[0], sharding, explicit=is_reshard, automatic=not is_reshard)
             return [view] if view else self._run(eqn, inputs)
         if views and views[0] and not any(views[1:]) and (followed := follow(eqn, views[0], inputs[1:])):
             return followed

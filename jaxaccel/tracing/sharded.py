@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 
 from jaxaccel.formats import shards
 from jaxaccel.formats.shards import Cut, Span
@@ -58,8 +57,11 @@ def surveyed_block(view: View, mesh: Any, spec: Sequence[Any]) -> View | None:
     return view
 
 
-def constrained(view: View, sharding: Any) -> View | None:
-    """Returns the view with a constraint put on its leaves, or None if it was not packed for that."""
+def constrained(view: View, sharding: Any, *, explicit: bool = True, automatic: bool = True) -> View | None:
+    """Returns the view with a constraint put on its leaves, or None if it was not packed for that.
+
+    `explicit` and `automatic` are as for `shards.with_sharding`.
+    """
     if not isinstance(sharding, jax.NamedSharding):
         return view if sharding.is_fully_replicated else None
     weight = view.source
@@ -79,17 +81,11 @@ def constrained(view: View, sharding: Any) -> View | None:
     for axis in split.stack_axes:
         if any(factor.stride < tops[axis] <= factor.top for factor in whole):
             asked.setdefault(axis, None)
-    spec = [asked.get(axis, jax.P.UNCONSTRAINED) for axis in split.stack_axes]
-
-    def constrain(leaf: jax.Array) -> Any:
-        if not sharding.mesh.are_all_axes_explicit:
-            return lax.with_sharding_constraint(leaf, sharding.update(spec=jax.P(*spec)))
-        taken = {name for entry in spec for name in shards.mesh_axes(entry)}
-        present = (None if taken.intersection(shards.mesh_axes(x)) else x for x in jax.typeof(leaf).sharding.spec)
-        chosen = [own if entry is jax.P.UNCONSTRAINED else entry for entry, own in zip(spec, present, strict=False)]
-        return jax.sharding.reshard(leaf, sharding.update(spec=jax.P(*chosen)))
-
-    leaves = {name: constrain(getattr(weight, name)) for name in ("codes", "scales", "exponent")}
+    of_leaves = sharding.update(spec=jax.P(*(asked.get(axis, jax.P.UNCONSTRAINED) for axis in split.stack_axes)))
+    leaves: dict[str, Any] = {
+        name: shards.with_sharding(getattr(weight, name), of_leaves, explicit=explicit, automatic=automatic)
+        for name in ("codes", "scales", "exponent")
+    }
     return dataclasses.replace(view, source=dataclasses.replace(weight, **leaves))
 
 
@@ -115,15 +111,20 @@ def block(view: View, mesh: Any, spec: Sequence[Any]) -> Block | None:
     if aligned is None or isinstance(weight, TappedWeight):
         return None
     view = aligned[0]
-    tops = [shards.spans(split.shape)[axis][1] for axis in split.stack_axes]
+    tops = [shards.spans(split.shape)[axis][1] if split.shape[axis] > 1 else None for axis in split.stack_axes]
     entries: list[Any] = [None] * len(tops)
     counts: dict[Factor, int] = {}
     for axis, entry, count in _cut_axes(view, mesh, spec):
         first = view.axes[axis][0] if view.axes[axis] else None
-        if first and aligned[1][first] == "stack" and first.top in tops and first.size % count == 0:
+        if count == 1:
+            # It cuts nothing, but `shard_map` must find it wherever the leaves' types have it.
+            for number, typed in enumerate(jax.typeof(weight.exponent).sharding.spec):
+                names = tuple(name for name in shards.mesh_axes(typed) if name in shards.mesh_axes(entry))
+                entries[number] = entries[number] or names or None
+        elif first and aligned[1][first] == "stack" and first.top in tops and first.size % count == 0:
             entries[tops.index(first.top)] = entry
             counts[first] = count
-        elif count > 1:
+        else:
             return None
 
     def local(factors: Factors) -> Factors:

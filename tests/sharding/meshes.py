@@ -11,7 +11,9 @@ KINDS = ("Auto", "Explicit")
 
 
 def make_mesh(kind, **sizes):
-    types = (getattr(jax.sharding.AxisType, kind),) * len(sizes)
+    """`kind` is the type of all axes, or a tuple with that of each."""
+    kinds = (kind,) * len(sizes) if isinstance(kind, str) else kind
+    types = tuple(getattr(jax.sharding.AxisType, own) for own in kinds)
     count = int(np.prod(list(sizes.values())))
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices()[:count])
 
@@ -37,6 +39,12 @@ def held(tree):
 def collectives(fn, *args):
     text = fn.lower(*args).compile().as_text()
     return re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text)
+
+
+def gathers_weights(fn, *args):
+    """Whether the program gathers anything but floats."""
+    lines = fn.lower(*args).compile().as_text().splitlines()
+    return any("all-gather(" in line and " f32[" not in line for line in lines)
 
 
 def native_calls(fn, *args):
