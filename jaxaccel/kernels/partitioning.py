@@ -45,7 +45,8 @@ class Signature:
         found: dict[str, tuple[Any, ...]] = {}
         for names, array in leaders:
             for name, entry in zip(names, getattr(array.sharding, "spec", ()), strict=False):
-                axes = tuple(axis for axis in mesh_axes(entry) if axis not in sum(found.values(), ()))
+                taken = [axis for other, axes in found.items() if not self._are_apart(name, other) for axis in axes]
+                axes = tuple(axis for axis in mesh_axes(entry) if axis not in taken)
                 if name and axes and name not in found and sizes[name] % math.prod(map(mesh.shape.get, axes)) == 0:
                     found[name] = axes
         return found
@@ -71,6 +72,11 @@ class Signature:
 
         text = f"{terms(self.operands, operands)} -> {terms(self.results, results)}"
         return {"sharding_rule": text, "need_replication_factors": tuple(whole), **compound}
+
+    def _are_apart(self, name: str | None, other: str) -> bool:
+        """Whether two names may share an axis of the mesh, as the stacks of two weights may. Each has its own sum."""
+        is_summed = not any(name in names or other in names for names in self.results)
+        return is_summed and not any(name in names and other in names for names in self.operands)
 
     def _sizes(self, operands: Sequence[Any]) -> dict[str, int]:
         sizes: dict[str, int] = {}
