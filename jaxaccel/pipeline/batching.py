@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccel.formats import trees
+from jaxaccel.formats import shards, trees
 from jaxaccel.pipeline.graph import Program
 from jaxaccel.pipeline.report import output_error
 from jaxaccel.tracing import jaxprs
@@ -61,6 +61,9 @@ class Batcher:
         if take_apart((params, *example[0]), example[1], self._statics)[1] not in self._out_axes:
             random = np.random.default_rng(0)
             example = self.piece(example) if jax.export.is_symbolic_dim(self._rows(example)) else example
+            sizes = (size for x in jax.tree.leaves(example) for size in getattr(x, "shape", ()))
+            if any(map(jax.export.is_symbolic_dim, sizes)):
+                raise ValueError("batch_size must first be checked on fixed sizes; call this function once with values")
             self._checked_out_axes(params, jax.tree.map(lambda x: _with_values(x, random), example))
 
     def around(self, function: PackedFunction) -> "Batcher":
@@ -78,12 +81,19 @@ class Batcher:
                 raise ValueError("batch_size must first be checked on these static values, with rows and outside jit")
             out_axes, random = self._find_out_axes(params, arguments), np.random.default_rng(0)
             # An example of zeros, or of one row, would hide what rows do to each other.
-            varied = self._map(arguments, lambda x, axis: _varied(x, axis, self._size + 1, random))
+            rows = self._longer(params, arguments)
+            varied = self._map(arguments, lambda x, axis: _sharded_like(_varied(x, axis, rows, random), x))
             with jax.default_matmul_precision("highest"):
                 for sample in (arguments, varied):
                     self._check(params, sample, out_axes)
             self._out_axes[frame] = out_axes
         return self._out_axes[frame]
+
+    def _longer(self, params: Any, arguments: Arguments) -> int:
+        """Returns a batch length over that of a piece. On a mesh, a function may need one that the devices divide."""
+        arrays = take_apart((params, *arguments[0]), arguments[1], self._statics)[0]
+        is_on_a_mesh = not jax.sharding.get_abstract_mesh().empty or any(map(_sharding, jax.tree.leaves(arrays)))
+        return 2 * self._size if is_on_a_mesh else self._size + 1
 
     def _in_pieces(
         self, params: Any, arguments: Arguments, out_axes: Any, step: int, rows: int | None = None, run: Any = None
@@ -98,7 +108,8 @@ class Batcher:
             if axis < 0 or counts == [self._size]:
                 return parts[0]
             kept = [_head(part, axis, count) for part, count in zip(parts, counts, strict=True)]
-            return jax.device_put(_library(kept).concatenate(kept, axis))
+            joined = _library(kept).concatenate(kept, axis)
+            return _sharded_like(joined, parts[0]) if _sharding(parts[0]) else jax.device_put(joined)
 
         return jax.tree.map(join, out_axes, *results)
 
@@ -123,11 +134,11 @@ class Batcher:
 
         def cut(x: Any, axis: int) -> Any:
             if isinstance(x, jax.ShapeDtypeStruct):
-                return x.update(shape=(*x.shape[:axis], self._size, *x.shape[axis + 1 :]))
+                return _resized(x, axis, self._size)
             xp, rows = _library([x]), min(self._size, x.shape[axis]) if count is None else count
             if rows == 0:
-                return xp.zeros((*x.shape[:axis], self._size, *x.shape[axis + 1 :]), x.dtype)
-            return xp.take(xp.asarray(x), start + np.minimum(np.arange(self._size), rows - 1), axis)
+                return _sharded_like(xp.zeros((*x.shape[:axis], self._size, *x.shape[axis + 1 :]), x.dtype), x)
+            return _sharded_like(xp.take(_whole(x), start + np.minimum(np.arange(self._size), rows - 1), axis), x)
 
         return self._map(arguments, cut)
 
@@ -180,20 +191,19 @@ class Batcher:
 
     def _find_out_axes(self, params: Any, example: Arguments) -> Any:
         """For each leaf of the result, the axis that follows the batch's length, or -1."""
+        lengths = [self._size, self._longer(params, example)]
 
         def with_rows(rows: int) -> Arguments:
-            return self._map(
-                example, lambda x, axis: jax.ShapeDtypeStruct((*x.shape[:axis], rows, *x.shape[axis + 1 :]), x.dtype)
-            )
+            return self._map(example, lambda x, axis: _resized(x, axis, rows))
 
         def axis_of(one: Any, other: Any) -> int:
             moved = [(axis, a, b) for axis, (a, b) in enumerate(zip(one.shape, other.shape, strict=False)) if a != b]
-            if one.ndim != other.ndim or [sizes for _, *sizes in moved] not in ([], [[self._size, self._size + 1]]):
+            if one.ndim != other.ndim or [sizes for _, *sizes in moved] not in ([], [lengths]):
                 raise ValueError(f"batch_size is refused: a result of shape {list(one.shape)} has no single batch axis")
             return moved[0][0] if moved else -1
 
         try:
-            one, other = (self._trace(params, with_rows(rows)) for rows in (self._size, self._size + 1))
+            one, other = (self._trace(params, with_rows(rows)) for rows in lengths)
         except TypeError as error:
             raise ValueError(
                 f"batch_size is refused: the function fails on a batch of another length: {error}"
@@ -227,7 +237,39 @@ class Batcher:
 
 
 def _head(x: Any, axis: int, rows: int) -> Any:
-    return _library([x]).asarray(x)[(slice(None),) * axis + (slice(rows),)]
+    return _whole(x)[(slice(None),) * axis + (slice(rows),)]
+
+
+def _whole(x: Any) -> Any:
+    """Returns an array of its `_library` that can be cut anywhere."""
+    return shards.on_host(x) if _library([x]) is np else shards.unsharded(jnp.asarray(x))
+
+
+def _sharding(x: Any, shape: Sequence[int] | None = None) -> jax.NamedSharding | None:
+    """Returns an array's sharding if it is on a mesh, without the entries that do not divide the axes of `shape`."""
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.empty:
+        return None
+    pairs = zip(x.shape if shape is None else shape, sharding.spec, strict=False)
+    entries = [None if size % shards.device_count(sharding.mesh, entry) else entry for size, entry in pairs]
+    return sharding.update(spec=jax.P(*entries))
+
+
+def _sharded_like(x: Any, like: Any) -> Any:
+    """Returns rows that were made of those of `like`, sharded as those are."""
+    sharding = _sharding(like, x.shape)
+    if sharding is None:
+        return x
+    if isinstance(x, jax.core.Tracer) or not isinstance(sharding.mesh, jax.sharding.Mesh):
+        return shards.with_sharding(x, sharding, automatic=False) if sharding.mesh.explicit_axes else x
+    return jax.device_put(x, sharding)
+
+
+def _resized(x: Any, axis: int, rows: int) -> jax.ShapeDtypeStruct:
+    shape = (*x.shape[:axis], rows, *x.shape[axis + 1 :])
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(shape=shape, sharding=_sharding(x, shape) or x.sharding)
+    return jax.ShapeDtypeStruct(shape, x.dtype, sharding=_sharding(x, shape))
 
 
 def _rounds_coarsely(jaxpr: Any) -> bool:
@@ -249,15 +291,15 @@ def _with_values(x: Any, random: np.random.Generator) -> Any:
     if not isinstance(x, jax.ShapeDtypeStruct):
         return x
     floats = jnp.issubdtype(x.dtype, jnp.floating)
-    return (random.random(x.shape) if floats else random.integers(0, 2, x.shape)).astype(x.dtype)
+    return _sharded_like((random.random(x.shape) if floats else random.integers(0, 2, x.shape)).astype(x.dtype), x)
 
 
 def _varied(x: Any, axis: int, rows: int, random: np.random.Generator) -> Any:
     """Rows that differ from each other, with values near the example's so that they are still valid."""
-    x = jnp.take(x, np.arange(rows) % x.shape[axis], axis)
+    x = jnp.take(_whole(x), np.arange(rows) % x.shape[axis], axis)
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x
-    x = np.asarray(x)
+    x = shards.on_host(x)
     if jnp.issubdtype(x.dtype, jnp.floating):
         return (x * random.uniform(0.5, 1, x.shape) + (0 if x.any() else random.random(x.shape))).astype(x.dtype)
     values = np.unique(x)
