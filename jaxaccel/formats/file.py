@@ -229,9 +229,11 @@ class _Reader:
 
     def read(self, like: Mapping[str, Any]) -> Contents:
         arrays: dict[str, Any] = {}
-        for name, entry in json.loads(self._metadata[_ARRAYS_KEY]).items():
-            is_twin = "same_as" in entry
-            arrays[name] = arrays[entry["same_as"]] if is_twin else self._array(name, entry, like.get(name))
+        entries = json.loads(self._metadata[_ARRAYS_KEY])
+        for name, entry in entries.items():
+            first = entry.get("same_as", name)
+            is_shared = first != name and placement.wanted_by(like.get(name)) == placement.wanted_by(like.get(first))
+            arrays[name] = arrays[first] if is_shared else self._array(first, entries[first], like.get(name))
         lost: list[Code] = []
         tree = rebuild(json.loads(self._metadata[_TREE_KEY]), arrays, lost)
         if self._has_checksums and self._metadata[_HEADER_KEY] != _header_checksum(self._metadata):
@@ -258,7 +260,8 @@ class _Reader:
         if entry.get("weak_type") and isinstance(values, jax.Array):
             # An array that is filled with a Python number has a weak type, and keeps it through an update.
             weak = jnp.full(values.shape, np.zeros((), values.dtype).item())
-            return weak.at[...].set(values) if weak.dtype == values.dtype else values
+            if weak.dtype == values.dtype:
+                return (jax.device_put(weak, values.sharding) if values.committed else weak).at[...].set(values)
         return values
 
     def _stored(self, kind: type, name: str, entry: dict[str, Any]) -> Any:

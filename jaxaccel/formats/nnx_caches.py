@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxaccel.formats import trees
+from jaxaccel.formats import placement, trees
 
 _ZEROED_BY_FLAX = ("cached_key", "cached_value", "cache_index")
 """What `nnx.MultiHeadAttention.init_cache` makes. Any other cache may start with other values."""
@@ -35,7 +35,7 @@ def without_caches(tree: Any) -> Any:
 def empty_caches(tree: Any, paths: Collection[str]) -> dict[str, jax.Array]:
     """Returns arrays for those of Flax's attention caches at these paths that have only a shape."""
     return {
-        path: jnp.zeros(x.shape, x.dtype)
+        path: jnp.zeros(x.shape, x.dtype, device=placement.wanted_by(x))
         for path, x in trees.arrays_by_path(tree).items()
         if path in paths and isinstance(x, jax.ShapeDtypeStruct) and path.rpartition("/")[2] in _ZEROED_BY_FLAX
     }

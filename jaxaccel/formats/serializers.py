@@ -48,6 +48,11 @@ def _restore_packed(target: QuantizedArray, state: Any) -> QuantizedArray:
     fields["settings"] = target.settings
     weight = QuantizedArray(**fields)
     weight.check(path)
+    if repr(weight) == repr(target) and weight.split != target.split and weight.split.joined == target.split.joined:
+        raise ValueError(
+            f"the state dict has {weight} at {path} in other shards than the target; save_params and load_params "
+            "move a weight between meshes"
+        )
     if (weight.format, weight.shape, weight.split) != (target.format, target.shape, target.split):
         raise ValueError(f"the state dict has {weight!r} at {path}, where the target has {target!r}")
     return weight

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx, serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -115,6 +116,43 @@ def test_a_file_is_read_into_a_sharding_and_from_there_into_another(tmp_path, fo
         qw = ja.load_params(tmp_path / "sharded", again)["w"]
         np.testing.assert_array_equal(ja.dequantize(qw), ja.dequantize(params["w"]))
     assert held(qw) == qw.nbytes / 4
+
+
+@pytest.mark.parametrize("spec", [P("model"), P(None, "model")])
+def test_saved_shards_are_divided_for_more_devices(tmp_path, spec):
+    whole = ja.quantize(normal(128, 24), "int4")
+    qw = whole
+    for count in (2, 4):
+        ja.save_params(tmp_path / "file", qw)
+        qw = ja.load_params(tmp_path / "file", shapes_on(make_mesh("Auto", model=count), spec, whole.shape))
+        assert qw.stack_shape == (count,)
+    np.testing.assert_array_equal(ja.dequantize(qw), ja.dequantize(whole))
+    with pytest.raises(ValueError, match="in other shards than the target"):
+        serialization.from_bytes(whole, serialization.to_bytes(qw))
+
+
+class Annotated(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(jnp.ones((64, 256)), out_sharding=(None, "model"))
+        self.cached_key = nnx.Cache(jnp.zeros((4, 8)), out_sharding=("model",))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_shardings_of_eval_shape_mean_the_current_mesh(tmp_path, kind):
+    ja.save_params(tmp_path / "file", {"w": ja.quantize(normal(64, 256), "int4")})
+    with jax.set_mesh(make_mesh(kind, model=2)):
+        model = ja.load_params(tmp_path / "file", nnx.eval_shape(Annotated))
+    assert held(model.w) == model.w.get_value().nbytes / 2 and held(model.cached_key) == 4 * 8 * 4 / 2
+
+
+def test_an_array_at_two_paths_gets_the_sharding_of_each_and_keeps_its_weak_type(tmp_path):
+    twin = jnp.full((4, 4), 2.0)
+    ja.save_params(tmp_path / "file", dict.fromkeys("abc", twin))
+    mesh = make_mesh("Explicit", model=2)
+    specs = {"a": P("model", None), "b": P(None, "model"), "c": P("model", None)}
+    loaded = ja.load_params(tmp_path / "file", {name: shapes_on(mesh, spec, (4, 4)) for name, spec in specs.items()})
+    assert {name: x.sharding.spec for name, x in loaded.items()} == specs and loaded["a"] is loaded["c"]
+    assert loaded["b"].weak_type and np.array_equal(loaded["b"], twin)
 
 
 def test_a_stored_file_of_shards_opens():
