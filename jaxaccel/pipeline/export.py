@@ -70,13 +70,16 @@ def export(
         raise ValueError(f"export: the function spans {exported.nr_devices} devices, and a file is for one")
 
     cached = flat.held[len(jax.tree.leaves(list(flat.saved.values()))) :]
+    cached = [jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in cached]
+    # A call may leave out its last arguments, so none can be counted from the end.
+    count = 1 + len(example_args)
     manifest = Manifest(
         jax=jax.__version__,
         native_calls=[name for name in library.TARGETS.values() if name.encode() in exported.mlir_module_serialized],
         parameters=list(flat.saved),
         caches=len(cached),
         state=flat.state,
-        static_argnums=sorted(statics.numbers),
+        static_argnums=sorted({number + count if number < 0 else number for number in statics.numbers}),
         static_argnames=sorted(statics.names),
         arguments=flat.arguments,
         static=flat.static,

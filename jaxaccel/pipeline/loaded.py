@@ -76,9 +76,18 @@ def load(path: str | os.PathLike[str]) -> LoadedModel:
     _check_machine(exported, manifest, name)
     held = jax.tree.leaves([contents.arrays[path] for path in manifest.parameters])
     for number, kind in enumerate(exported.in_avals[len(held) :][: manifest.caches]):
-        saved = contents.attachments.get(CACHE.format(number))
-        held.append(jnp.zeros(kind.shape, kind.dtype) if saved is None else jnp.asarray(saved))
+        held.append(_first_value(kind, contents.attachments.get(CACHE.format(number))))
     return LoadedModel(manifest, program, held, exported)
+
+
+def _first_value(kind: Any, saved: Any) -> jax.Array:
+    """Returns a cache of this type from its tensor, which is None for zeros."""
+    zeros = jnp.zeros(kind.shape if saved is None else (), kind.dtype)
+    if saved is None:
+        return zeros
+    if jax.dtypes.issubdtype(kind.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(zeros))
+    return jnp.asarray(saved)
 
 
 def _deserialize(program: bytes, manifest: Manifest, name: str) -> jax.export.Exported:

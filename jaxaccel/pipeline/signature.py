@@ -65,8 +65,13 @@ class Call:
 
     def describe(self, arrays: Sequence[Any]) -> tuple[list[str], dict[str, str | None]]:
         """Returns the paths of the arrays in their order, and by path a text for each static value."""
+        return self._describe(arrays)[:2]
+
+    def _describe(self, arrays: Sequence[Any]) -> tuple[list[str], dict[str, str | None], dict[str, Any]]:
+        """Returns the containers among the arguments too, by path."""
         paths: list[str] = []
         static: dict[str, str | None] = {}
+        containers: dict[str, Any] = {}
 
         def visit(node: Any, path: str) -> None:
             if node is None or jax.tree_util.all_leaves([node]):
@@ -75,6 +80,8 @@ class Call:
                 else:
                     static[path] = _text(calls.unmarked(node))
                 return
+            if path not in ("args", "kwargs"):
+                containers[path] = node
             children, structure = _children(node)
             data = structure.node_data()[1]  # The static fields of a dataclass, or the like.
             if not isinstance(node, Mapping) and data is not None and data != ():
@@ -87,7 +94,7 @@ class Call:
         visit(kwargs, "kwargs")
         if len(set(paths)) != len(arrays):
             raise ValueError("the arrays among the arguments must each have a path of their own")
-        return paths, static
+        return paths, static, containers
 
     def in_order(self, arrays: Sequence[Any], paths: Sequence[str], static: Mapping[str, str | None]) -> list[Any]:
         """Returns the arrays in the order of an exported call's. Static values may be left out, but not changed.
@@ -97,7 +104,7 @@ class Call:
           paths: from `describe` of the exported call.
           static: from there too.
         """
-        own_paths, own_static = self.describe(arrays)
+        own_paths, own_static, containers = self._describe(arrays)
         by_path = dict(zip(own_paths, arrays, strict=True))
         if missing := [path for path in paths if path not in by_path]:
             raise TypeError(printable(f"the call has no array {missing[0]}; the model takes {_listed(paths)}"))
@@ -111,11 +118,24 @@ class Call:
                 )
             if text != static[path]:
                 raise ValueError(printable(f"the model was exported with {path} as {static[path]}, not {text}"))
+        for path, container in containers.items():
+            _check_container(path, container, static)
         return [by_path[path] for path in paths]
 
     def _leaves(self, arrays: Sequence[Any]) -> list[Any]:
         remaining = iter(arrays)
         return [own[1] if own else next(remaining) for own in self.fixed]
+
+
+def _check_container(path: str, container: Any, static: Mapping[str, str | None]) -> None:
+    """Raises if it is another value than the example had, though it has no leaf that differs."""
+    if path in static:
+        found = type(container).__name__
+        raise ValueError(printable(f"the model was exported with {path} as {static[path]}, not a {found}"))
+    if type(container) in (list, tuple):
+        following = f"{path}[{len(container)}]"
+        if any(text is not None and key.startswith(following) for key, text in static.items()):
+            raise ValueError(printable(f"the model was exported with more than {len(container)} entries in {path}"))
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -199,4 +219,12 @@ def rebuild_result(node: Any, arrays: Sequence[Any]) -> Any:
 @functools.cache
 def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
     """One class for each kind, so that the results of two calls have one structure."""
-    return collections.namedtuple(name, fields, rename=True)
+    make: Any = collections.namedtuple
+    kind = make(name, fields, rename=True)
+    # Pickle would look for the class by its name.
+    kind.__reduce__ = lambda self: (_unpickle_namedtuple, (name, fields, tuple(self)))
+    return kind
+
+
+def _unpickle_namedtuple(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _namedtuple(name, fields)(*values)

@@ -128,6 +128,7 @@ def test_arguments_and_results_need_none_of_the_users_classes(path):
         batch, (nothing, sums) = result
         assert error(batch.rows, 2 * X @ W + 30) < 0.01 and nothing is None and sums.keys() == {3}
         assert result.first["rows"] is batch.rows
+    assert jax.tree.structure(pickle.loads(pickle.dumps(result))) == jax.tree.structure(result)
 
     for args, more, message in [
         ((Batch(X), "negated"), {}, r"args\[1\] as 'plain', not 'negated'"),
@@ -154,6 +155,20 @@ def test_static_arguments_are_compared_or_must_be_left_out(path):
         model(X, (0, 1), jnp.sin)
     with pytest.raises(ValueError, match=r"args\[3\] .* cannot be compared"):
         model(X, (0, 1), jnp.tanh, lambda y: 3 * y)
+
+
+def test_a_shorter_tuple_or_an_empty_dict_is_another_static_value(path):
+    def fn(w, x, names, options, gain):
+        return x @ w * len(names) * gain * (options is None)
+
+    example = ("a", "b"), None, 3
+    ja.export(path, *ja.accelerate(fn, W, shapes("3, 64"), *example, static_argnums=-1, weights="int8"), X, *example)
+    model = ja.load(path)
+    assert error(model(X), 6 * X @ W) < 0.01 and np.array_equal(model(X, *example), model(X))
+    with pytest.raises(ValueError, match=r"more than 1 entries in args\[1\]"):
+        model(X, ("a",))
+    with pytest.raises(ValueError, match=r"args\[2\] as None, not a dict"):
+        model(X, ("a", "b"), {})
 
 
 class Running(nnx.Module):
@@ -200,6 +215,31 @@ def test_a_loaded_cache_starts_as_it_was_exported_and_zeros_take_no_room(path):
     rows = [model(x) for x in X][-1]
     assert error(rows, np.pad(X @ W, ((2, 0), (0, 0)))) < 0.02 and path.stat().st_size < 30_000
     assert ja.load_params(path)["rows"] is None
+
+
+class Noise(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(jnp.asarray(W))
+        self.key = nnx.Cache(jax.random.key(3))
+
+    def __call__(self, *, x):
+        return x @ self.w[...] + 9 * jax.random.uniform(self.key[...])
+
+
+def test_a_module_may_cache_a_key_and_take_only_keywords(path):
+    module = ja.accelerate_module(Noise(), kwargs={"x": shapes("3, 64")}, weights="int8")
+    ja.export(path, module.accelerated, module, kwargs={"x": X})
+    assert error(ja.load(path)(x=X), Noise()(x=X)) < 0.01
+
+
+def project(w, x):
+    return x @ w
+
+
+def test_a_batch_size_that_was_never_checked_needs_fixed_sizes(path):
+    fast, packed = ja.accelerate(project, W, shapes("2, 3, 64"), weights="int8", batch_size=2)
+    with pytest.raises(ValueError, match="call this function once with values"):
+        ja.export(path, pickle.loads(pickle.dumps(fast)), packed, shapes("b, t, 64"))
 
 
 def test_what_a_file_cannot_carry_is_refused(path):
