@@ -82,9 +82,9 @@ def _without_data(graph: Graph) -> Graph:
     """Drops the equations, which cannot be pickled, and the user's data, which may be large, private or donated."""
 
     def shape_of(leaf: Any) -> Any:
-        if not trees.is_array(leaf) or not leaf.shape:
+        if not trees.is_array(leaf) or not (leaf.shape or isinstance(leaf, jax.ShapeDtypeStruct)):
             return leaf
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=getattr(leaf, "weak_type", False))
 
     args, kwargs = jax.tree.map(shape_of, (graph.program.args, dict(graph.program.kwargs)))
     program = dataclasses.replace(graph.program, args=args, kwargs=kwargs, work=())

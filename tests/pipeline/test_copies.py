@@ -71,6 +71,12 @@ def test_a_pickle_holds_no_example_and_its_graph_does_not_miscount():
         ja.stages.cost()(other.graph)
 
 
+def test_a_pickle_holds_no_devices_of_the_example():
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:2]), "rows"), jax.P())
+    fast, packed = accelerate(PARAMS, jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding))
+    assert error(through(pickle)(fast)(packed, X, 2.0), 2 * X @ PARAMS["w"]) < 0.02
+
+
 def test_a_copy_of_a_module_has_its_class_and_its_own_state():
     model = counter(methods={"product": (X,)})
     model(X)
