@@ -160,7 +160,7 @@ def training(
 
     Args:
       ratio: the share of the float32 gradient's bytes that a worker may send per step, in (0, 1].
-      method: `"powersgd"`, `"topk"`, `"ternary"`, `"vsa"`, or a subclass of `Compressor`.
+      method: `"powersgd"`, `"topk"`, `"ternary"`, `"rotated"`, `"vsa"`, or a subclass of `Compressor`.
       seed: for the method's random choices. None draws a new one for each step that is built.
       deterministic: whether the same seed must give the same bits. It needs a seed, and on a GPU it rules out the
         kernels that sum in a varying order.

@@ -1,9 +1,8 @@
 """Top-k and ternary codes: messages of packed words, which cannot be summed on the way."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,21 +11,21 @@ import numpy as np
 from jax import lax
 
 from jaxaccel.formats.sizes import ceil_div
-from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, total
+from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, slice_scales, total
 
 
-def _shards(workers: int) -> int:
+def shards_for(workers: int) -> int:
     return workers if workers > 2 else 1
 
 
-def _per_shard(shapes: Sequence[Shape], words: int, workers: int) -> tuple[int, int]:
+def per_shard(shapes: Sequence[Shape], words: int, workers: int) -> tuple[int, int]:
     """The values and the words of one shard. A worker encodes each shard, and then the mean of its own."""
-    shards = _shards(workers)
+    shards = shards_for(workers)
     return ceil_div(total(shapes), shards), words // (shards + 1) if shards > 1 else words
 
 
 @dataclasses.dataclass(frozen=True)
-class _Code(Compressor):
+class Code(Compressor):
     """Encodes blocks of `length` neighbouring values, `blocks` of them to a shard.
 
     Two workers swap their messages. If more did, each would receive more the more they are. So each averages one
@@ -43,21 +42,21 @@ class _Code(Compressor):
     def decode(self, words: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def encoder(self, round: Round, stage: int) -> Callable[[jax.Array], jax.Array]:
-        """Returns the function that encodes a worker's own shards, at stage 0, or their mean, at stage 1."""
-        return self.encode
+    def encode_shards(self, shards: jax.Array, values: Arrays, round: Round, stage: int) -> jax.Array:
+        """Encodes all the shards of a worker's `values`, at stage 0, or the mean of its own one, at stage 1."""
+        return jax.vmap(self.encode)(shards)
 
     def mean(self, values: Arrays, state: Any, round: Round) -> tuple[Arrays, Arrays, Any]:
         workers = round.workers
         decode = jax.vmap(self.decode)
-        x = join(values, (_shards(workers.count), self.blocks, self.length))
-        message = jax.vmap(self.encoder(round, 0))(x)
+        x = join(values, (shards_for(workers.count), self.blocks, self.length))
+        message = self.encode_shards(x, values, round, 0)
         lost = x - decode(message)
         if len(x) == 1:
             mean = decode(workers.gather(message[0])).mean(axis=0)
         else:
             shard = decode(lax.all_to_all(message, workers.axis, 0, 0)).mean(axis=0)
-            reply = self.encoder(round, 1)(shard)
+            reply = self.encode_shards(shard[None], values, round, 1)[0]
             mean = decode(workers.gather(reply))
             lost = lost.at[workers.index].add((shard - self.decode(reply)) * workers.count)
         return part(mean, values), part(lost, values), state
@@ -72,16 +71,23 @@ def _floats(bits: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class TopK(_Code):
-    """The `kept` largest values of each block. A word is a float32 whose lowest 16 or fewer bits hold its place."""
+class TopK(Code):
+    """The `kept` largest values of each block. A word is a float32 whose lowest 16 or fewer bits hold its place.
+
+    A value is measured against its row and column. Else those with small gradients, which Adam moves as fast as the
+    others, would never be sent.
+    """
 
     kept: int
 
-    feedback = 0.8
+    @classmethod
+    def default_feedback(cls, ratio: float) -> float:
+        """A value waits about `1 / ratio` rounds for its turn, and must not be forgotten long before."""
+        return max(0.8, 1 - 4 * ratio)
 
     @classmethod
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "TopK | None":
-        size, words = _per_shard(shapes, words, workers)
+        size, words = per_shard(shapes, words, workers)
         # Short blocks are quicker to search, but each should keep enough values for rounding to waste few words.
         blocks = max(min(ceil_div(size, 4096), words // 32), ceil_div(size, 65536))
         length = ceil_div(size, blocks)
@@ -91,8 +97,14 @@ class TopK(_Code):
     def _mask(self) -> np.uint32:
         return np.uint32((1 << (self.length - 1).bit_length()) - 1)
 
-    def encode(self, x: jax.Array) -> jax.Array:
-        places = lax.top_k(jnp.abs(x), self.kept)[1]
+    def encode_shards(self, shards: jax.Array, values: Arrays, round: Round, stage: int) -> jax.Array:
+        shape = shards_for(round.workers.count), self.blocks, self.length
+        scales = join([jnp.broadcast_to(_scales(x), x.shape) for x in values], shape)
+        return jax.vmap(self.encode)(shards, scales[round.workers.index][None] if stage else scales)
+
+    def encode(self, x: jax.Array, scales: jax.Array | float = 1.0) -> jax.Array:
+        # Where only other workers have a gradient, this one's scale is 0. Such rare values come first.
+        places = lax.top_k(jnp.where(x == 0, 0, jnp.abs(x) / scales), self.kept)[1]
         rounded = _bits(jnp.take_along_axis(x, places, axis=1)) + self._mask // 2
         return rounded & ~self._mask | places.astype(jnp.uint32)
 
@@ -101,12 +113,18 @@ class TopK(_Code):
         return jnp.zeros((self.blocks, self.length), jnp.float32).at[places].set(_floats(words & ~self._mask))
 
 
+def _scales(x: jax.Array) -> jax.Array:
+    """Returns the usual size of each value. Those of a vector share one."""
+    slices = jnp.squeeze(x)
+    return slice_scales(slices).reshape(x.shape) if slices.ndim > 1 else jnp.abs(x).mean()
+
+
 def _digits(group: int) -> int:
     return int(32 / math.log2(2 * group + 1))
 
 
 @dataclasses.dataclass(frozen=True)
-class Ternary(_Code):
+class Ternary(Code):
     """Each value is 0 or plus or minus its block's scale, and at most one in each `group` is not 0.
 
     A group's code is a digit of base `2 * group + 1`. Groups of one take 1.6 bits a value: 20 digits to a word. A
@@ -117,12 +135,15 @@ class Ternary(_Code):
 
     group: int
 
-    feedback = 0.0
     saturation = 1 / 8
 
     @classmethod
+    def default_feedback(cls, ratio: float) -> float:
+        return 0.0
+
+    @classmethod
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "Ternary | None":
-        size, words = _per_shard(shapes, words, workers)
+        size, words = per_shard(shapes, words, workers)
         for group in np.unique(np.geomspace(1, 32767, 256).round().astype(int)).tolist():
             per_word = _digits(group) * group
             for width in range(1, 65):
@@ -134,13 +155,13 @@ class Ternary(_Code):
     def _powers(self) -> np.ndarray:
         return np.array([(2 * self.group + 1) ** i for i in range(_digits(self.group))], np.uint32)[None, :, None]
 
-    def encoder(self, round: Round, stage: int) -> Callable[[jax.Array], jax.Array]:
+    def encode_shards(self, shards: jax.Array, values: Arrays, round: Round, stage: int) -> jax.Array:
         if round.feedback:
-            return self.encode
+            return jax.vmap(self.encode)(shards)
         draws = jax.random.uniform(jax.random.fold_in(round.key, stage), (self.blocks, 1, self.length // self.group))
         # The workers' draws are evenly spaced, so that their errors cancel where their gradients are alike.
         spaced = (draws + round.workers.index / round.workers.count) % 1
-        return functools.partial(self.encode_unbiased, draws=spaced.astype(jnp.float32))
+        return jax.vmap(self.encode_unbiased, (0, None))(shards, spaced.astype(jnp.float32))
 
     def encode_unbiased(self, x: jax.Array, draws: jax.Array) -> jax.Array:
         """Keeps each value with the chance `|value| / scale`, given a draw from [0, 1) for each group."""

@@ -77,7 +77,7 @@ def compress_gradients(
 
     Args:
       ratio: the share of the float32 gradient's bytes that a worker may send, indices and scales included.
-      method: `"powersgd"`, `"topk"`, `"ternary"`, `"vsa"`, or a subclass of `Compressor`.
+      method: `"powersgd"`, `"topk"`, `"ternary"`, `"rotated"`, `"vsa"`, or a subclass of `Compressor`.
       mesh: for a jitted step. Gradients have a leading worker axis, as from `worker_value_and_grad`, and updates
         have none.
       axis_name: the workers' axis; with a mesh, by default `"data"` or its only one. Without a mesh, the
@@ -103,7 +103,7 @@ def compress_gradients(
     """
     budget, workers = Budget(ratio, method, trees.as_globs(dense)), Workers.of(mesh, axis_name)
     optimizer.check_schedule(seed, warmup_steps)
-    feedback = compressor_for(method).feedback if error_feedback is None else error_feedback
+    feedback = compressor_for(method).default_feedback(float(ratio)) if error_feedback is None else error_feedback
     check_share("error_feedback", feedback, zero=True)
 
     def init(params: Any) -> CompressionState:

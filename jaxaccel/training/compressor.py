@@ -1,8 +1,9 @@
 """What every method of compression has to do. Budgets are counted in words of 32 bits."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -49,11 +50,9 @@ class Compressor:
     device with that device's shards. One that has `init` gets whole arrays, so that its state does not depend on them.
 
     Attributes:
-      feedback: the default for `error_feedback`.
       saturation: the words per value past which the method has no use for more, so that small arrays go whole.
     """
 
-    feedback: ClassVar[float] = 1.0
     saturation: ClassVar[float] = 1.0
 
     _across_shards: ClassVar[bool] = False
@@ -72,6 +71,18 @@ class Compressor:
           An instance, or None if the budget is too small.
         """
         raise NotImplementedError(f"{cls.__name__} must define the class method fit")
+
+    @classmethod
+    def default_feedback(cls, ratio: float) -> float:
+        """Chooses `error_feedback` if the user does not.
+
+        Args:
+          ratio: that of `compress_gradients`.
+
+        Returns:
+          The share of what is lost that goes into the next round: all of it, unless a subclass says otherwise.
+        """
+        return 1.0
 
     def init(self, key: jax.Array) -> tuple[jax.Array, ...]:
         """Makes the state that is the same on every worker. Its shapes must not depend on their number.
@@ -112,3 +123,16 @@ def join(values: Sequence[jax.Array], shape: Shape) -> jax.Array:
 def part(joined: jax.Array, like: Sequence[jax.Array]) -> Arrays:
     pieces = jnp.split(joined.reshape(-1), np.cumsum([x.size for x in like]))
     return [piece.reshape(x.shape) for piece, x in zip(pieces, like, strict=False)]
+
+
+def slice_scales(x: jax.Array, agree: Callable[[Arrays], Arrays] = list) -> jax.Array:
+    """Returns the outer product that has the mean magnitude of `x` in each slice, such as a row or a column.
+
+    Args:
+      x: an array. Of a vector, each value is a slice.
+      agree: from the magnitudes along each axis to those to use.
+    """
+    others = [[axis for axis in range(x.ndim) if axis != kept] for kept in range(max(x.ndim, 1))]
+    first, *rest = agree([jnp.abs(x).mean(axes, keepdims=True) for axes in others])
+    overall = first.mean()
+    return functools.reduce(jnp.multiply, [along / jnp.where(overall == 0, 1, overall) for along in rest], first)

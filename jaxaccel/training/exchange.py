@@ -17,11 +17,18 @@ from jaxaccel.formats import trees
 from jaxaccel.training.codes import Ternary, TopK
 from jaxaccel.training.compressor import Compressor, Round, Shape, total
 from jaxaccel.training.powersgd import PowerSGD
+from jaxaccel.training.rotated import Rotated
 from jaxaccel.training.sites import Site, Spec
 from jaxaccel.training.sketch import Sketch
 from jaxaccel.training.workers import STATIC, Workers
 
-METHODS: dict[str, type[Compressor]] = {"powersgd": PowerSGD, "topk": TopK, "ternary": Ternary, "vsa": Sketch}
+METHODS: dict[str, type[Compressor]] = {
+    "powersgd": PowerSGD,
+    "topk": TopK,
+    "ternary": Ternary,
+    "vsa": Sketch,
+    "rotated": Rotated,
+}
 Method = str | type[Compressor]
 Values = dict[str, jax.Array]
 

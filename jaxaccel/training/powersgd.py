@@ -67,7 +67,6 @@ class PowerSGD(Compressor):
     matrices: tuple[_Factors | None, ...]
     window: int
 
-    feedback = 1.0
     _across_shards = True
 
     @classmethod

@@ -31,7 +31,9 @@ class Sketch(Compressor):
     width: int
     by_slice: bool
 
-    feedback = 0.0
+    @classmethod
+    def default_feedback(cls, ratio: float) -> float:
+        return 0.0
 
     @classmethod
     def fit(cls, shapes: Sequence[Shape], words: int, workers: int) -> "Sketch | None":

@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 
 from tests.oracles import normal
 
-METHODS = ["powersgd", "topk", "ternary", "vsa"]
+METHODS = ["powersgd", "topk", "ternary", "vsa", "rotated"]
 SHAPES = {"up": (48, 96), "down": (3, 32, 40), "bias": (96,), "gain": ()}
 
 
