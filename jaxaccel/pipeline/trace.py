@@ -16,7 +16,7 @@ from jaxaccel.formats.floats import compute_dtype
 from jaxaccel.formats.variables import with_float_weights
 from jaxaccel.pipeline.graph import Graph, Node, Parameter, Program
 from jaxaccel.pipeline.packed_tree import settled_paths
-from jaxaccel.tracing import calls, jaxprs, rewrite, uses
+from jaxaccel.tracing import calls, jaxprs, meshes, rewrite, uses
 from jaxaccel.tracing.digest import digest
 from jaxaccel.tracing.survey import Source, Step, survey
 from jaxaccel.tracing.views import View, axis_factors
@@ -35,6 +35,9 @@ def trace_graph(
     Static arguments are numbered and named as for `jax.jit`, with `params` as number 0. Leaves of `params` that
     are no arrays, and strings, booleans and functions anywhere, are static without being named.
 
+    The function may name the axes of the mesh that is set, or else of the one that its arguments are sharded on. If it
+    uses collectives such as `lax.pmean` outside a `shard_map`, it is traced as `per_worker=True` would run it.
+
     >>> graph = trace_graph(lambda p, x: jnp.tanh(x @ p["w"]), {"w": jnp.ones((4, 8))}, jnp.ones(4))
     >>> [(node.kind, node.path) for node in graph.nodes]
     [('matmul', 'w'), ('compute', None)]
@@ -43,7 +46,9 @@ def trace_graph(
     params = with_float_weights(params)
     by_path = trees.arrays_by_path(params)
     arrays, frame = calls.take_apart((params, *example_args), program.kwargs, program.statics)
-    jaxpr, result = rewrite.trace(functools.partial(calls.run_pure, fn, frame), arrays)
+    jaxpr, result = meshes.with_mesh_in_reach(
+        lambda context: rewrite.trace(functools.partial(context.run_pure, fn, frame), arrays), arrays, one_worker=True
+    )
 
     sources = [
         Source(path, tuple(leaf.shape), var.dtype)

@@ -85,6 +85,32 @@ class Residual(NamedTuple):
     is_offloaded: bool
 
 
+class Collective(NamedTuple):
+    """One exchange between devices.
+
+    Attributes:
+      operation: XLA's name, such as "all-reduce", or "unknown" where there may be one that cannot be foreseen.
+      axes: the mesh axes along which its devices lie.
+      bytes_once: what one device sends in one run, as in a ring, or None if that is unknown.
+      repeats: how often loops run it, or None if that is unknown.
+      note: why something is unknown.
+    """
+
+    operation: str
+    axes: tuple[str, ...]
+    bytes_once: int | None
+    repeats: int | None = 1
+    phase: str = "forward"
+    scope: str = ""
+    source: Source | None = None
+    note: str = ""
+
+    @property
+    def bytes(self) -> int | None:
+        """For all its repeats, or None if that is unknown."""
+        return None if self.repeats is None or self.bytes_once is None else self.repeats * self.bytes_once
+
+
 class Count(int):
     """A total. Unless it is `exact`, it leaves out what is unknown, and counts one pass of loops of unknown length."""
 

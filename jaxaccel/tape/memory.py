@@ -1,7 +1,7 @@
 """What one device holds of the residuals: a shard of each, and nothing of those that are offloaded to the host.
 
 An argument's sharding, a `shard_map` and the types under an explicit mesh say how a value is split. Under automatic
-mesh axes only XLA knows, so it is asked.
+mesh axes only XLA knows, so it is asked, or for a mesh without devices the partitioner that it would run.
 """
 
 import itertools
@@ -10,8 +10,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AxisType
+from jax.sharding import AbstractMesh, AxisType
 
+from jaxaccel.tape import shardy
 from jaxaccel.tape.entries import Value
 from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.jaxprs import Equation
@@ -76,7 +77,7 @@ def completed(
         return list(storages), ""
     try:
         found = _ask_xla(jaxpr, arguments, wanted)
-    except Exception as error:  # such as for an abstract mesh or another platform's kernel; the FLOPs still hold
+    except Exception as error:  # such as for another platform's kernel; the FLOPs still hold
         reason = str(error).partition("\n")[0]
         return list(storages), f"only XLA knows how some are sharded, and it cannot compile the function here: {reason}"
     why = "" if found.keys() == wanted else "XLA does not say how it shards those that are made inside some operations"
@@ -94,20 +95,29 @@ def _has_automatic_axes(mesh: Any, manual: Collection[str] = ()) -> bool:
 
 def _is_sharded_by_xla(jaxpr: Any, arguments: Sequence[jax.ShapeDtypeStruct]) -> bool:
     """Returns whether anything is split on a mesh with an automatic axis. From there, XLA may split any value."""
+    return any(jaxprs.is_split(x) and _has_automatic_axes(x.mesh) for x in named_shardings(jaxpr, arguments))
+
+
+def is_on_abstract_mesh(arguments: Any) -> bool:
+    """Returns whether any of these shapes is on a mesh without devices."""
+    return any(isinstance(getattr(x.sharding, "mesh", None), AbstractMesh) for x in jax.tree.leaves(arguments))
+
+
+def named_shardings(jaxpr: Any, arguments: Sequence[jax.ShapeDtypeStruct]) -> Iterator[jax.NamedSharding]:
+    """Yields those that the arguments have and that the function states."""
 
     def shardings() -> Iterator[Any]:
         yield from (x.sharding for x in arguments)
         yield from (x.sharding for x in jaxpr.consts if is_concrete(x))
         for eqn in jaxprs.equations(jaxpr):
-            yield eqn.params.get("sharding")
+            yield from map(eqn.params.get, ("sharding", "out_sharding", "dst_sharding"))
             for name in ("in_shardings", "out_shardings", "devices"):
                 yield from eqn.params.get(name) or ()
             if eqn.primitive.name == "shard_map":
                 mesh = eqn.params["mesh"]
                 yield jax.NamedSharding(mesh, jax.P(mesh.axis_names))
 
-    named = (x for x in shardings() if isinstance(x, jax.NamedSharding))
-    return any(jaxprs.is_split(x) and _has_automatic_axes(x.mesh) for x in named)
+    return (x for x in shardings() if isinstance(x, jax.NamedSharding))
 
 
 def _ask_xla(jaxpr: Any, arguments: Sequence[Any], wanted: Collection[Address]) -> dict[Address, Splits]:
@@ -118,8 +128,17 @@ def _ask_xla(jaxpr: Any, arguments: Sequence[Any], wanted: Collection[Address]) 
         replay.note((), inputs)
         return replay.walk(jaxpr, inputs), replay.found
 
-    _, results = jax.jit(exposed, keep_unused=True).lower(*arguments).compile().out_info
+    traced = jax.jit(exposed, keep_unused=True).trace(*arguments)
+    if is_on_abstract_mesh(arguments) or not _names_devices(jaxpr, arguments):
+        addresses = sorted(traced.out_info[1])
+        splits = shardy.Module(traced).result_splits()
+        return dict(zip(addresses, splits[len(splits) - len(addresses) :], strict=True))
+    _, results = traced.lower().compile().out_info
     return {address: Storage.of(x).splits for address, x in results.items()}
+
+
+def _names_devices(jaxpr: Any, arguments: Sequence[Any]) -> bool:
+    return any(isinstance(x.mesh, jax.sharding.Mesh) for x in named_shardings(jaxpr, arguments))
 
 
 class _Replay(Walker[Any]):

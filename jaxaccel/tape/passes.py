@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxaccel.formats import trees
-from jaxaccel.tape.memory import Storage
+from jaxaccel.tape.memory import Storage, is_on_abstract_mesh
 from jaxaccel.tracing import calls
+from jaxaccel.tracing.meshes import MeshContext
 from jaxaccel.tracing.trainable import Trainable, is_float
 
 
@@ -68,8 +69,9 @@ class Passes:
         donated: Sequence[int],
         wrt: Any,
         has_aux: bool,
+        context: MeshContext | None = None,
     ) -> None:
-        self._fn = fn
+        self._run = functools.partial((context or MeshContext()).run_pure, fn)
         self._statics = statics
         self._has_aux = has_aux
         self._programs: dict[str, Any] = {}
@@ -114,7 +116,7 @@ class Passes:
 
     def plain(self, arrays: list[Any]) -> list[Any]:
         """The arrays of the result, then those of the NNX state that the call sets."""
-        return [x for x in jax.tree.leaves(calls.run_pure(self._fn, self._frame, *arrays)) if trees.is_array(x)]
+        return [x for x in jax.tree.leaves(self._run(self._frame, *arrays)) if trees.is_array(x)]
 
     def forward(self, arrays: list[Any]) -> tuple[Results, Any]:
         """Returns the results, and the pullback of their `floats`."""
@@ -155,6 +157,8 @@ class Passes:
 
     def compiled(self, phase: str) -> XlaCost:
         """For "forward", "backward", "both" in one program, or "plain" for the function as it stands."""
+        if is_on_abstract_mesh(self.shapes):
+            raise ValueError("XLA cannot compile for an AbstractMesh; this figure needs a mesh of real devices")
         with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
             program = self._compile(phase)
         costs, memory = program.cost_analysis() or {}, program.memory_analysis()
@@ -199,7 +203,7 @@ class Passes:
     def _vjp(self, arrays: list[Any]) -> Any:
         def call(differentiated: list[Any]) -> tuple[list[Any], Results]:
             given = dict(zip(self.differentiated, differentiated, strict=True))
-            result, changes = calls.run_pure(self._fn, self._frame, *(given.get(i, x) for i, x in enumerate(arrays)))
+            result, changes = self._run(self._frame, *(given.get(i, x) for i, x in enumerate(arrays)))
             if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("with has_aux=True, the function must return a pair: (loss, aux)")
             leaves, structure = jax.tree.flatten(result)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxaccel.tape import convolutions, costs, memory, scopes
 from jaxaccel.tape.entries import Entry, Totals, Value
+from jaxaccel.tape.labels import Path
 from jaxaccel.tape.memory import Address, Storage
 from jaxaccel.tape.places import Place, Places, entering
 from jaxaccel.tracing import jaxprs
@@ -51,6 +52,7 @@ class _Context(NamedTuple):
     place: Place = Place()
     repeats: int | None = 1
     address: Address | None = ()
+    path: Path = ()
 
     def address_of(self, *inside: int) -> Address | None:
         return None if self.address is None else (*self.address, *inside)
@@ -66,11 +68,13 @@ class Recorder(Walker[Slot | None]):
 
     Attributes:
       crossing: the values from other phases that the backward phase reads, by id.
+      paths: that of each entry.
       convolutions: which has to learn a jaxpr before its dead code is removed.
     """
 
     def __init__(self, parent: "Recorder | None" = None) -> None:
         self.crossing: dict[int, Slot] = {}
+        self.paths: list[Path] = []
         self.convolutions: convolutions.Convolutions = parent.convolutions if parent else convolutions.Convolutions()
         self._choices: dict[int, tuple[int, bool, Equation]] = parent._choices if parent else {}
         self._rows: list[Callable[..., Entry]] = []
@@ -140,7 +144,8 @@ class Recorder(Walker[Slot | None]):
 
     def step(self, eqn: Equation, inputs: list[Slot | None]) -> Sequence[Slot | None]:
         outer = self._context
-        context = _Context(self._places.of(eqn, outer.place), outer.repeats, outer.address_of(id(eqn)))
+        place = self._places.of(eqn, outer.place)
+        context = _Context(place, outer.repeats, outer.address_of(id(eqn)), (*outer.path, id(eqn)))
         if self._phase(context.place.transforms) == "backward":
             earlier = (
                 x
@@ -261,6 +266,7 @@ class Recorder(Walker[Slot | None]):
             note=note,
         )
         self._rows.append(row)
+        self.paths.append(context.path)
         self._clues.append(
             scopes.Clue(
                 phase=self._phase(context.place.transforms),

@@ -12,9 +12,10 @@ from jaxaccel.display.terminal import warn
 from jaxaccel.kernels.checks import check_count
 from jaxaccel.runtime.peak import Peak, measure_peak
 from jaxaccel.tape import export, views
-from jaxaccel.tape.entries import Count, Entry, Residual, Totals, Value
+from jaxaccel.tape.entries import Collective, Count, Entry, Residual, Totals, Value
 from jaxaccel.tape.ledger import Ledger, check_choice
 from jaxaccel.tape.passes import Passes, XlaCost
+from jaxaccel.tape.plan import MeshPlan
 from jaxaccel.tape.roofline import Roofline
 
 
@@ -39,6 +40,7 @@ class Tape(Tabular):
     _ledger: Ledger
     _passes: Passes
     _has_backward: bool
+    _plan: MeshPlan
     seconds: Mapping[str, float] | None = None
 
     def flops(self, phase: str | None = None, kind: str | None = None) -> Count:
@@ -54,7 +56,7 @@ class Tape(Tabular):
     ) -> dict[str, Totals]:
         """Totals by "scope", "kind", "primitive" or "phase". `depth` cuts scopes to their first parts."""
         check_choice("by", by, ("scope", "kind", "primitive", "phase"))
-        return self._ledger.grouped(by, phase, kind, _checked_depth(depth))
+        return self._ledger.grouped(by, phase, kind, checked_depth(depth))
 
     @property
     def residual_bytes(self) -> Count:
@@ -70,6 +72,31 @@ class Tape(Tabular):
     def offloaded_bytes(self) -> Count:
         """What the backward pass keeps in the host's memory, for one device."""
         return self._ledger.offloaded_bytes
+
+    @property
+    def parameter_bytes(self) -> Count:
+        """What one device holds of the floats and packed weights in the first and the differentiated arguments."""
+        return Count(self._plan.parameters.total())
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        """The exchanges between devices, as XLA's partitioner plans them. It lowers the function, without devices."""
+        return self._plan.collectives
+
+    def collective_bytes(self, phase: str | None = None, axis: str | None = None) -> Count:
+        """Adds up `collectives`.
+
+        Args:
+          phase: count only those of this phase.
+          axis: count only those whose devices lie along this mesh axis, alone or with others.
+
+        Returns:
+          The bytes that one device sends. If some are unknown, it warns, and the result is not `.exact`.
+        """
+        total, unknowns = self._plan.sent(phase, axis)
+        if unknowns:
+            warn(f"this total is not exact: {unknowns[0]}", stacklevel=2)
+        return total
 
     @functools.cached_property
     def xla(self) -> Mapping[str, XlaCost]:
@@ -141,7 +168,7 @@ class Tape(Tabular):
         """What changes from this tape to another, as with `jax.checkpoint` or `accelerate`."""
         if not isinstance(after, Tape):
             raise TypeError(f"diff needs another Tape, not a {type(after).__name__}")
-        return views.Difference(self._ledger, after._ledger, _checked_depth(depth))
+        return views.Difference(self._ledger, after._ledger, checked_depth(depth))
 
     def vjp(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Runs the function, as `jax.vjp` does.
@@ -167,11 +194,22 @@ class Tape(Tabular):
         check_choice("by", by, ("scope", "kind", "primitive"))
         known = vars(self)
         extras = views.extras(self._ledger, self.seconds or {}, known.get("xla", {}), known.get("peak_bytes"))
-        return views.summary(self._ledger, by, _checked_depth(depth), extras)
+        return views.summary(self._ledger, by, checked_depth(depth), extras)
 
     def residual_table(self, *, depth: int | None = None) -> Table:
         """What the backward pass keeps, by scope and source line, from the largest."""
-        return views.residuals(self.residuals, self._ledger, _checked_depth(depth))
+        return views.residuals(self.residuals, self._ledger, checked_depth(depth))
+
+    def mesh_table(self, *, depth: int | None = None) -> Table:
+        """Shows what one device of the mesh holds and sends.
+
+        Args:
+          depth: cuts scopes to their first parts. By default it is the one that gives a short table.
+
+        Returns:
+          The parameters, residuals and collective bytes of each scope.
+        """
+        return self._plan.table(self._ledger, checked_depth(depth))
 
     def to_text(self) -> str:
         """One line for each entry."""
@@ -220,7 +258,7 @@ class Tape(Tabular):
         return {value.id: entry.id for entry in self.entries for value in entry.outputs}, dict(readers)
 
 
-def _checked_depth(depth: int | None) -> int | None:
+def checked_depth(depth: int | None) -> int | None:
     if depth is not None:
         check_count("depth", depth, least=1)
     return depth

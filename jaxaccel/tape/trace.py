@@ -10,12 +10,14 @@ from flax import nnx
 from jaxaccel.kernels.checks import check_count
 from jaxaccel.tape import blame, memory, passes
 from jaxaccel.tape.entries import Entry, Residual
+from jaxaccel.tape.labels import Labels
 from jaxaccel.tape.ledger import Ledger
 from jaxaccel.tape.passes import Passes, Results
+from jaxaccel.tape.plan import MeshPlan, Program
 from jaxaccel.tape.record import Recorder, Slot
 from jaxaccel.tape.scopes import layer_of
 from jaxaccel.tape.tape import Tape
-from jaxaccel.tracing import calls, jaxprs
+from jaxaccel.tracing import calls, jaxprs, meshes
 
 
 def trace_tape(
@@ -35,7 +37,7 @@ def trace_tape(
 
     Args:
       fn: any function of arrays, pytrees and NNX modules.
-      *args: examples of its arguments.
+      *args: examples of its arguments. Their shardings may be on an `AbstractMesh`.
       argnums: the arguments to differentiate. Their paths, and those of the first argument, name the layers.
       has_aux: True if `fn` returns `(loss, aux)`, of which only the loss is differentiated, as for `jax.grad`. False
         differentiates every float of the result. So does the default, but it refuses a loss with metrics beside it.
@@ -63,20 +65,42 @@ def trace_tape(
     if max_entries is not None:
         check_count("max_entries", max_entries, least=0)
     statics = calls.Statics.of(fn, static_argnums, static_argnames)
-    numbers = _numbers("argnums", argnums, len(args))
-    donated = _numbers("donate_argnums", donate_argnums, len(args))
-    both = Passes(fn, args, kwargs or {}, statics, numbers, donated, wrt, bool(has_aux))
-    has_backward = backward is None or backward
-    if has_backward and not both.differentiated:
-        raise ValueError(f"argnums={argnums} holds no floats to differentiate; choose others, or give backward=False")
+    numbers = argument_numbers("argnums", argnums, len(args))
+    donated = argument_numbers("donate_argnums", donate_argnums, len(args))
 
+    def trace(context: meshes.MeshContext) -> Tape:
+        both = Passes(fn, args, kwargs or {}, statics, numbers, donated, wrt, bool(has_aux), context)
+        if (backward is None or backward) and not both.differentiated:
+            raise ValueError(
+                f"argnums={argnums} holds no floats to differentiate; choose others, or give backward=False"
+            )
+        return _tape(both, has_aux, backward, max_entries)
+
+    return meshes.with_mesh_in_reach(trace, (args, kwargs))
+
+
+def record_labelled(both: Passes) -> tuple[list[Entry], Labels]:
+    """Returns the entries of the function as it stands, and its jaxpr with labels that lead to them."""
     recorder = Recorder()
-    shapes = jax.tree.leaves(both.shapes)
+    recorded = _record_plain(both, recorder, *_inputs(both, recorder))
+    return recorder.entries({}), Labels([recorded.jaxpr], recorder.paths)
+
+
+def _inputs(both: Passes, recorder: Recorder) -> tuple[list[Slot], list[int]]:
+    """Returns a slot for each input of the jaxpr, and the number of the array that it is a leaf of."""
     owners = [number for number, x in enumerate(both.shapes) for _ in jax.tree.leaves(x)]
     inputs = [
         recorder.slot(x, None if x.sharding else (i,), layer=layer_of(both.paths.get(owner, "")), is_argument=True)
-        for i, (owner, x) in enumerate(zip(owners, shapes, strict=True))
+        for i, (owner, x) in enumerate(zip(owners, jax.tree.leaves(both.shapes), strict=True))
     ]
+    return inputs, owners
+
+
+def _tape(both: Passes, has_aux: bool | None, backward: bool | None, max_entries: int | None) -> Tape:
+    has_backward = backward is None or backward
+    recorder = Recorder()
+    shapes = jax.tree.leaves(both.shapes)
+    inputs, owners = _inputs(both, recorder)
     if has_backward:
         recorded = _record_both(both, recorder, inputs, owners, has_aux is None, backward is None)
     else:
@@ -85,6 +109,9 @@ def trace_tape(
     entries = recorder.entries({x.origin: layer for x, layer in zip(recorded.gradients, layers, strict=True)})
     storages, unknown_shards = memory.completed(recorded.jaxpr, shapes, list(map(recorder.storage_of, recorded.kept)))
     residuals = [_residual(slot, storage, entries) for slot, storage in zip(recorded.kept, storages, strict=True)]
+    parameters = [(x, recorder.storage_of(x)) for x, owner in zip(inputs, owners, strict=True) if owner in both.paths]
+    trained = [both.shapes[number] for number in both.differentiated] if has_backward else []
+    program = Program(recorded.jaxpr, recorded.transposed, shapes, trained, len(residuals), recorder.paths, entries)
     return Tape(
         entries=tuple(entries[:max_entries]),
         residuals=tuple(residuals),
@@ -94,17 +121,19 @@ def trace_tape(
         _ledger=Ledger(entries, residuals, unknown_shards),
         _passes=both,
         _has_backward=has_backward,
+        _plan=MeshPlan(program, [(x.layer or "", at.shard_of(x.value)) for x, at in parameters if not at.on_host]),
     )
 
 
 class _Recorded(NamedTuple):
-    """The ends of a tape. `jaxpr` is the one that makes the `kept` values."""
+    """The ends of a tape. `jaxpr` is the one that makes the `kept` values, and `transposed` the one that reads them."""
 
     jaxpr: Any
     outputs: list[Slot]
     kept: list[Slot]
     cotangents: list[Slot]
     gradients: list[Slot]
+    transposed: Any = None
 
 
 def _record_plain(both: Passes, recorder: Recorder, inputs: list[Slot], owners: list[int]) -> _Recorded:
@@ -143,8 +172,9 @@ def _record_both(
     if refuse_metrics:
         _check_has_no_metrics(results, transposed)
     cotangents = [recorder.slot(x) for x in results.floats]
-    gradients = recorder.record(jaxprs.without_dead_code(transposed), kept + cotangents, "backward")
-    return _Recorded(forward, outputs, kept, cotangents, gradients)
+    transposed = jaxprs.without_dead_code(transposed)
+    gradients = recorder.record(transposed, kept + cotangents, "backward")
+    return _Recorded(forward, outputs, kept, cotangents, gradients, transposed)
 
 
 def _check_is_no_training_step(results: Results, outputs: Sequence[Slot]) -> None:
@@ -188,7 +218,8 @@ def _residual(slot: Slot, storage: memory.Storage, entries: Sequence[Entry]) -> 
     )
 
 
-def _numbers(name: str, given: int | Sequence[int], count: int) -> list[int]:
+def argument_numbers(name: str, given: int | Sequence[int], count: int) -> list[int]:
+    """Returns the numbers that the option `name` gives, from 0, among `count` arguments."""
     if isinstance(given, nnx.DiffState):
         raise TypeError(f"{name} takes numbers; give the filter of an nnx.DiffState as wrt=")
     numbers = [given] if isinstance(given, int) else list(given)

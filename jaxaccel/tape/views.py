@@ -14,18 +14,18 @@ from jaxaccel.tape.passes import XlaCost
 _SHORT = 24
 _QUOTED = 44
 _NOTICEABLE = 0.005
-_NO_SCOPE = "(no scope)"
+NO_SCOPE = "(no scope)"
 
 
 def _flops(count: Count, unit: str = "") -> str:
-    return _marked(format_count(count, unit) if count or unit else "", count)
+    return marked(format_count(count, unit) if count or unit else "", count)
 
 
 def _size(count: Count) -> str:
-    return _marked(format_bytes(count), count)
+    return marked(format_bytes(count), count)
 
 
-def _marked(text: str, count: Count) -> str:
+def marked(text: str, count: Count) -> str:
     if count.exact:
         return text
     if isinstance(count, UpperBound):
@@ -33,7 +33,7 @@ def _marked(text: str, count: Count) -> str:
     return f"{text} + ?" if count else "?"
 
 
-def _short_depth(scopes: Iterable[str]) -> int:
+def short_depth(scopes: Iterable[str]) -> int:
     """The greatest depth that gives few rows, or else the least that gives many, since fewer would hide the layers."""
     parts = [scope.split("/") for scope in set(scopes)]
     depths = range(1, max(map(len, parts), default=1) + 1)
@@ -45,7 +45,7 @@ def _short_depth(scopes: Iterable[str]) -> int:
 
 def summary(ledger: Ledger, by: str, depth: int | None, extras: Sequence[str]) -> Table:
     """Unless a depth is given, the cheapest of too many rows are folded into one."""
-    shown_depth = depth or _short_depth(key.scope for key in ledger.sums)
+    shown_depth = depth or short_depth(key.scope for key in ledger.sums)
     groups, whole = ledger.grouped(by, depth=shown_depth), ledger.total()
     phases = {phase: found for phase in PHASES if (found := ledger.grouped(by, phase, depth=shown_depth))}
     kept = ledger.kept_by_scope(shown_depth) if by == "scope" and ledger.residual_bytes else None
@@ -64,7 +64,7 @@ def summary(ledger: Ledger, by: str, depth: int | None, extras: Sequence[str]) -
         return [*cells, f"{totals.flops / whole.flops:.1%}", bar(length)]
 
     rows = [
-        row(name or _NO_SCOPE, [name])
+        row(name or NO_SCOPE, [name])
         for name in order
         if name not in folded and groups[name].bytes + groups[name].unknown
     ]
@@ -79,20 +79,20 @@ def summary(ledger: Ledger, by: str, depth: int | None, extras: Sequence[str]) -
         arguments = format_bytes(ledger.residual_bytes - sum(ledger.kept.values()))
         notes.append(f"With {arguments} of arguments, the backward pass keeps {_size(ledger.residual_bytes)}.")
     notes += [
-        *_memory_notes(ledger),
+        *memory_notes(ledger),
         *extras,
-        *_few([f"? {cause}" for cause in ledger.unknowns]),
-        *_few(ledger.branches),
+        *few([f"? {cause}" for cause in ledger.unknowns]),
+        *few(ledger.branches),
     ]
     return Table(title, columns, rows, notes, numbers=range(1, len(columns) - 1), has_total=True, most_rows=len(rows))
 
 
-def _memory_notes(ledger: Ledger) -> list[str]:
+def memory_notes(ledger: Ledger) -> list[str]:
     notes = [f"Offloaded to the host: {_size(ledger.offloaded_bytes)}."] if ledger.offloaded_bytes else []
     return [*notes, ledger.unknown_shards] if ledger.unknown_shards else notes
 
 
-def _few(notes: Sequence[str]) -> list[str]:
+def few(notes: Sequence[str]) -> list[str]:
     return [*notes[:3], *([f"... and {len(notes) - 3} more like these"] if len(notes) > 3 else [])]
 
 
@@ -101,7 +101,7 @@ def extras(ledger: Ledger, seconds: Mapping[str, float], xla: Mapping[str, XlaCo
     notes = []
     for name, time in seconds.items():
         flops = ledger.total(None if name == "all" else name).flops
-        rate = _marked(format_count(flops / time, "FLOP/s"), flops)
+        rate = marked(format_count(flops / time, "FLOP/s"), flops)
         notes.append(f"Measured, {name}: {format_seconds(time)}, which is {rate}.")
     for name, cost in xla.items():
         flops_text = "?" if cost.flops is None else format_count(cost.flops, "FLOP")
@@ -113,7 +113,7 @@ def extras(ledger: Ledger, seconds: Mapping[str, float], xla: Mapping[str, XlaCo
 def residuals(kept: Sequence[Residual], ledger: Ledger, depth: int | None) -> Table:
     groups = collections.defaultdict(list)
     for residual in (x for x in kept if not x.is_offloaded):
-        scope = cut(residual.scope, depth) or _NO_SCOPE
+        scope = cut(residual.scope, depth) or NO_SCOPE
         groups[("(arguments)", None) if residual.is_argument else (scope, residual.source)].append(residual.value)
     sizes = {where: sum(value.nbytes for value in values) for where, values in groups.items()}
     rows, most = [], max(sizes.values(), default=0) or 1
@@ -121,13 +121,13 @@ def residuals(kept: Sequence[Residual], ledger: Ledger, depth: int | None) -> Ta
         values, size = groups[scope, source], sizes[scope, source]
         largest = max(values, key=lambda value: value.nbytes)
         shown = f"{largest.dtype}{list(largest.shape)}", len(values), format_bytes(size), bar(size / most)
-        rows.append([scope, _quoted(source) if source else "", *shown])
+        rows.append([scope, quoted(source) if source else "", *shown])
     title = f"The backward pass keeps {_size(ledger.residual_bytes)}"
     columns = ("scope", "line", "largest", "arrays", "bytes", "")
-    return Table(title, columns, rows, _memory_notes(ledger), numbers=(3, 4))
+    return Table(title, columns, rows, memory_notes(ledger), numbers=(3, 4))
 
 
-def _quoted(source: Source) -> str:
+def quoted(source: Source) -> str:
     """The line's place and the start of its code. A notebook's cell has a file name that tells nothing."""
     place = f"{os.path.basename(source.file)}:{source.line}" if os.path.exists(source.file) else f"{source.line:<3}"
     code = linecache.getline(source.file, source.line).strip()
@@ -156,17 +156,17 @@ class Difference(Tabular):
         def row(name: str, before: Count, after: Count, unit: str) -> list[str]:
             is_same = abs(after - before) <= _NOTICEABLE * before
             change = "" if is_same else f"{after / before - 1:+.0%}" if before else "new"
-            texts = (_marked(format_bytes(x) if unit == "B" else format_count(x, unit), x) for x in (before, after))
+            texts = (marked(format_bytes(x) if unit == "B" else format_count(x, unit), x) for x in (before, after))
             return [name, *texts, change if before.exact and after.exact else "?"]
 
         phases = [phase for phase in PHASES if any(ledger.total(phase).entries for ledger in both)]
         rows = [row(p, self._before.total(p).flops, self._after.total(p).flops, "FLOP") for p in phases]
-        depth = self._depth or _short_depth(key.scope for ledger in both for key in ledger.sums)
+        depth = self._depth or short_depth(key.scope for ledger in both for key in ledger.sums)
         first, second = (ledger.grouped("scope", depth=depth) for ledger in both)
         for scope in first | second:
             before, after = (groups.get(scope, Totals()).flops for groups in (first, second))
             if abs(after - before) > noticeable:
-                rows.append(row(f"work in {scope or _NO_SCOPE}", before, after, "FLOP"))
+                rows.append(row(f"work in {scope or NO_SCOPE}", before, after, "FLOP"))
         rows.append(row("moved", self._before.total().bytes, self._after.total().bytes, "B"))
         rows.append(row("kept for backward", self._before.residual_bytes, self._after.residual_bytes, "B"))
         if any(ledger.offloaded_bytes for ledger in both):

@@ -1,0 +1,82 @@
+"""A label on each equation, which survives lowering and compiling, and leads back to the tape's entries."""
+
+import collections
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from jaxaccel.tracing import jaxprs
+from jaxaccel.tracing.jaxprs import Equation
+
+Path = tuple[int, ...]
+"""The `id` of each equation around an operation, and then of its own."""
+
+_PREFIX = "ja_eqn_"
+_LABEL = re.compile(rf"{_PREFIX}(\d+)")
+
+
+def label_in(text: str) -> int | None:
+    """Returns the innermost label in an operation's name or location."""
+    return max(map(int, _LABEL.findall(text)), default=None)
+
+
+class Labels:
+    """Numbers the equations of some jaxprs. A body that is called from several places is numbered anew for each.
+
+    Args:
+      recorded: the jaxprs that a `Recorder` walked.
+      paths: the path of each of its entries.
+
+    Attributes:
+      jaxprs: copies of them, with each equation's label as a named scope. They compile to the same code.
+      equations: by label.
+    """
+
+    def __init__(self, recorded: Sequence[Any], paths: Sequence[Path]) -> None:
+        self.equations: list[Equation] = []
+        self._labels: dict[Path, int] = {}
+        self.jaxprs = [self._labelled(jaxpr, ()) for jaxpr in recorded]
+        self._own = collections.defaultdict(list)
+        self._within = collections.defaultdict(list)
+        for entry, path in enumerate(paths):
+            prefixes = (path[: end + 1] for end in range(len(path)))
+            around = [self._labels[prefix] for prefix in prefixes if prefix in self._labels]
+            self._own[around[-1]].append(entry)
+            for label in around:
+                self._within[label].append(entry)
+
+    def own(self, label: int | None) -> list[int]:
+        """Returns the ids of the entries that an equation makes itself. A call makes none, and a loop one."""
+        return [] if label is None else self._own.get(label, [])
+
+    def within(self, label: int | None) -> list[int]:
+        """Returns the ids of an equation's own entries, and of those in its bodies."""
+        return [] if label is None else self._within.get(label, [])
+
+    def _labelled(self, jaxpr: Any, outer: Path) -> Any:
+        if not isinstance(jaxpr, Jaxpr):  # closed, before jax 0.11
+            return jaxpr.replace(jaxpr=self._labelled(jaxpr.jaxpr, outer))
+        return jaxpr.replace(eqns=[self._with_label(eqn, (*outer, id(eqn))) for eqn in jaxpr.eqns])
+
+    def _with_label(self, eqn: Equation, path: Path) -> Equation:
+        label = len(self.equations)
+        self._labels[path] = label
+        self.equations.append(eqn)
+        bodies = {name: x for name, x in eqn.params.items() if _holds_jaxprs(x)}
+        params = eqn.params
+        if bodies and jaxprs.as_it_runs(eqn):
+            params = {**params, **{name: self._labelled_bodies(x, path) for name, x in bodies.items()}}
+        names = eqn.source_info.name_stack.extend(f"{_PREFIX}{label}")
+        return eqn.replace(params=params, source_info=eqn.source_info.replace(name_stack=names))
+
+    def _labelled_bodies(self, bodies: Any, path: Path) -> Any:
+        if isinstance(bodies, tuple):
+            return tuple(self._labelled(body, path) for body in bodies)
+        return self._labelled(bodies, path)
+
+
+def _holds_jaxprs(param: Any) -> bool:
+    first = param[0] if type(param) is tuple and param else param
+    return isinstance(first, Jaxpr | ClosedJaxpr)

@@ -1,0 +1,78 @@
+"""Running Shardy, which chooses the shardings and collectives for XLA, on a lowered program. It needs no devices."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir, passmanager
+
+_PROPAGATE = "sdy-propagation-pipeline"
+_INSERT_COLLECTIVES = "sdy-export-pipeline{enable-insert-explicit-collectives=true}"
+
+_NAME = r'"((?:[^"\\]|\\.)*)"'
+_AXIS = re.compile(_NAME + r"(?::\(\d+\)(\d+))?")
+_DIMENSION = re.compile(rf"\{{(?:{_NAME}|[^\"}}])*\}}")
+
+
+class Module:
+    """A program in StableHLO, with a sharding for each value.
+
+    Args:
+      traced: from `jax.jit(...).trace`.
+      with_collectives: whether every change of sharding is to be spelled out as collectives.
+
+    Attributes:
+      functions: the operation of each, by name.
+    """
+
+    def __init__(self, traced: Any, with_collectives: bool = False) -> None:
+        if not jax.config.jax_use_shardy_partitioner:
+            raise ValueError("jax_use_shardy_partitioner is off")
+        self._module = traced.lower(lowering_platforms=(_platform(),)).compiler_ir()
+        meshes = (str(op.attributes["mesh"]) for op in self._top_level("sdy.mesh"))
+        self._sizes = {name: int(size) for mesh in meshes for name, size in re.findall(_NAME + r"=(\d+)", mesh)}
+        passes = f"{_PROPAGATE},{_INSERT_COLLECTIVES}" if with_collectives else _PROPAGATE
+        with self._module.context:
+            passmanager.PassManager.parse(f"builtin.module({passes})").run(self._module.operation)
+        self.functions = {ir.StringAttr(op.attributes["sym_name"]).value: op for op in self._top_level("func.func")}
+
+    def result_splits(self) -> list[tuple[int, ...]]:
+        """Returns for each result of the program the number of parts along each of its axes."""
+        results = (ir.DictAttr(x) for x in ir.ArrayAttr(self.functions["main"].attributes["res_attrs"]))
+        return [self.splits(str(x["sdy.sharding"])) if "sdy.sharding" in x else () for x in results]
+
+    def splits(self, sharding: str) -> tuple[int, ...]:
+        """Returns the number of parts along each axis of an array with this sharding."""
+        dimensions = re.split(r", (?:replicated|unreduced)=", sharding)[0]
+        return tuple(math.prod(self.axes(found[0]).values()) for found in _DIMENSION.finditer(dimensions))
+
+    def axes(self, text: str) -> dict[str, int]:
+        """Returns the mesh axes that an attribute names, each with the size of the part of it that is meant."""
+        found: dict[str, int] = {}
+        for spelled, part in _AXIS.findall(text):
+            name = _unescaped(spelled)
+            found[name] = found.get(name, 1) * int(part or self._sizes[spelled])
+        return found
+
+    def shard_bytes(self, value: Any, sharding: str) -> int:
+        """Returns the bytes of one device's part of a value."""
+        tensor = ir.RankedTensorType(value.type)
+        splits = self.splits(sharding) or (1,) * tensor.rank
+        count = math.prod(-(-size // parts) for size, parts in zip(tensor.shape, splits, strict=True))
+        element = str(tensor.element_type)
+        bits = int(re.findall(r"\d+", element)[0])
+        return math.ceil(count * (8 if bits == 1 else bits) * (2 if "complex" in element else 1) / 8)
+
+    def _top_level(self, name: str) -> Iterator[Any]:
+        return (op.operation for op in self._module.body.operations if op.operation.name == name)
+
+
+def _platform() -> str:
+    return {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+
+
+def _unescaped(name: str) -> str:
+    """MLIR writes other bytes than printable ASCII as a backslash and two hexadecimal digits."""
+    return re.sub(rb"\\([0-9A-F]{2})", lambda found: bytes.fromhex(found[1].decode()), name.encode()).decode()

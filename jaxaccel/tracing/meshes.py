@@ -1,0 +1,145 @@
+"""Tracing a function that names a mesh's axes, where the caller has set no mesh or is in no `shard_map`."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType
+
+from jaxaccel.formats import shards, trees
+from jaxaccel.tracing import calls
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshContext:
+    """What a function needs around it.
+
+    Attributes:
+      mesh: the one to set, or None to leave the context as it is.
+      worker_axes: those that its collectives name. It runs on each worker's examples, as with `per_worker=True`.
+    """
+
+    mesh: AbstractMesh | None = None
+    worker_axes: tuple[str, ...] = ()
+
+    def run_pure(self, fn: Callable[..., Any], frame: calls.Frame, *arrays: Any) -> tuple[Any, dict[int, Any]]:
+        """`calls.run_pure` in this context."""
+        with jax.sharding.use_abstract_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
+            if self.worker_axes:
+                return _on_each_worker(fn, frame, arrays, self.worker_axes)
+            return calls.run_pure(fn, frame, *arrays)
+
+
+def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, one_worker: bool = False) -> Result:
+    """Returns what `trace` does in the first context that it accepts, starting with the caller's own.
+
+    Args:
+      trace: traces the function through `MeshContext.run_pure`.
+      arguments: those of the function. Unless a mesh is set, that of their shardings is the one in reach.
+      one_worker: whether an axis has size 1 if no mesh is in reach. Otherwise that is an error.
+    """
+    context = MeshContext()
+    while True:
+        try:
+            return trace(context)
+        except Exception as error:  # JAX has several types for a missing mesh
+            mesh = _mesh_in_reach(arguments)
+            unbound = re.search(r"unbound axis name: (.+?)\.(?: |$)", str(error), re.IGNORECASE)
+            if unbound and unbound[1] not in context.worker_axes:
+                context = _with_workers((*context.worker_axes, unbound[1]), mesh, one_worker, error)
+            elif mesh and not context.mesh and jax.sharding.get_abstract_mesh().empty and "mesh" in str(error).lower():
+                context = MeshContext(mesh)
+            else:
+                raise
+
+
+def _mesh_in_reach(arguments: Any) -> AbstractMesh | None:
+    meshes = [jax.sharding.get_abstract_mesh()]
+    for x in filter(trees.is_array, jax.tree.leaves(arguments)):
+        sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
+        if isinstance(sharding, jax.NamedSharding):
+            meshes.append(sharding.mesh.abstract_mesh)
+    return next((mesh for mesh in meshes if not mesh.empty), None)
+
+
+def _with_workers(axes: tuple[str, ...], mesh: AbstractMesh | None, one_worker: bool, error: Exception) -> MeshContext:
+    if mesh is None and one_worker:
+        mesh = AbstractMesh((1,) * len(axes), axes, axis_types=(AxisType.Auto,) * len(axes))
+    if mesh is None:
+        raise ValueError(
+            f"the function uses a collective over the axis {axes[-1]!r}, and no mesh is in reach; call it under "
+            "jax.set_mesh, or give an argument a NamedSharding"
+        ) from error
+    if axes[-1] not in mesh.axis_names:
+        raise ValueError(
+            f"the function uses a collective over the axis {axes[-1]!r}, and the mesh has the axes {mesh.axis_names}"
+        ) from error
+    return MeshContext(mesh, tuple(axis for axis in mesh.axis_names if axis in axes))
+
+
+def _on_each_worker(
+    fn: Callable[..., Any], frame: calls.Frame, arrays: Sequence[Any], axes: tuple[str, ...]
+) -> tuple[Any, dict[int, Any]]:
+    """Scalars of the result and the state are joined over the workers. Other results are concatenated."""
+    batch = _batch(frame, arrays, axes)
+    specs = tuple(jax.P(axes) if number in batch else jax.P() for number in range(len(arrays)))
+    structure: Any = None
+    fixed: dict[int, Any] = {}
+
+    def on_worker(*own: Any) -> tuple[dict[int, Any], dict[int, Any], dict[int, Any]]:
+        nonlocal structure
+        result, changes = calls.run_pure(fn, frame, *own)
+        leaves, structure = jax.tree.flatten(result)
+        fixed.update({i: x for i, x in enumerate(leaves) if not trees.is_array(x)})
+        scalars = {i: _joined(x, axes) for i, x in enumerate(leaves) if i not in fixed and not x.ndim}
+        parts = {i: x for i, x in enumerate(leaves) if i not in fixed and x.ndim}
+        state = jax.tree.map(lambda x: _joined(x, axes) if jnp.issubdtype(x.dtype, jnp.inexact) else x, changes)
+        return scalars, parts, state
+
+    out_specs = jax.P(), jax.P(axes), jax.P()
+    mapped = jax.shard_map(on_worker, in_specs=specs, out_specs=out_specs, axis_names=set(axes), check_vma=False)
+    scalars, parts, changes = mapped(*(_placed(x, axes, number in batch) for number, x in enumerate(arrays)))
+    leaves = [x for _, x in sorted((fixed | scalars | parts).items())]
+    return jax.tree.unflatten(structure, leaves), changes
+
+
+def _joined(x: jax.Array, axes: tuple[str, ...]) -> Any:
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return lax.pmean(x, axes)
+    return lax.psum(x, axes) if jnp.issubdtype(x.dtype, jnp.integer) else x
+
+
+def _batch(frame: calls.Frame, arrays: Sequence[Any], axes: tuple[str, ...]) -> set[int]:
+    """Returns the numbers of the arrays after the parameters that have as many rows as the first of them."""
+    args, kwargs = frame.unflatten(arrays)
+    held = {id(x) for x in trees.flatten([args[0], calls.variables((args, kwargs))])[0]}
+    rows = {number: x.shape[0] for number, x in enumerate(arrays) if id(x) not in held and _may_hold_examples(x)}
+    examples = next(iter(rows.values()), 0)
+    workers = math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in axes)
+    if examples % workers:
+        raise ValueError(f"the batch has {examples} examples, which {workers} workers cannot share equally")
+    return {number for number, count in rows.items() if count == examples}
+
+
+def _may_hold_examples(x: Any) -> bool:
+    is_raw_key = x.shape == (2,) and x.dtype == jnp.uint32
+    return bool(x.shape) and not (trees.is_stored(x) or is_raw_key)
+
+
+def _placed(x: Any, axes: tuple[str, ...], is_batch: bool) -> Any:
+    """On explicit axes, `shard_map` takes only what is sharded as its specs say."""
+    explicit = tuple(axis for axis in axes if axis in jax.sharding.get_abstract_mesh().explicit_axes)
+    if not explicit or trees.is_stored(x):
+        return x
+    entries = [tuple(a for a in shards.mesh_axes(entry) if a not in axes) for entry in jax.typeof(x).sharding.spec]
+    if is_batch:
+        entries[:1] = [explicit + (entries[0] if entries else ())]
+    return jax.reshard(x, jax.P(*(entry or None for entry in entries)))
