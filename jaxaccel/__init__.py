@@ -22,6 +22,8 @@ from jaxaccel.pipeline.modules import accelerate_module
 from jaxaccel.pipeline.presets import chain, inference_pipeline, training_pipeline
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.pipeline.train import build_train_step
+from jaxaccel.profiling.profile import profile
+from jaxaccel.profiling.result import Profile
 from jaxaccel.runtime.config import Runtime
 from jaxaccel.runtime.devices import devices
 from jaxaccel.runtime.prefetch import prefetch
@@ -43,6 +45,7 @@ __all__ = [
     "Graph",
     "KVCache",
     "KernelHints",
+    "Profile",
     "QuantizedArray",
     "Runtime",
     "Tape",
@@ -68,6 +71,7 @@ __all__ = [
     "matmul",
     "mixed_precision",
     "prefetch",
+    "profile",
     "quantization_aware",
     "quantize",
     "rms_norm",

@@ -11,7 +11,7 @@ ROWS = [
     ["command"],
     ["text"],
     ["checkpoints"],
-    ["models"],
+    ["models", "profiling"],
     ["pipeline"],
     ["calibration", "tape", "training"],
     ["tracing", "runtime"],

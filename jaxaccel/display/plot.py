@@ -1,25 +1,64 @@
 """Plots. Only this file needs matplotlib."""
 
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxaccel.display.terminal import printable
 from jaxaccel.display.units import format_count
 
 _STYLES = {"forward": ("#0072b2", "o"), "backward": ("#e69f00", "D"), "other": ("#888888", "s")}
 
 
-def roofline(points: Sequence[tuple[str, float, float]], flops: float, bandwidth: float, title: str, axes: Any) -> Any:
-    """Each point is a phase, FLOPs per byte, and seconds."""
+class Bar(NamedTuple):
+    """A row of a profile: its `seconds`, the `parts` of them by phase, and the `least` that it could take."""
+
+    label: str
+    seconds: float
+    parts: Mapping[str, float]
+    least: float | None
+
+
+def times(bars: Sequence[Bar], title: str, axes: Any) -> Any:
+    """Draws the bars from the top down. Time that has no phase is pale."""
+    axes = _axes_or_new(axes, height=1.3 + 0.26 * len(bars))
+    places = np.arange(len(bars))
+    axes.barh(places, [1e3 * bar.seconds for bar in bars], color="#d4d4d4")
+    left = np.zeros(len(bars))
+    for phase, (color, _) in _STYLES.items():
+        widths = np.array([1e3 * bar.parts.get(phase, 0.0) for bar in bars])
+        if widths.any():
+            axes.barh(places, widths, left=left, color=color, label=phase)
+            left = left + widths
+    if marks := [(1e3 * bar.least, place) for place, bar in enumerate(bars) if bar.least is not None]:
+        axes.scatter(*zip(*marks, strict=True), marker="|", s=130, color="black", zorder=3, label="on the roofline")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="lower right", frameon=False)
+    axes.set_yticks(places, [printable(bar.label) for bar in bars], parse_math=False)
+    axes.set(xlabel="milliseconds", ylim=(len(bars) - 0.4, -0.6))
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes.figure
+
+
+def _axes_or_new(axes: Any, height: float) -> Any:
     try:
-        from matplotlib import pyplot, ticker
+        from matplotlib import pyplot
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError('plots need matplotlib: in a clone of jaxaccel, run pip install ".[plot]"') from error
     if axes is None:
-        figure, axes = pyplot.subplots(figsize=(7, 4.2), layout="constrained")
+        figure, axes = pyplot.subplots(figsize=(7, height), layout="constrained")
         pyplot.close(figure)  # or a notebook would show it twice
+    return axes
+
+
+def roofline(points: Sequence[tuple[str, float, float]], flops: float, bandwidth: float, title: str, axes: Any) -> Any:
+    """Each point is a phase, FLOPs per byte, and seconds."""
+    axes = _axes_or_new(axes, height=4.2)
+    from matplotlib import ticker
+
     ridge, intensities = flops / bandwidth, [intensity for _, intensity, _ in points]
     low, high = min(*intensities, ridge / 8) / 2, max(*intensities, ridge * 8) * 2
     axes.loglog([low, ridge, high], [low * bandwidth, flops, flops], color="black", linewidth=1.2, zorder=1)

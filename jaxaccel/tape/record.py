@@ -186,7 +186,7 @@ class Recorder(Walker[Slot | None]):
     def call(self, site: Site[Any], body: Body[Any], inputs: list[Slot | None]) -> list[Slot | None]:
         eqn, flow = site.eqn, site.flow
         context = self._context
-        inner = context._replace(place=entering(context.place, flow.body)).times(flow.copies)
+        inner = context._replace(place=entering(_around_body(eqn, context.place), flow.body)).times(flow.copies)
         is_mapped = eqn.primitive.name == "shard_map"
         if is_mapped:
             inner = inner if memory.leaves_axes_to_xla(eqn) else inner._replace(address=None)
@@ -296,6 +296,11 @@ def totals_of(groups: Sequence[tuple[Sequence[Any], int]]) -> list[Totals]:
         ends.append(len(recorder._rows))
     entries = recorder.entries({})
     return [sum(map(Totals.of, entries[start:end]), Totals()) for start, end in itertools.pairwise(ends)]
+
+
+def _around_body(eqn: Equation, place: Place) -> Place:
+    """The equations of a fusion were traced beside it, and so have its callers on their own stacks."""
+    return place._replace(stack=place.stack[: -len(place.site) or None]) if eqn.primitive.name == "fusion" else place
 
 
 def _changing(carry: Slot | None) -> Slot | None:

@@ -40,8 +40,14 @@ class Module:
 
     def result_splits(self) -> list[tuple[int, ...]]:
         """Returns for each result of the program the number of parts along each of its axes."""
-        results = (ir.DictAttr(x) for x in ir.ArrayAttr(self.functions["main"].attributes["res_attrs"]))
-        return [self.splits(str(x["sdy.sharding"])) if "sdy.sharding" in x else () for x in results]
+        main = self.functions["main"]
+        *_, last = main.regions[0].blocks[0].operations
+        declared = (ir.DictAttr(x) for x in ir.ArrayAttr(main.attributes["res_attrs"]))
+        # In jax 0.10 a result may declare nothing. It then lies as it was made.
+        return [
+            self.splits(str(attributes["sdy.sharding"]) if "sdy.sharding" in attributes else _sharding_of(value))
+            for attributes, value in zip(declared, last.operands, strict=True)
+        ]
 
     def splits(self, sharding: str) -> tuple[int, ...]:
         """Returns the number of parts along each axis of an array with this sharding."""
@@ -67,6 +73,17 @@ class Module:
 
     def _top_level(self, name: str) -> Iterator[Any]:
         return (op.operation for op in self._module.body.operations if op.operation.name == name)
+
+
+def _sharding_of(value: Any) -> str:
+    """Returns the sharding of an argument of a function or of a result of an operation, which is empty for none."""
+    if isinstance(value.owner, ir.Block):
+        arguments = ir.ArrayAttr(value.owner.owner.attributes["arg_attrs"])
+        own = ir.DictAttr(arguments[ir.BlockArgument(value).arg_number])
+        return str(own["sdy.sharding"]) if "sdy.sharding" in own else ""
+    attributes = value.owner.attributes
+    found = [str(attributes[key]) for key in ("sdy.sharding", "sharding", "out_shardings") if key in attributes]
+    return found[0].split(">, <")[ir.OpResult(value).result_number] if found else ""
 
 
 def _platform() -> str:

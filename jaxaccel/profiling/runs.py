@@ -1,0 +1,110 @@
+"""Compiling a labelled jaxpr, and running it with and without the profiler."""
+
+import hashlib
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+
+from jaxaccel.profiling import events, timeline
+from jaxaccel.profiling.hlo import Program
+from jaxaccel.tape.labels import Labels
+
+_SECONDS_OF_RUNS = 1.0
+_FEWEST_RUNS = 3
+_MOST_RUNS = 20
+
+
+class Measurement(NamedTuple):
+    """Seconds of one call. Wall times are means over the faster half of the runs.
+
+    Attributes:
+      instructions: by name. They add up to the time during which any ran.
+      wall: under the profiler.
+      unprofiled: without it.
+    """
+
+    instructions: dict[str, float]
+    wall: float
+    unprofiled: float
+    runs: int
+
+
+class Runner:
+    """Calls a compiled program, and leaves its arguments as they are.
+
+    Args:
+      labels: those of one jaxpr.
+      inputs: its arguments.
+      donated: the numbers of those that the program may overwrite. Each run gets copies of them.
+
+    Attributes:
+      program: what XLA made of the jaxpr.
+      devices: those that it runs on.
+    """
+
+    def __init__(self, labels: Labels, inputs: Sequence[Any], donated: Collection[int]) -> None:
+        def run(*inputs: Any) -> Any:
+            return jaxpr_as_fun(labels.jaxprs[0])(*inputs)
+
+        # The persistent cache ignores labels, and would return a program with those of other equations.
+        primitives = " ".join(eqn.primitive.name for eqn in labels.equations)
+        run.__name__ = f"profiled_{hashlib.sha256(primitives.encode()).hexdigest()[:16]}"
+        # The profiler cannot tell the instructions in a CUDA graph apart.
+        options = {"xla_gpu_enable_command_buffer": ""} if jax.default_backend() == "gpu" else None
+        jitted = jax.jit(run, donate_argnums=tuple(donated), keep_unused=True, compiler_options=options)
+        self._compiled = jitted.lower(*inputs).compile()
+        text = self._compiled.as_text()
+        if not text:
+            raise ValueError("this platform does not show its compiled programs")
+        self.program = Program(text)
+        shardings = self._compiled.input_shardings[0]
+        self.devices = {device for sharding in shardings for device in sharding.device_set}
+        self._inputs = [_placed(x, sharding) for x, sharding in zip(inputs, shardings, strict=True)]
+        self._donated = donated
+
+    def measure(self, runs: int | None) -> Measurement:
+        """By default it takes as many runs as fit in about a second."""
+        self._time_one_call()
+        if runs is None:
+            runs = min(max(int(_SECONDS_OF_RUNS / self._time_one_call()), _FEWEST_RUNS), _MOST_RUNS)
+        unprofiled = sorted(self._time_one_call() for _ in range(runs))[: (runs + 1) // 2]
+        calls = self._record(runs)
+        if not calls:
+            raise RuntimeError("JAX's profiler recorded nothing on this platform")
+        wall, instructions = timeline.typical_call(calls, self.program)
+        return Measurement(instructions, wall, statistics.fmean(unprofiled), runs)
+
+    def _record(self, runs: int) -> list[events.Call]:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        options.host_tracer_level = 1
+        options.enable_hlo_proto = False
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder, profiler_options=options):
+                for _ in range(runs):
+                    self._time_one_call()
+            files = [jax.profiler.ProfileData.from_file(str(x)) for x in pathlib.Path(folder).rglob("*.xplane.pb")]
+        return [call for data in files for call in events.read_calls(data, self.program)]
+
+    def _time_one_call(self) -> float:
+        inputs = [jnp.copy(x) if number in self._donated else x for number, x in enumerate(self._inputs)]
+        jax.block_until_ready(inputs)
+        start = time.perf_counter()
+        with jax.profiler.TraceAnnotation(events.CALL):
+            results = jax.block_until_ready(self._compiled(*inputs))
+        seconds = time.perf_counter() - start
+        del results  # To free them takes time too.
+        return seconds
+
+
+def _placed(x: Any, sharding: Any) -> Any:
+    """Returns an argument where the program wants it, so that no run has to move it."""
+    is_there = isinstance(x, jax.Array) and x.sharding.device_set == sharding.device_set
+    return x if is_there else jax.device_put(x, sharding)
