@@ -46,12 +46,14 @@ class Program:
     """A compiled program.
 
     Attributes:
+      text: as XLA prints it.
       name: that of its module, by which the profiler knows it.
       computations: the instructions of each, in an order that they can run in.
       instructions: all of them, by name.
     """
 
     def __init__(self, text: str) -> None:
+        self.text = text
         self.name = text.split(maxsplit=2)[1].rstrip(",")
         self.computations: dict[str, list[Instruction]] = {}
         self.instructions: dict[str, Instruction] = {}

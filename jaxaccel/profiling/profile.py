@@ -68,7 +68,9 @@ def profile(
     roof = Peak(*(rate * chips for rate in peak or measure_peak()))
     charges = attribution.attribute(runner.program, taped.labels, taped.entries)
     least = bounds.least_seconds(taped.entries, roof)
-    sums = timings.timings(taped.entries, least, runner.program, charges, measured.instructions)
+    sums = timings.timings(
+        taped.entries, least, taped.labels.branches(), runner.program, charges, measured.instructions
+    )
     return Profile(measured.wall, measured.unprofiled, measured.runs, roof, sums)
 
 
@@ -98,21 +100,19 @@ def tape_for_profile(
     donated = trace.argument_numbers("donate_argnums", donate_argnums, len(args))
     if isinstance(fn, Accelerated) and args:
         prepare_for_tracing(fn, args[0], tuple(args[1:]), dict(kwargs))
-    # The first argument holds the parameters, and may not be static. So one that has no arrays gets another before it.
-    if (held := _parameters_in(fn)) or 0 in statics.numbers:
+    # The first argument is for the parameters. It must be there, and may not be static.
+    if (held := _parameters_in(fn)) or not args or 0 in statics.numbers:
         fn, first = held or (functools.partial(_without_first, fn), None)
         args = first, *args
         statics = calls.Statics(frozenset(number + 1 for number in statics.numbers), statics.names)
         named = [number + 1 for number in named]
         donated = [number + 1 for number in donated]
-    if not args:
-        raise TypeError("profile needs arguments for the function; XLA would fold away work on constants alone")
 
     def record(context: meshes.MeshContext) -> Taped:
         both = Passes(fn, args, kwargs, statics, named, donated, nnx.Param, False, context)
         arrays = both.checked(args, kwargs)
-        _check_can_run(jax.tree.leaves(arrays))
         entries, labels = trace.record_labelled(both)
+        _check_can_run([*jax.tree.leaves(arrays), *labels.jaxprs[0].consts])
         owners = [number for number, x in enumerate(arrays) for _ in jax.tree.leaves(x)]
         return Taped(entries, labels, jax.tree.leaves(arrays), [i for i, n in enumerate(owners) if n in both.donated])
 
@@ -173,6 +173,6 @@ def _without_first(fn: Callable[..., Any], _: None, /, *args: Any, **kwargs: Any
 
 def _check_can_run(inputs: Sequence[Any]) -> None:
     if any(isinstance(x, jax.Ref) for x in inputs):
-        raise ValueError("an argument is a jax.Ref, which each run would change; make it inside the function")
+        raise ValueError("the function uses a jax.Ref, which each run would change; make it inside the function")
     if any(isinstance(x, jax.core.Tracer) for x in inputs):
         raise TypeError("profile runs the function, so it cannot be called under jit, grad or vmap")

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 
 from jaxaccel.profiling import events, timeline
 from jaxaccel.profiling.hlo import Program
 from jaxaccel.tape.labels import Labels
+from jaxaccel.tracing import jaxprs
 
 _SECONDS_OF_RUNS = 1.0
 _FEWEST_RUNS = 3
@@ -50,8 +50,15 @@ class Runner:
     """
 
     def __init__(self, labels: Labels, inputs: Sequence[Any], donated: Collection[int]) -> None:
-        def run(*inputs: Any) -> Any:
-            return jaxpr_as_fun(labels.jaxprs[0])(*inputs)
+        (jaxpr,) = labels.jaxprs
+        # Arrays in a closure become arguments, or XLA would do the work on them while it compiles.
+        closure = [x for x in jaxpr.consts if isinstance(x, jax.Array)]
+        count = len(inputs)
+        inputs = [*inputs, *closure]
+
+        def run(*inputs: Any) -> list[Any]:
+            given = dict(zip(map(id, closure), inputs[count:], strict=True))
+            return jaxprs.walk(jaxpr, inputs[:count], jaxprs.in_context(jaxprs.bind), lambda x: given.get(id(x), x))
 
         # The persistent cache ignores labels, and would return a program with those of other equations.
         primitives = " ".join(eqn.primitive.name for eqn in labels.equations)

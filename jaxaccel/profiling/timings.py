@@ -45,7 +45,9 @@ class Timing:
         return self.least_seconds / self.seconds if is_known else None
 
     def __add__(self, other: "Timing") -> "Timing":
-        return Timing(self.seconds + other.seconds, self.least_seconds + other.least_seconds, self.totals + other.totals)
+        return Timing(
+            self.seconds + other.seconds, self.least_seconds + other.least_seconds, self.totals + other.totals
+        )
 
 
 class Key(NamedTuple):
@@ -60,14 +62,21 @@ class Key(NamedTuple):
 def timings(
     entries: Sequence[Entry],
     least_seconds: Sequence[float],
+    branches: Sequence[set[int]],
     program: Program,
     charges: Mapping[str, Sequence[Charge]],
     seconds: Mapping[str, float],
 ) -> dict[Key, Timing]:
-    """Returns the sums of the entries, and of the instructions whose `seconds` and `charges` are given by name."""
+    """Returns the sums of the entries, and of the instructions whose `seconds` and `charges` are given by name.
+
+    The entries of those `branches` in which no instruction ran are left out.
+    """
+    ran = {charge.entry for name in seconds for charge in charges.get(name, ())}
+    skipped = set[int]().union(*(branch for branch in branches if ran.isdisjoint(branch)))
     sums: dict[Key, Timing] = collections.defaultdict(Timing)
     for entry, least in zip(entries, least_seconds, strict=True):
-        sums[Key(entry.scope, entry.phase, entry.kind, entry.source)] += Timing(0.0, least, Totals.of(entry))
+        if entry.id not in skipped:
+            sums[Key(entry.scope, entry.phase, entry.kind, entry.source)] += Timing(0.0, least, Totals.of(entry))
     for name, time in seconds.items():
         # XLA joins the collectives of many layers into one, which keeps the label of only one of them.
         if timeline.is_collective(name, program):

@@ -37,6 +37,7 @@ class Labels:
     def __init__(self, recorded: Sequence[Any], paths: Sequence[Path]) -> None:
         self.equations: list[Equation] = []
         self._labels: dict[Path, int] = {}
+        self._branches: list[range] = []
         self.jaxprs = [self._labelled(jaxpr, ()) for jaxpr in recorded]
         self._own = collections.defaultdict(list)
         self._within = collections.defaultdict(list)
@@ -55,6 +56,10 @@ class Labels:
         """Returns the ids of an equation's own entries, and of those in its bodies."""
         return [] if label is None else self._within.get(label, [])
 
+    def branches(self) -> list[set[int]]:
+        """Returns the ids of the entries in each branch of each `cond`."""
+        return [{id for label in branch for id in self.own(label)} for branch in self._branches]
+
     def _labelled(self, jaxpr: Any, outer: Path) -> Any:
         if not isinstance(jaxpr, Jaxpr):  # closed, before jax 0.11
             return jaxpr.replace(jaxpr=self._labelled(jaxpr.jaxpr, outer))
@@ -72,9 +77,14 @@ class Labels:
         return eqn.replace(params=params, source_info=eqn.source_info.replace(name_stack=names))
 
     def _labelled_bodies(self, bodies: Any, path: Path) -> Any:
-        if isinstance(bodies, tuple):
-            return tuple(self._labelled(body, path) for body in bodies)
-        return self._labelled(bodies, path)
+        if not isinstance(bodies, tuple):
+            return self._labelled(bodies, path)
+        branches = []
+        for body in bodies:
+            first = len(self.equations)
+            branches.append(self._labelled(body, path))
+            self._branches.append(range(first, len(self.equations)))
+        return tuple(branches)
 
 
 def _holds_jaxprs(param: Any) -> bool:

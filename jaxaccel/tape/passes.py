@@ -56,6 +56,7 @@ class Passes:
 
     Attributes:
       shapes: the arrays of the call.
+      parameters: the numbers of the floats and packed weights in `argnums`.
       paths: by their numbers, the paths of the parameters: the floats of the first and the differentiated arguments.
     """
 
@@ -84,13 +85,14 @@ class Passes:
         numbers = [[number_of[id(x)] for x in own if id(x) in number_of] for own in leaves]
         self._differentiated_arguments = [(args[i], numbers[i]) for i in argnums]
         self._wrt = wrt
+        self.parameters = {n for i in argnums for n in numbers[i] if _is_parameter(self.shapes[n])}
         self.donated = {number for i in donated for number in numbers[i]}
         named = [i for i in sorted({0, *argnums}) if any(trees.arrays_by_path(args[i]))]
         self.paths = {
             number: f"{i}/{path}" if len(named) > 1 else path
             for i in named
             for number, (path, x) in zip(numbers[i], trees.arrays_by_path(args[i]).items(), strict=True)
-            if trees.is_packed(x) or is_float(x)
+            if _is_parameter(x)
         }
         self._mesh = (
             None
@@ -227,6 +229,10 @@ class Passes:
 
 def backward(pullback: Any, cotangents: list[Any]) -> Any:
     return pullback(cotangents)
+
+
+def _is_parameter(array: Any) -> bool:
+    return trees.is_packed(array) or is_float(array)
 
 
 def _is_float(leaf: Any) -> bool:

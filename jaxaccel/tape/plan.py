@@ -115,7 +115,9 @@ class MeshPlan:
 
     def _notes(self, ledger: Ledger) -> list[str]:
         operations = dict.fromkeys(x.operation for x in self.collectives if x.bytes_once)
-        totals = (f"{name} {_size(_total([x for x in self.collectives if x.operation == name]))}" for name in operations)
+        totals = (
+            f"{name} {_size(_total([x for x in self.collectives if x.operation == name]))}" for name in operations
+        )
         notes = [f"Sent: {', '.join(totals)}."] if operations else []
         unknowns = [f"? {cause}" for cause in _unknowns(self.collectives)]
         return [*notes, *views.memory_notes(ledger), *views.few(unknowns)]

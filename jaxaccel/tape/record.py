@@ -303,6 +303,14 @@ def _around_body(eqn: Equation, place: Place) -> Place:
     return place._replace(stack=place.stack[: -len(place.site) or None]) if eqn.primitive.name == "fusion" else place
 
 
+class EveryBranchRecorder(Recorder):
+    """Records all the branches of a `cond`, for a run to show which are taken."""
+
+    def cond(self, site: Site[Any], branches: Sequence[Callable[[], list[Any]]]) -> list[Slot]:
+        results = [branch() for branch in branches]
+        return self._join(site.eqn, site.inputs, results[self._dearest(site.eqn)[0]], 0, "")
+
+
 def _changing(carry: Slot | None) -> Slot | None:
     """A loop's state may start as a parameter, but does not stay one."""
     return carry and carry._replace(layer=None)

@@ -75,7 +75,7 @@ class Tape(Tabular):
 
     @property
     def parameter_bytes(self) -> Count:
-        """What one device holds of the floats and packed weights in the first and the differentiated arguments."""
+        """What one device holds of the floats and packed weights in the arguments that `argnums` names."""
         return Count(self._plan.parameters.total())
 
     @property

@@ -14,7 +14,7 @@ from jaxaccel.tape.labels import Labels
 from jaxaccel.tape.ledger import Ledger
 from jaxaccel.tape.passes import Passes, Results
 from jaxaccel.tape.plan import MeshPlan, Program
-from jaxaccel.tape.record import Recorder, Slot
+from jaxaccel.tape.record import EveryBranchRecorder, Recorder, Slot
 from jaxaccel.tape.scopes import layer_of
 from jaxaccel.tape.tape import Tape
 from jaxaccel.tracing import calls, jaxprs, meshes
@@ -80,8 +80,8 @@ def trace_tape(
 
 
 def record_labelled(both: Passes) -> tuple[list[Entry], Labels]:
-    """Returns the entries of the function as it stands, and its jaxpr with labels that lead to them."""
-    recorder = Recorder()
+    """Returns the entries of the function as it stands, with all its branches, and labels that lead to them."""
+    recorder = EveryBranchRecorder()
     recorded = _record_plain(both, recorder, *_inputs(both, recorder))
     return recorder.entries({}), Labels([recorded.jaxpr], recorder.paths)
 
@@ -109,7 +109,8 @@ def _tape(both: Passes, has_aux: bool | None, backward: bool | None, max_entries
     entries = recorder.entries({x.origin: layer for x, layer in zip(recorded.gradients, layers, strict=True)})
     storages, unknown_shards = memory.completed(recorded.jaxpr, shapes, list(map(recorder.storage_of, recorded.kept)))
     residuals = [_residual(slot, storage, entries) for slot, storage in zip(recorded.kept, storages, strict=True)]
-    parameters = [(x, recorder.storage_of(x)) for x, owner in zip(inputs, owners, strict=True) if owner in both.paths]
+    stored = [(x, recorder.storage_of(x)) for x, n in zip(inputs, owners, strict=True) if n in both.parameters]
+    parameters = [(x.layer or "", storage.shard_of(x.value)) for x, storage in stored if not storage.on_host]
     trained = [both.shapes[number] for number in both.differentiated] if has_backward else []
     program = Program(recorded.jaxpr, recorded.transposed, shapes, trained, len(residuals), recorder.paths, entries)
     return Tape(
@@ -121,7 +122,7 @@ def _tape(both: Passes, has_aux: bool | None, backward: bool | None, max_entries
         _ledger=Ledger(entries, residuals, unknown_shards),
         _passes=both,
         _has_backward=has_backward,
-        _plan=MeshPlan(program, [(x.layer or "", at.shard_of(x.value)) for x, at in parameters if not at.on_host]),
+        _plan=MeshPlan(program, parameters),
     )
 
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
+from jax.extend.core import Primitive
 
 from tests.models import LinenBlock
 
@@ -13,6 +14,12 @@ def floats(*shape):
 
 def ints(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+_ELSEWHERE = Primitive("elsewhere")
+_ELSEWHERE.def_abstract_eval(lambda x: x)
+elsewhere = _ELSEWHERE.bind
+"""An identity that cannot be lowered, like a kernel for another platform."""
 
 
 def gpt2(scanned):
