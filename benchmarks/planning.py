@@ -30,6 +30,7 @@ def llama(params: dict, ids: jax.Array) -> jax.Array:
     angles = jnp.arange(TOKENS)[:, None, None] * 5e5 ** -jnp.linspace(0, 1, SIZE // 2, endpoint=False)
     cos = jnp.cos(angles).astype(jnp.bfloat16)
     sin = jnp.sin(angles).astype(jnp.bfloat16)
+    bias = jnp.where(jnp.tri(TOKENS, dtype=bool), 0, -1e9).astype(jnp.bfloat16)
 
     def product(x, w, last=None):
         spec = P("data", None, last)
@@ -45,7 +46,7 @@ def llama(params: dict, ids: jax.Array) -> jax.Array:
     def attention(q, k, v):
         q = q.reshape(DATA, TOKENS, KV_HEADS, HEADS // KV_HEADS, SIZE)
         logits = jnp.einsum("btkgd,bskd->bkgts", q, k) * SIZE**-0.5
-        weights = jax.nn.softmax(jnp.where(jnp.tri(TOKENS, dtype=bool), logits, -1e9))
+        weights = jax.nn.softmax(logits + bias)
         return jnp.einsum("bkgts,bskd->btkgd", weights, v).reshape(DATA, TOKENS, -1)
 
     x = product(jax.nn.one_hot(ids, len(params["embed"]), dtype=jnp.bfloat16), params["embed"])

@@ -21,8 +21,15 @@ _SENT: dict[str, Callable[[int], float]] = {
 }
 _AXES_ATTRIBUTES = ("reduction_axes", "gathering_axes", "reduce_scatter_axes", "params")
 _UNFORESEEN = ("sdy.reshard", "stablehlo.send", "stablehlo.async_start")
-_LOCAL_CALLS = ("annotate_device_placement", "LayoutConstraint", "AllocateBuffer", "mhlo.erf", "mhlo.topk")
-"""The custom calls that move nothing between devices, or that Shardy has a rule for."""
+_LOCAL_CALLS = ("annotate_device_placement", "LayoutConstraint", "AllocateBuffer")
+_SHIFTS = {
+    f"stablehlo.{name}"
+    for name in (
+        *("concatenate", "convolution", "dynamic_update_slice", "pad"),
+        *("reduce_window", "reverse", "select_and_scatter", "slice"),
+    )
+}
+"""Along a split axis these read from a neighbouring device."""
 
 
 class Collectives:
@@ -84,14 +91,22 @@ class Collectives:
             inside = [x for region in op.regions for x in self._of_region(region, (*around, op), manual)]
             steps = self._steps(op) if inside else None
             return [_repeated(x, steps) for x in inside]
-        if name == "stablehlo.custom_call":
-            target = ir.StringAttr(op.attributes["call_target_name"]).value
-            is_split = any(size > 1 and axis not in manual for axis, size in self._sizes.items())
-            if (is_split and target not in _LOCAL_CALLS) or target == "ragged_all_to_all":
-                return [self._unknown(op, around, f"only XLA knows what the call {target} needs from other devices")]
-        if name in _UNFORESEEN:
-            return [self._unknown(op, around, f"only XLA knows what {name} sends")]
+        if self._is_left_to_xla(op, manual):
+            return [self._unknown(op, around, f"only XLA knows what {_shown(op)} needs from other devices")]
         return []
+
+    def _is_left_to_xla(self, op: Any, manual: frozenset[str]) -> bool:
+        """Returns whether an operation may need collectives that Shardy does not spell out."""
+        name = op.name
+        if name in _SHIFTS:
+            return self._module.is_split_along(op, "permutation", manual)
+        if name == "stablehlo.reduce" and len(op.results) > 1:
+            return self._module.is_split_along(op, "reduction", manual)
+        if name.startswith("chlo.") or name in ("stablehlo.custom_call", "stablehlo.composite"):
+            is_split = any(size > 1 and axis not in manual for axis, size in self._sizes.items())
+            has_rule = "sdy.sharding_rule" in op.attributes or _shown(op) in _LOCAL_CALLS
+            return (is_split and not has_rule) or _shown(op) == "ragged_all_to_all"
+        return name in _UNFORESEEN
 
     def _inserted(self, op: Any, around: tuple[Any, ...]) -> Collective:
         """Returns one that Shardy put in. A sum belongs to the operation before it, and any other to its reader."""
@@ -143,6 +158,13 @@ class Collectives:
 
     def _in_order(self, axes: Any) -> tuple[str, ...]:
         return tuple(axis for axis, size in self._sizes.items() if axis in axes and size > 1)
+
+
+def _shown(op: Any) -> str:
+    """Returns the target of a custom call, and the name of any other operation."""
+    if "call_target_name" in op.attributes:
+        return str(ir.StringAttr(op.attributes["call_target_name"]).value)
+    return str(op.name.partition(".")[2])
 
 
 def _names(op: Any) -> list[str]:

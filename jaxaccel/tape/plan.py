@@ -118,7 +118,7 @@ class MeshPlan:
         totals = (
             f"{name} {_size(_total([x for x in self.collectives if x.operation == name]))}" for name in operations
         )
-        notes = [f"Sent: {', '.join(totals)}."] if operations else []
+        notes = [f"Sent: {', '.join(totals)}. XLA may merge these, or choose others."] if operations else []
         unknowns = [f"? {cause}" for cause in _unknowns(self.collectives)]
         return [*notes, *views.memory_notes(ledger), *views.few(unknowns)]
 

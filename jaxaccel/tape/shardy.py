@@ -2,17 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 from jax.extend.mlir import ir, passmanager
 
+from jaxaccel.tape.normalize import normalize
+
 _PROPAGATE = "sdy-propagation-pipeline"
 _INSERT_COLLECTIVES = "sdy-export-pipeline{enable-insert-explicit-collectives=true}"
+_ADD_RULES = "func.func(sdy-populate-op-sharding-rules)"
 
 _NAME = r'"((?:[^"\\]|\\.)*)"'
 _AXIS = re.compile(_NAME + r"(?::\(\d+\)(\d+))?")
+_FACTOR = re.compile(r"z_\d+|[i-z]")
 _DIMENSION = re.compile(rf"\{{(?:{_NAME}|[^\"}}])*\}}")
 
 
@@ -33,13 +37,16 @@ class Module:
         self._module = traced.lower(lowering_platforms=(_platform(),)).compiler_ir()
         meshes = (str(op.attributes["mesh"]) for op in self._top_level("sdy.mesh"))
         self._sizes = {name: int(size) for mesh in meshes for name, size in re.findall(_NAME + r"=(\d+)", mesh)}
-        passes = f"{_PROPAGATE},{_INSERT_COLLECTIVES}" if with_collectives else _PROPAGATE
+        passes = f"{_PROPAGATE},{_INSERT_COLLECTIVES},{_ADD_RULES}" if with_collectives else _PROPAGATE
         with self._module.context:
+            self._opaque = normalize(self._module)
             passmanager.PassManager.parse(f"builtin.module({passes})").run(self._module.operation)
         self.functions = {ir.StringAttr(op.attributes["sym_name"]).value: op for op in self._top_level("func.func")}
 
     def result_splits(self) -> list[tuple[int, ...]]:
         """Returns for each result of the program the number of parts along each of its axes."""
+        if self._opaque:
+            raise ValueError(f"without devices, shardings cannot be followed through {self._opaque[0]}")
         main = self.functions["main"]
         *_, last = main.regions[0].blocks[0].operations
         declared = (ir.DictAttr(x) for x in ir.ArrayAttr(main.attributes["res_attrs"]))
@@ -49,10 +56,31 @@ class Module:
             for attributes, value in zip(declared, last.operands, strict=True)
         ]
 
-    def splits(self, sharding: str) -> tuple[int, ...]:
+    def is_split_along(self, op: Any, kind: str, manual: Collection[str]) -> bool:
+        """Returns whether an operation is split along a factor of its rule.
+
+        Args:
+          op: the operation.
+          kind: that of the factor, such as "reduction".
+          manual: the mesh axes to ignore, since a `shard_map` around the operation has cut along them.
+        """
+        rule = str(op.attributes["sdy.sharding_rule"]) if "sdy.sharding_rule" in op.attributes else ""
+        listed = re.search(rf"\b{kind}=\{{(.*?)\}}", rule)
+        if not listed:
+            return False
+        factors = set(_FACTOR.findall(listed[1]))
+        mappings = re.findall(r"\[(.*?)\]", rule)
+        return any(
+            parts > 1 and factors.intersection(_FACTOR.findall(axis))
+            for value, mapping in zip((*op.operands, *op.results), mappings, strict=True)
+            for axis, parts in zip(mapping.split(","), self.splits(_sharding_of(value), manual), strict=False)
+        )
+
+    def splits(self, sharding: str, ignored: Collection[str] = ()) -> tuple[int, ...]:
         """Returns the number of parts along each axis of an array with this sharding."""
         dimensions = re.split(r", (?:replicated|unreduced)=", sharding)[0]
-        return tuple(math.prod(self.axes(found[0]).values()) for found in _DIMENSION.finditer(dimensions))
+        each = (self.axes(found[0]) for found in _DIMENSION.finditer(dimensions))
+        return tuple(math.prod(size for axis, size in axes.items() if axis not in ignored) for axes in each)
 
     def axes(self, text: str) -> dict[str, int]:
         """Returns the mesh axes that an attribute names, each with the size of the part of it that is meant."""
@@ -76,14 +104,20 @@ class Module:
 
 
 def _sharding_of(value: Any) -> str:
-    """Returns the sharding of an argument of a function or of a result of an operation, which is empty for none."""
+    """Returns the sharding of a value, which is empty for none."""
     if isinstance(value.owner, ir.Block):
-        arguments = ir.ArrayAttr(value.owner.owner.attributes["arg_attrs"])
-        own = ir.DictAttr(arguments[ir.BlockArgument(value).arg_number])
+        attributes = value.owner.owner.attributes
+        number = ir.BlockArgument(value).arg_number
+        keys = ["in_shardings", "sdy.sharding"]
+    else:
+        attributes = value.owner.attributes
+        number = ir.OpResult(value).result_number
+        keys = ["sdy.sharding", "sharding", "out_sharding", "out_shardings"]
+    if "function_type" in attributes:
+        own: Any = ir.DictAttr(ir.ArrayAttr(attributes["arg_attrs"])[number]) if "arg_attrs" in attributes else {}
         return str(own["sdy.sharding"]) if "sdy.sharding" in own else ""
-    attributes = value.owner.attributes
-    found = [str(attributes[key]) for key in ("sdy.sharding", "sharding", "out_shardings") if key in attributes]
-    return found[0].split(">, <")[ir.OpResult(value).result_number] if found else ""
+    found = [str(attributes[key]) for key in keys if key in attributes]
+    return found[0].split(">, <")[number] if found else ""
 
 
 def _platform() -> str:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -46,7 +46,9 @@ def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, o
       arguments: those of the function. Unless a mesh is set, that of their shardings is the one in reach.
       one_worker: whether an axis has size 1 if no mesh is in reach. Otherwise that is an error.
     """
-    context = MeshContext()
+    # On a mesh without devices the function runs nowhere yet, so it is traced as it will run: with the mesh set.
+    planned = next((x for x in _meshes_of(arguments) if isinstance(x, AbstractMesh)), None)
+    context = MeshContext(planned if jax.sharding.get_abstract_mesh().empty else None)
     while True:
         try:
             return trace(context)
@@ -62,12 +64,16 @@ def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, o
 
 
 def _mesh_in_reach(arguments: Any) -> AbstractMesh | None:
-    meshes = [jax.sharding.get_abstract_mesh()]
-    for x in filter(trees.is_array, jax.tree.leaves(arguments)):
-        sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
-        if isinstance(sharding, jax.NamedSharding):
-            meshes.append(sharding.mesh.abstract_mesh)
-    return next((mesh for mesh in meshes if not mesh.empty), None)
+    meshes = [jax.sharding.get_abstract_mesh(), *_meshes_of(arguments)]
+    return next((mesh.abstract_mesh for mesh in meshes if not mesh.empty), None)
+
+
+def _meshes_of(arguments: Any) -> Iterator[Any]:
+    trees.check_acyclic(arguments)
+    for x in jax.tree.leaves(arguments):
+        sharding = None if isinstance(x, jax.core.Tracer) or not trees.is_array(x) else getattr(x, "sharding", None)
+        if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty:
+            yield sharding.mesh
 
 
 def _with_workers(axes: tuple[str, ...], mesh: AbstractMesh | None, one_worker: bool, error: Exception) -> MeshContext:
