@@ -82,7 +82,12 @@ def trace_tape(
 def record_labelled(both: Passes) -> tuple[list[Entry], Labels]:
     """Returns the entries of the function as it stands, with all its branches, and labels that lead to them."""
     recorder = EveryBranchRecorder()
-    recorded = _record_plain(both, recorder, *_inputs(both, recorder))
+    jaxpr = jax.make_jaxpr(both.plain)(both.shapes)
+    if any("_prim" in eqn.params and jaxprs.control_flow(eqn) for eqn in jaxprs.equations(jaxpr)):
+        # No label can be put into the body of a high-level primitive, such as those of `jax_remat3`.
+        traced: Any = jax.jit(both.plain).trace(both.shapes)
+        jaxpr = traced.lojax.jaxpr
+    recorded = _record_plain(both, jaxpr, recorder, *_inputs(both, recorder))
     return recorder.entries({}), Labels([recorded.jaxpr], recorder.paths)
 
 
@@ -104,7 +109,7 @@ def _tape(both: Passes, has_aux: bool | None, backward: bool | None, max_entries
     if has_backward:
         recorded = _record_both(both, recorder, inputs, owners, has_aux is None, backward is None)
     else:
-        recorded = _record_plain(both, recorder, inputs, owners)
+        recorded = _record_plain(both, jax.make_jaxpr(both.plain)(both.shapes), recorder, inputs, owners)
     layers = (layer_of(both.paths.get(number, "")) for number in both.differentiated) if has_backward else ()
     entries = recorder.entries({x.origin: layer for x, layer in zip(recorded.gradients, layers, strict=True)})
     storages, unknown_shards = memory.completed(recorded.jaxpr, shapes, list(map(recorder.storage_of, recorded.kept)))
@@ -137,8 +142,7 @@ class _Recorded(NamedTuple):
     transposed: Any = None
 
 
-def _record_plain(both: Passes, recorder: Recorder, inputs: list[Slot], owners: list[int]) -> _Recorded:
-    jaxpr = jax.make_jaxpr(both.plain)(both.shapes)
+def _record_plain(both: Passes, jaxpr: Any, recorder: Recorder, inputs: list[Slot], owners: list[int]) -> _Recorded:
     both.donated |= {owners[number] for number in jaxprs.donated_inputs(jaxpr)}
     recorder.convolutions.learn(jaxpr)
     jaxpr = jaxprs.without_dead_code(jaxpr)

@@ -52,12 +52,12 @@ def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, o
     while True:
         try:
             return trace(context)
-        except Exception as error:  # JAX has several types for a missing mesh
+        except Exception as error:  # without a mesh JAX fails in many ways, and not all of them say so
             mesh = _mesh_in_reach(arguments)
             unbound = re.search(r"unbound axis name: (.+?)\.(?: |$)", str(error), re.IGNORECASE)
             if unbound and unbound[1] not in context.worker_axes:
                 context = _with_workers((*context.worker_axes, unbound[1]), mesh, one_worker, error)
-            elif mesh and not context.mesh and jax.sharding.get_abstract_mesh().empty and "mesh" in str(error).lower():
+            elif mesh and not context.mesh and jax.sharding.get_abstract_mesh().empty:
                 context = MeshContext(mesh)
             else:
                 raise

@@ -38,7 +38,7 @@ def centred(p, x):
     return jnp.mean((y - lax.pmean(y.mean(0, keepdims=True), "data")) ** 2)
 
 
-@pytest.mark.parametrize("is_set", [True, False], ids=["set_mesh", "only arguments"])
+@pytest.mark.parametrize("is_set", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_each_spelling_is_traced(name, kind, is_set):
     mesh = mesh_of(2, 2, kind=kind)
@@ -91,6 +91,12 @@ def test_a_module_with_statistics_over_the_workers_keeps_its_state_and_aux():
         graph = ja.trace_graph(lambda *args: loss(*args)[0], norm, X, nnx.Rngs(noise=0))
     assert (8, 64) in [value.shape for value in tape.outputs]
     assert {parameter.path for parameter in graph.parameters} == {"scale", "bias", "mean", "var"}
+
+
+def test_a_sharded_batch_alone_brings_an_explicit_mesh_into_reach():
+    _, x = placed(mesh_of(4, kind=AxisType.Explicit))
+    tape = ja.trace_tape(lambda p, x: jnp.tanh(x @ p["w"]).sum(), PARAMS, x)
+    assert tape.collective_bytes("backward") == 2 * 3 / 4 * PARAMS["w"].nbytes
 
 
 def test_collectives_that_cannot_run_are_refused():

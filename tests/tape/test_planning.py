@@ -60,7 +60,9 @@ def by_operation(tape):
 
 
 @KINDS
-@pytest.mark.parametrize("strategy", [DATA_PARALLEL, FSDP, TENSOR_PARALLEL, BOTH], ids=["dp", "fsdp", "tp", "both"])
+@pytest.mark.parametrize(
+    "strategy", [BOTH, *(pytest.param(x, marks=pytest.mark.slow) for x in (DATA_PARALLEL, FSDP, TENSOR_PARALLEL))]
+)
 def test_a_plan_is_what_xla_compiles_for_real_devices(strategy, kind):
     sizes, *split = strategy
     tape = ja.trace_tape(loss, *arguments(abstract(*sizes, kind=kind), *split))
