@@ -102,6 +102,8 @@ class Collectives:
             return self._module.is_split_along(op, "permutation", manual)
         if name == "stablehlo.reduce" and len(op.results) > 1:
             return self._module.is_split_along(op, "reduction", manual)
+        if name == "stablehlo.custom_call" and _shown(op) == "mhlo.topk":  # XLA may gather its rows
+            return self._module.is_split(op.operands[0], manual)
         if name.startswith("chlo.") or name in ("stablehlo.custom_call", "stablehlo.composite"):
             is_split = any(size > 1 and axis not in manual for axis, size in self._sizes.items())
             has_rule = "sdy.sharding_rule" in op.attributes or _shown(op) in _LOCAL_CALLS

@@ -40,7 +40,10 @@ class Module:
         passes = f"{_PROPAGATE},{_INSERT_COLLECTIVES},{_ADD_RULES}" if with_collectives else _PROPAGATE
         with self._module.context:
             self._opaque = normalize(self._module)
-            passmanager.PassManager.parse(f"builtin.module({passes})").run(self._module.operation)
+            self._module.operation.verify()
+            manager = passmanager.PassManager.parse(f"builtin.module({passes})")
+            manager.enable_verifier(False)  # To verify after each pass takes longer than the passes do.
+            manager.run(self._module.operation)
         self.functions = {ir.StringAttr(op.attributes["sym_name"]).value: op for op in self._top_level("func.func")}
 
     def result_splits(self) -> list[tuple[int, ...]]:
@@ -55,6 +58,10 @@ class Module:
             self.splits(str(attributes["sdy.sharding"]) if "sdy.sharding" in attributes else _sharding_of(value))
             for attributes, value in zip(declared, last.operands, strict=True)
         ]
+
+    def is_split(self, value: Any, manual: Collection[str]) -> bool:
+        """Returns whether a value is split over any mesh axis but the `manual` ones."""
+        return math.prod(self.splits(_sharding_of(value), manual)) > 1
 
     def is_split_along(self, op: Any, kind: str, manual: Collection[str]) -> bool:
         """Returns whether an operation is split along a factor of its rule.

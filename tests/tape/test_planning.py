@@ -106,14 +106,14 @@ def test_collectives_follow_the_closed_formulas_on_more_devices_than_there_are(k
 
 def test_shardings_pass_through_operations_that_xla_expands_first():
     def fn(w, x):
-        y = jnp.sin(jnp.square(jnp.sin(lax.erf(x @ w))))
+        y = jnp.sin(jnp.square(jnp.sin(jnp.sinh(x @ w))))
         return jnp.sin(lax.top_k(jnp.flip(y, 1), 4)[0]).sum() + y.argmax(1).sum()
 
     meshes = abstract(4, kind=AxisType.Auto), mesh_of(4)
     planned, real = (ja.trace_tape(fn, on(mesh, (8, 8)), on(mesh, (16, 8), "data")) for mesh in meshes)
     assert [x.value for x in planned.residuals] == [x.value for x in real.residuals]
     assert repr(planned.collective_bytes("backward")) == str(2 * 3 * 4 * 8 * 8 // 4)
-    assert planned.collective_bytes().exact
+    assert [x.note for x in planned.collectives if x.note] == ["only XLA knows what mhlo.topk needs from other devices"]
 
 
 def test_a_value_that_several_layers_read_is_gathered_once_in_a_pass():
@@ -160,7 +160,6 @@ def test_of_a_cond_the_branch_that_sends_most_counts():
         ),
         (lambda x: jax.ffi.ffi_call("foreign", jax.ShapeDtypeStruct((), x.dtype))(x), 0, "foreign"),
         (lambda x: jnp.flip(x, 0), 0, "what reverse needs"),
-        (lambda x: x.argmax(0), 0, "what reduce needs"),
         (lambda x: lax.conv(x[None, None], jnp.ones((1, 1, 3, 3)), (1, 1), "SAME"), 0, "what convolution needs"),
         (elsewhere, 0, "cannot be partitioned here"),
     ],
@@ -171,6 +170,12 @@ def test_what_cannot_be_known_is_marked(fn, known, cause):
         assert repr(tape.collective_bytes()) == f"{known} + unknown"
     assert [x.bytes for x in tape.collectives] == [None]
     assert cause in repr(tape.mesh_table()) and "?" in tape.mesh_table().rows[-1][-1]
+
+
+def test_an_argmax_along_a_split_axis_is_marked():
+    tape = ja.trace_tape(lambda x: x.argmax(0), on(abstract(4, kind=AxisType.Auto), (16, 8), "data"), backward=False)
+    with pytest.warns(UserWarning, match="what reduce needs"):
+        assert not tape.collective_bytes().exact
 
 
 def test_the_table_has_a_column_for_each_group_of_axes():

@@ -127,7 +127,7 @@ def test_offloaded_residuals_stand_apart_in_every_view():
 def test_residuals_that_xla_cannot_place_are_an_upper_bound():
     mesh = jax.sharding.AbstractMesh((8,), ("data",), axis_types=(AxisType.Auto,))
     x = jax.ShapeDtypeStruct(BATCH.shape, BATCH.dtype, sharding=jax.NamedSharding(mesh, P("data")))
-    tape = ja.trace_tape(lambda ws, x: unrolled(ws, elsewhere(x)), WEIGHTS, x)
+    tape = ja.trace_tape(lambda ws, x: unrolled(ws, x) + elsewhere(x[0, 0]), WEIGHTS, x)
     whole = ja.trace_tape(unrolled, WEIGHTS, BATCH)
     with pytest.warns(UserWarning, match="cannot compile"):
         size = tape.residual_bytes
