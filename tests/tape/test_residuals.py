@@ -134,4 +134,4 @@ def test_residuals_that_xla_cannot_place_are_an_upper_bound():
     assert not size.exact and repr(size) == f"at most {whole.residual_bytes - BATCH.nbytes * 7 // 8}"
     assert all("at most" in repr(view) for view in (tape, tape.residual_table(), whole.diff(tape)))
     assert not whole.diff(tape).residual_bytes.exact and not json.loads(tape.to_json())["residual_bytes_exact"]
-    assert tape.flops(kind="matmul") == whole.flops(kind="matmul")
+    assert tape.statistics("kind")["matmul"].flops == whole.flops(kind="matmul")
