@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxaccel.formats import trees
-from jaxaccel.tape.memory import Storage
+from jaxaccel.tape.memory import Storage, is_on_abstract_mesh
 from jaxaccel.tracing import calls
+from jaxaccel.tracing.meshes import MeshContext
 from jaxaccel.tracing.trainable import Trainable, is_float
 
 
@@ -55,6 +56,7 @@ class Passes:
 
     Attributes:
       shapes: the arrays of the call.
+      parameters: the numbers of the floats and packed weights in `argnums`.
       paths: by their numbers, the paths of the parameters: the floats of the first and the differentiated arguments.
     """
 
@@ -68,8 +70,9 @@ class Passes:
         donated: Sequence[int],
         wrt: Any,
         has_aux: bool,
+        context: MeshContext | None = None,
     ) -> None:
-        self._fn = fn
+        self._run = functools.partial((context or MeshContext()).run_pure, fn)
         self._statics = statics
         self._has_aux = has_aux
         self._programs: dict[str, Any] = {}
@@ -82,13 +85,14 @@ class Passes:
         numbers = [[number_of[id(x)] for x in own if id(x) in number_of] for own in leaves]
         self._differentiated_arguments = [(args[i], numbers[i]) for i in argnums]
         self._wrt = wrt
+        self.parameters = {n for i in argnums for n in numbers[i] if _is_parameter(self.shapes[n])}
         self.donated = {number for i in donated for number in numbers[i]}
         named = [i for i in sorted({0, *argnums}) if any(trees.arrays_by_path(args[i]))]
         self.paths = {
             number: f"{i}/{path}" if len(named) > 1 else path
             for i in named
             for number, (path, x) in zip(numbers[i], trees.arrays_by_path(args[i]).items(), strict=True)
-            if trees.is_packed(x) or is_float(x)
+            if _is_parameter(x)
         }
         self._mesh = (
             None
@@ -114,7 +118,7 @@ class Passes:
 
     def plain(self, arrays: list[Any]) -> list[Any]:
         """The arrays of the result, then those of the NNX state that the call sets."""
-        return [x for x in jax.tree.leaves(calls.run_pure(self._fn, self._frame, *arrays)) if trees.is_array(x)]
+        return [x for x in jax.tree.leaves(self._run(self._frame, *arrays)) if trees.is_array(x)]
 
     def forward(self, arrays: list[Any]) -> tuple[Results, Any]:
         """Returns the results, and the pullback of their `floats`."""
@@ -155,6 +159,8 @@ class Passes:
 
     def compiled(self, phase: str) -> XlaCost:
         """For "forward", "backward", "both" in one program, or "plain" for the function as it stands."""
+        if is_on_abstract_mesh(self.shapes):
+            raise ValueError("XLA cannot compile for an AbstractMesh; this figure needs a mesh of real devices")
         with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
             program = self._compile(phase)
         costs, memory = program.cost_analysis() or {}, program.memory_analysis()
@@ -199,7 +205,7 @@ class Passes:
     def _vjp(self, arrays: list[Any]) -> Any:
         def call(differentiated: list[Any]) -> tuple[list[Any], Results]:
             given = dict(zip(self.differentiated, differentiated, strict=True))
-            result, changes = calls.run_pure(self._fn, self._frame, *(given.get(i, x) for i, x in enumerate(arrays)))
+            result, changes = self._run(self._frame, *(given.get(i, x) for i, x in enumerate(arrays)))
             if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("with has_aux=True, the function must return a pair: (loss, aux)")
             leaves, structure = jax.tree.flatten(result)
@@ -223,6 +229,10 @@ class Passes:
 
 def backward(pullback: Any, cotangents: list[Any]) -> Any:
     return pullback(cotangents)
+
+
+def _is_parameter(array: Any) -> bool:
+    return trees.is_packed(array) or is_float(array)
 
 
 def _is_float(leaf: Any) -> bool:
