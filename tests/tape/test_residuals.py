@@ -10,7 +10,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxaccel as ja
-from tests.tape.networks import floats
+from tests.tape.networks import elsewhere, floats
 from tests.training.setups import mesh_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -127,11 +127,11 @@ def test_offloaded_residuals_stand_apart_in_every_view():
 def test_residuals_that_xla_cannot_place_are_an_upper_bound():
     mesh = jax.sharding.AbstractMesh((8,), ("data",), axis_types=(AxisType.Auto,))
     x = jax.ShapeDtypeStruct(BATCH.shape, BATCH.dtype, sharding=jax.NamedSharding(mesh, P("data")))
-    tape = ja.trace_tape(unrolled, WEIGHTS, x)
+    tape = ja.trace_tape(lambda ws, x: unrolled(ws, x) + elsewhere(x[0, 0]), WEIGHTS, x)
     whole = ja.trace_tape(unrolled, WEIGHTS, BATCH)
     with pytest.warns(UserWarning, match="cannot compile"):
         size = tape.residual_bytes
     assert not size.exact and repr(size) == f"at most {whole.residual_bytes - BATCH.nbytes * 7 // 8}"
     assert all("at most" in repr(view) for view in (tape, tape.residual_table(), whole.diff(tape)))
     assert not whole.diff(tape).residual_bytes.exact and not json.loads(tape.to_json())["residual_bytes_exact"]
-    assert tape.flops(kind="matmul") == whole.flops(kind="matmul")
+    assert tape.statistics("kind")["matmul"].flops == whole.flops(kind="matmul")
