@@ -1,4 +1,4 @@
-"""Validation loss on the Shakespeare task with 4 workers: dense, the presets, each method, and ternary layers."""
+"""Validation loss on the Shakespeare task: dense, the presets, each method, and ternary layers."""
 
 import statistics
 import sys
@@ -13,19 +13,18 @@ from benchmarks import harness, shakespeare
 from jaxaccel.training.exchange import METHODS
 from jaxaccel.training.wire import WireBytes
 
-WORKERS, RATIOS = 4, (0.1, 0.01)
-
 
 def train(task: shakespeare.Task, seed: int, init, step) -> tuple[dict, WireBytes]:
     params = jax.device_put(task.init(seed), jax.NamedSharding(workers(), jax.P()))
     state = init(params)
     for number in range(task.steps):
         params, state, _ = jax.block_until_ready(step(params, state, task.batch(seed, number)))
-    return jax.device_get(params), ja.wire_bytes(step, params, state, task.batch(seed, 0))
+    wire = ja.wire_bytes(step, params, state, task.batch(seed, 0))
+    return jax.device_get(ja.end_period(params, state)[0]), wire
 
 
 def workers() -> jax.sharding.Mesh:
-    return jax.sharding.Mesh(np.array(jax.devices()[:WORKERS]), ("data",))
+    return jax.sharding.Mesh(np.array(jax.devices()), ("data",))
 
 
 def with_stage(task: shakespeare.Task, seed: int, optimizer: str, stage, loss=shakespeare.loss) -> tuple[dict, float]:
@@ -48,7 +47,7 @@ def with_feedback(task: shakespeare.Task, seed: int, optimizer: str, ratio: floa
     return params, wire.sent
 
 
-def recipes(part: str, task: shakespeare.Task, optimizer: str):
+def recipes(part: str, task: shakespeare.Task, optimizer: str, ratios: list[float], methods: list[str]):
     """Names, and functions from a seed to the result of `with_stage`."""
 
     def staged(make, *args, **settings):
@@ -56,13 +55,13 @@ def recipes(part: str, task: shakespeare.Task, optimizer: str):
 
     if part == "dense":
         yield "dense", staged(ja.stages.training, 1)
-    for ratio in RATIOS:
+    for ratio in ratios:
         if part == "presets":
             yield f"preset {ratio}", staged(ja.training_pipeline, ratio)
-        for method in METHODS:
+        for method in methods:
             if part == "methods":
                 yield f"{method} {ratio}", staged(ja.stages.training, ratio, method=method)
-            for share in (0, 0.8, 1) if part == "feedback" and ratio == RATIOS[0] else ():
+            for share in (0, 0.8, 1) if part == "feedback" and ratio == ratios[0] else ():
                 settings = optimizer, ratio, method, share
                 yield f"{method} {ratio}, feedback {share}", lambda seed, s=settings: with_feedback(task, seed, *s)
 
@@ -84,16 +83,20 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
     parser.add_argument("parts", nargs="+", choices=["dense", "presets", "methods", "feedback", "ternary"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--optimizer", choices=["adamw", "sgd"], default="adamw")
+    parser.add_argument("--optimizer", choices=["adamw", "muon", "sgd"], default="adamw")
     parser.add_argument("--width", type=int, default=192)
     parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--peak-rate", type=float, default=3e-3, help="of AdamW and Muon")
+    parser.add_argument("--workers", type=int, choices=[2, 4, 8, 16], default=4, help="they share a batch of 16")
+    parser.add_argument("--ratios", type=float, nargs="+", default=[0.1, 0.01])
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     args = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", WORKERS)
-    task = shakespeare.Task.read(args.text, width=args.width, steps=args.steps)
-    dense_bytes = sum(x.nbytes for x in jax.tree.leaves(task.init(0))) * 2 * (WORKERS - 1) / WORKERS
+    jax.config.update("jax_num_cpu_devices", args.workers)
+    task = shakespeare.Task.read(args.text, width=args.width, steps=args.steps, peak_rate=args.peak_rate)
+    dense_bytes = sum(x.nbytes for x in jax.tree.leaves(task.init(0))) * 2 * (args.workers - 1) / args.workers
     rows, loss = [], jax.jit(shakespeare.loss)
     for part in args.parts:
-        for name, run in recipes(part, task, args.optimizer):
+        for name, run in recipes(part, task, args.optimizer, args.ratios, args.methods):
             results = [run(seed) for seed in args.seeds]
             losses = [task.validate(loss, params) for params, _ in results]
             each = " ".join(f"{x:.3f}" for x in losses)

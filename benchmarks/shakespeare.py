@@ -18,9 +18,10 @@ class Task:
     vocabulary: int
     width: int = 192
     steps: int = 800
+    peak_rate: float = 3e-3
 
     @classmethod
-    def read(cls, path: Path, **sizes: int) -> "Task":
+    def read(cls, path: Path, **sizes: float) -> "Task":
         alphabet, ids = np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)
         training, rest = np.split(ids.astype(np.int32), [TRAINING_CHARACTERS])
         if len(rest) <= CONTEXT:
@@ -54,9 +55,13 @@ class Task:
         return self.training[np.random.default_rng([seed, step]).integers(len(self.training), size=BATCH)]
 
     def optimizer(self, name: str = "adamw") -> optax.GradientTransformation:
-        schedule = optax.warmup_cosine_decay_schedule(0, 3e-3 if name == "adamw" else 0.1, 40, self.steps)
-        rule = optax.adamw(schedule, b2=0.95) if name == "adamw" else optax.sgd(schedule, momentum=0.9)
-        return optax.chain(optax.clip_by_global_norm(1.0), rule)
+        schedule = optax.warmup_cosine_decay_schedule(0, 0.1 if name == "sgd" else self.peak_rate, 40, self.steps)
+        rules = {
+            "adamw": optax.adamw(schedule, b2=0.95),
+            "muon": optax.contrib.muon(schedule, adam_b2=0.95, consistent_rms=0.2),
+            "sgd": optax.sgd(schedule, momentum=0.9),
+        }
+        return optax.chain(optax.clip_by_global_norm(1.0), rules[name])
 
     def validate(self, loss_fn, params) -> float:
         pieces = np.array_split(self.validation, range(256, len(self.validation), 256))

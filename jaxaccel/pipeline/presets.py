@@ -50,14 +50,21 @@ def inference_pipeline(
 def training_pipeline(ratio: float, **settings: Any) -> Stage:
     """`validate`, `training` with the best measured recipe for this ratio, and `fingerprint`.
 
-    That is PowerSGD above 0.2, and ternary codes below. Under 0.06, where dense codes no longer fit, it adds local
-    steps, whose period leaves each exchange about 4% of the gradient's bytes. Giving `method` or `local_steps` sets
-    the recipe aside.
+    That is PowerSGD above 0.2, and rotated codes down to 0.06. Below, it is ternary codes over local steps with
+    `catch_up`, whose period leaves each exchange about 4% of the gradient's bytes.
+
+    Args:
+      ratio: the share of the float32 gradient's bytes that a worker may send per step.
+      **settings: those of `stages.training`. Giving `method` or `local_steps` sets the recipe aside.
+
+    Returns:
+      A stage.
     """
     check_share("ratio", ratio)
     _check_names(stages.training, settings)
     if ratio <= 0.2 and not settings.keys() & {"method", "local_steps"}:
-        settings |= {"method": "ternary", "local_steps": round(0.04 / float(ratio)) if ratio < 0.06 else None}
+        local = {"method": "ternary", "local_steps": round(0.04 / float(ratio)), "catch_up": True}
+        settings = (local if ratio < 0.06 else {"method": "rotated"}) | settings
     return chain(stages.validate(), stages.training(ratio, **settings), stages.fingerprint())
 
 

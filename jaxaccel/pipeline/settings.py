@@ -122,6 +122,7 @@ class Training:
     warmup_steps: int = 0
     local_steps: int | None = None
     dense: tuple[str, ...] = ()
+    catch_up: bool = False
 
     def __post_init__(self) -> None:
         check_share("ratio", self.ratio)
@@ -137,6 +138,8 @@ class Training:
     def contradictions(self) -> Iterable[str]:
         if self.deterministic and self.seed is None:
             yield "deterministic=True needs a seed"
+        if self.catch_up and self.local_steps is None:
+            yield "catch_up=True needs local_steps"
 
 
 def contradictions(settings: Mapping[str, Any]) -> Iterable[str]:

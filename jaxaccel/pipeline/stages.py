@@ -155,6 +155,7 @@ def training(
     warmup_steps: int = 0,
     local_steps: int | None = None,
     dense: str | Iterable[str] = (),
+    catch_up: bool = False,
 ) -> Stage:
     """Sets up data-parallel training, for `build_train_step`. A later one replaces an earlier one.
 
@@ -168,9 +169,12 @@ def training(
       warmup_steps: how many steps at the start send the gradient whole.
       local_steps: the period of `jaxaccel.local_steps`, or None to exchange gradients in every step.
       dense: globs of parameters that are always sent whole, out of the same budget.
+      catch_up: as for `jaxaccel.local_steps`.
     """
     globs = trees.as_globs(dense)
-    settings = known.Training(ratio, method, seed, deterministic, mixed_precision, warmup_steps, local_steps, globs)
+    settings = known.Training(
+        ratio, method, seed, deterministic, mixed_precision, warmup_steps, local_steps, globs, catch_up
+    )
 
     def stage(graph: Graph) -> Graph:
         for glob in globs:

@@ -151,4 +151,4 @@ def _optimizer(
     common |= {"ratio": settings.ratio, "method": settings.method, "warmup_steps": settings.warmup_steps}
     if settings.local_steps is None:
         return compress_gradients(inner=inner, **common)
-    return local_steps(inner, settings.local_steps, **common)
+    return local_steps(inner, settings.local_steps, catch_up=settings.catch_up, **common)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxaccel.formats import trees
 from jaxaccel.kernels.checks import check_count
-from jaxaccel.training import chains, optimizer, periods, relocation
+from jaxaccel.training import chains, optimizer, periods, rates, relocation
 from jaxaccel.training.compressor import Round
 from jaxaccel.training.exchange import Budget, Method, Values
 from jaxaccel.training.periods import LocalState
@@ -37,6 +37,7 @@ def local_steps(
     seed: int = 0,
     warmup_steps: int = 0,
     dense: str | Iterable[str] = (),
+    catch_up: bool = False,
 ) -> optax.GradientTransformation:
     """A whole optimizer in the manner of DiLoCo (Douillard et al., 2023), which exchanges once in `steps` steps.
 
@@ -60,6 +61,8 @@ def local_steps(
       seed: as for `compress_gradients`.
       warmup_steps: how many steps at the start are plain data parallelism with `inner`.
       dense: as for `compress_gradients`.
+      catch_up: whether to scale the updates of an optimizer like Adam or Muon, which moves less on one worker's noisy
+        gradients than on their mean. The factor grows over the first 400 steps. SGD's updates are never scaled.
 
     Returns:
       An optax transformation, whose `update` needs the parameters.
@@ -75,7 +78,9 @@ def local_steps(
             "local_steps needs mesh=, so that worker_value_and_grad can take gradients at the drifted parameters, "
             "with opt_state=; for one device, pass jax.make_mesh((1,), ('data',))"
         )
-    outer = _default_outer(steps) if outer is None else outer
+    if catch_up and outer is not None:
+        raise ValueError("catch_up is fitted to the default outer optimizer, so it cannot be given with outer=")
+    outer = rates.default_outer(steps) if outer is None else outer
 
     def init(params: Any) -> LocalState:
         if optimizer.is_placeholder(params):
@@ -110,6 +115,9 @@ def local_steps(
 
         def apart() -> tuple[Values, LocalState]:
             updates, after = inner_step(grads, trees.with_arrays(params, {p: x + drift[p] for p, x in floats.items()}))
+            probe = functools.partial(inner_update, arrays, grads, inner_state, params)
+            if catch_up and rates.normalizes(probe, optimizer.shapes_of(floats).values()):
+                updates = optax.tree.scale(rates.catch_up_factor(count, steps, workers.count), updates)
             moved = workers.like({path: x + updates[path] for path, x in drift.items()}, before.drift)
             period, step = jnp.divmod(count - warmup_steps, steps)
             stay = nothing, state.shared, state.outer, moved
@@ -191,14 +199,6 @@ def _traced_outside(
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return on_worker, relocation.closure_of(jaxpr)
-
-
-def _default_outer(steps: int) -> optax.GradientTransformation:
-    # In a short period the inner optimizer's own momentum spans several exchanges, and more of it overshoots.
-    if steps < 4:
-        return optax.sgd(1.0)
-    rate, momentum = (1.0, 0.2) if steps < 8 else (0.7, 0.6)
-    return optax.sgd(rate, momentum, nesterov=True)
 
 
 def _widened(tree: Any) -> Any:
