@@ -206,3 +206,30 @@ def test_ending_a_period_leaves_other_states_alone_and_refuses_other_parameters(
     assert ja.end_period(params, ja.compress_gradients(0.1, mesh=mesh).init(params))[0] is params
     with pytest.raises(ValueError, match="no array of that path"):
         ja.end_period(regression_params(), ja.local_steps(optax.sgd(1.0), 2, mesh=mesh).init(params))
+
+
+@pytest.mark.parametrize(
+    ("inner", "is_scaled"),
+    [
+        (optax.adamw(0.1), True),
+        (optax.lion(0.1), True),
+        (optax.contrib.muon(0.1), True),
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.9)), False),
+    ],
+    ids=["adamw", "lion", "muon", "sgd"],
+)
+def test_catching_up_scales_the_steps_of_optimizers_that_normalize(inner, is_scaled):
+    mesh, params = mesh_of(4), {"w": jnp.zeros((8, 8))}
+    grads = gradients(mesh, {"w": (8, 8)})
+    tx = ja.local_steps(inner, 4, mesh=mesh, catch_up=True)
+    plain = jax.jit(jax.vmap(lambda g: inner.update(g, inner.init(params), params)[0]))(grads)
+    # The outer optimizer's own gain is 1.25.
+    for step, gain in ((0, 0.875), (1000, 2.1)):
+        state = tx.init(params)
+        _, state = tx.update(grads, state._replace(step=state.step + step), params)
+        assert error(state.drift["w"], plain["w"] * (gain / 1.25 if is_scaled else 1)) < 1e-4
+
+
+def test_catching_up_is_refused_with_another_outer_optimizer():
+    with pytest.raises(ValueError, match="cannot be given with outer="):
+        ja.local_steps(optax.adam(0.1), 4, mesh=mesh_of(2), outer=optax.sgd(1.0), catch_up=True)

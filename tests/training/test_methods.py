@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import jaxaccel as ja
 from jaxaccel.tracing.jaxprs import equations
 from jaxaccel.training.codes import Ternary, TopK
+from jaxaccel.training.rotated import Levels
 from tests.oracles import error, normal
 from tests.training.setups import METHODS, flat, gradients, mean, mesh_of
 
@@ -124,3 +125,36 @@ def test_what_goes_into_collectives_fits_the_budget(shapes, method, ratio, worke
         e for e in equations(jax.make_jaxpr(tx.update)(grads, state)) if e.primitive.name.startswith(("psum", "all_"))
     ]
     assert 0 < sum(x.aval.size for e in sent for x in e.invars) <= ratio * size + 1e-6
+
+
+def test_topk_sends_rows_with_small_gradients_too():
+    g = normal(64, 256) * np.logspace(0, -6, 64, dtype=np.float32)[:, None]
+    sent = next(outputs(g, 0.05, "topk", 1))
+    assert sent.any(axis=1).all()
+    np.testing.assert_allclose(sent[sent != 0], g[sent != 0], rtol=2**-8)
+
+
+def test_topk_remembers_values_until_their_turn_comes():
+    g = normal(100, 100)
+    delivered = np.mean(list(outputs(g, 0.01, "topk", 400)), axis=0)
+    # With a feedback of 0.8, a tenth of the gradient would arrive.
+    assert flat(delivered) @ flat(g) / (flat(g) @ flat(g)) > 0.4
+
+
+@pytest.mark.parametrize(("levels", "least_error"), [(2, 0.3634), (3, 0.1902), (4, 0.1188), (9, 0.0307), (16, 0.0115)])
+def test_levels_round_normal_values_nearly_as_well_as_is_published(levels, least_error):
+    """The errors are those of the best evenly spaced levels (Max, 1960)."""
+    code, x = Levels(64, 256, levels), normal(64, 256) * np.logspace(-8, 8, 64, dtype=np.float32)[:, None]
+    decoded = np.float64(jax.jit(lambda x: code.decode(code.encode(x)))(x))
+    assert np.mean(np.square(decoded - x).sum(axis=1) / np.square(x).sum(axis=1)) < 1.05 * least_error
+
+
+def test_rotated_codes_are_unbiased_and_as_exact_in_small_rows_and_columns_as_in_large_ones():
+    mesh, steps, shape = mesh_of(4), 200, (96, 128)
+    scales = np.outer(np.logspace(0, -5, 96), np.logspace(-3, 0, 128)).astype(np.float32)
+    tx, grads = ja.compress_gradients(0.12, "rotated", mesh=mesh), np.asarray(gradients(mesh, {"w": shape})["w"])
+    run = jax.jit(lambda s, grads: jax.lax.scan(lambda s, _: tx.update(grads, s)[::-1], s, length=steps)[1])
+    errors = np.asarray(run(tx.init(jnp.zeros(shape)), grads * scales)) / scales - grads.mean(axis=0)
+    variance = errors.var(axis=0)
+    assert np.square(errors.mean(axis=0)).sum() < 1.2 * variance.sum() / steps
+    assert max(variance.mean(axis=0).max(), variance.mean(axis=1).max()) < 0.5

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+import chex
 import jax
+import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 
 import jaxaccel as ja
 from tests.oracles import error
-from tests.training.setups import METHODS, flat, gradients, mesh_of, zeros
+from tests.training.setups import flat, gradients, mesh_of, zeros
 
 SAVED = Path(__file__).parents[1] / "data" / "optimizers_v1"
+METHODS = ["powersgd", "topk", "ternary", "vsa"]
 SHAPES = {"w": (16, 24), "b": (4,)}
 
 
@@ -35,8 +38,23 @@ def test_they_are_restored_and_go_on_as_they_would_have():
         update, grads = jax.jit(txs[name].update), gradients(mesh, SHAPES, seed=3)
         updates, state = update(grads, state, params)
         assert optax.tree.get(state, "step") == 4
-        if name in ("ternary", "vsa"):  # These estimates are random, but Adam's momentum is what was saved.
+        if name in ("ternary", "topk", "vsa"):  # These choose other values now, but their memories are what was saved.
             afresh, _ = update(grads, like[name][0], params)
             assert error(flat(updates), flat(expected)) < 0.6 * error(flat(afresh), flat(expected))
         else:
             assert error(flat(updates), flat(expected)) < 1e-5
+
+
+def test_the_presets_keep_the_states_of_the_first_release():
+    mesh, params = mesh_of(2), {"w": jnp.zeros((128, 128))}
+    graph = ja.trace_graph(lambda p, x: (x @ p["w"]).mean(), params, jnp.ones((2, 128)))
+    released = {
+        0.5: {"method": "powersgd"},
+        0.1: {"method": "ternary"},
+        0.02: {"method": "ternary", "local_steps": 2},
+        0.01: {"method": "ternary", "local_steps": 4},
+    }
+    for ratio, settings in released.items():
+        stages = ja.training_pipeline(ratio), ja.stages.training(ratio, **settings)
+        inits = [ja.build_train_step(stage(graph), optax.adam(0.1), mesh)[0] for stage in stages]
+        chex.assert_trees_all_equal_shapes_and_dtypes(*(jax.eval_shape(init, params) for init in inits))
