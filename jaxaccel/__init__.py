@@ -12,6 +12,7 @@ from jaxaccel.kernels.matmul import matmul
 from jaxaccel.kernels.norm import rms_norm
 from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.tuning import autotune
+from jaxaccel.memory.fit import FittedFunction, fit_memory
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.aware import quantization_aware, ternary_aware
 from jaxaccel.pipeline.build import accelerate, build_inference
@@ -39,6 +40,7 @@ from jaxaccel.training.precision import mixed_precision
 from jaxaccel.training.wire import wire_bytes
 
 __all__ = [
+    "FittedFunction",
     "FloatWeight",
     "Graph",
     "KVCache",
@@ -60,6 +62,7 @@ __all__ = [
     "end_period",
     "export",
     "export_program",
+    "fit_memory",
     "inference_pipeline",
     "load",
     "load_params",

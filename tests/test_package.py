@@ -13,6 +13,7 @@ ROWS = [
     ["checkpoints"],
     ["models"],
     ["pipeline"],
+    ["memory"],
     ["calibration", "tape", "training"],
     ["tracing", "runtime"],
     ["kernels"],

@@ -1,0 +1,1 @@
+"""`fit_memory`: choosing what a backward pass saves, and what it recomputes."""

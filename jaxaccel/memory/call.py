@@ -1,0 +1,141 @@
+"""One traced call of a loss function: its program, what is differentiated, and XLA's memory for a plan of it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxaccel.formats import trees
+from jaxaccel.memory import program as programs
+from jaxaccel.memory import replay, shards
+from jaxaccel.memory.program import Program, Value
+from jaxaccel.memory.segments import Segment
+from jaxaccel.tracing import calls, jaxprs
+from jaxaccel.tracing.trainable import Slot, Trainable, is_float
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """A function, and how it will be differentiated. The fields are arguments of `fit_memory`."""
+
+    fn: Callable[..., Any]
+    argnums: tuple[int, ...]
+    has_aux: bool | None
+    wrt: Any
+
+
+class Call:
+    """Traces `loss.fn` on the arrays of a call, which may be shapes.
+
+    Attributes:
+      program: the function without its own checkpoints. Its inputs are the leaves of the arrays.
+      structure: that of its outputs, which are the result and the changes of NNX state.
+    """
+
+    def __init__(self, loss: Loss, frame: calls.Frame, arrays: Sequence[Any]) -> None:
+        pure = functools.partial(calls.run_pure, loss.fn, frame)
+        jaxpr, outputs = jax.make_jaxpr(pure, return_shape=True)(*arrays)
+        self._jaxpr = jaxprs.without_dead_code(jaxpr)
+        self.program = programs.flatten(self._jaxpr)
+        self.structure = jax.tree.structure(outputs)
+
+        owners = [number for number, x in enumerate(arrays) for _ in jax.tree.leaves(x)]
+        trained, paths = _parameters(loss, frame, arrays)
+        self._trained = [leaf for leaf, owner in enumerate(owners) if owner in trained]
+        self._losses = _differentiated_outputs(outputs[0], loss.has_aux)
+        inputs = self.program.inputs
+        for value, owner in zip(inputs, owners, strict=True):
+            value.path = paths.get(owner)
+        programs.mark_paths(self.program)
+        programs.mark_active(
+            self.program, [inputs[i] for i in self._trained], [self.program.outputs[i] for i in self._losses]
+        )
+
+    @functools.cached_property
+    def outline(self) -> tuple[Any, ...]:
+        """As `Program.outline`, with which inputs and outputs are differentiated."""
+        return self.program.outline(), self._trained, self._losses
+
+    @functools.cached_property
+    def types(self) -> list[tuple[Any, Any]]:
+        """The shape and dtype of every value."""
+        values = [*self.program.inputs, *(x for operation in self.program.nested() for x in operation.outputs)]
+        return [(getattr(x.aval, "shape", None), getattr(x.aval, "dtype", None)) for x in values]
+
+    @property
+    def has_checkpoints(self) -> bool:
+        flows = map(jaxprs.control_flow, jaxprs.equations(self._jaxpr))
+        return any(isinstance(flow, jaxprs.Call) and flow.kind == "checkpoint" for flow in flows)
+
+    @property
+    def closes_over_tracers(self) -> bool:
+        return any(isinstance(x, jax.core.Tracer) for x in self._jaxpr.consts)
+
+    def fixed_bytes(self) -> int:
+        """Returns one device's share of the arguments, the results and the gradients, once splits are marked."""
+        inputs = self.program.inputs
+        results = [self.program.outputs[i] for i in self._new_outputs()]
+        return sum(map(shards.device_bytes, [*inputs, *results, *(inputs[i] for i in self._trained)]))
+
+    def run(self, plan: Sequence[Segment] | None, inputs: Sequence[Any]) -> list[Any]:
+        """Returns the outputs by a plan. None runs the function with its own checkpoints."""
+        if plan is not None:
+            return replay.run(self.program, plan, inputs)
+        own: Program = programs.flatten(self._jaxpr, keep_checkpoints=True)
+        return replay.run(own, [Segment(len(own.operations), 0, 0)], inputs)
+
+    def trace_gradient(self, plan: Sequence[Segment] | None, shapes: Sequence[Any]) -> jax.stages.Traced:
+        """Traces what `jax.jit(jax.value_and_grad(f))` is for the function `f` that follows a plan."""
+        new = self._new_outputs()
+
+        @jax.jit
+        def fitted(inputs: list[Any]) -> dict[int, Any]:
+            outputs = self.run(plan, inputs)
+            return {number: outputs[number] for number in {*new, *self._losses}}
+
+        def value_and_grad(*inputs: Any) -> Any:
+            def loss(trained: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+                given = dict(zip(self._trained, trained, strict=True))
+                outputs = fitted([given.get(number, x) for number, x in enumerate(inputs)])
+                return [outputs[number] for number in self._losses], outputs
+
+            losses, pullback, outputs = jax.vjp(loss, [inputs[number] for number in self._trained], has_aux=True)
+            return outputs, pullback(list(map(jnp.ones_like, losses)))
+
+        return jax.jit(value_and_grad).trace(*shapes)
+
+    def _new_outputs(self) -> list[int]:
+        """Leaves out the state that only passes through, as it does in NNX's transformations."""
+        inputs: set[Value] = set(self.program.inputs)
+        result_count = self.structure.children()[0].num_leaves
+        return [number for number, x in enumerate(self.program.outputs) if number < result_count or x not in inputs]
+
+
+def _parameters(loss: Loss, frame: calls.Frame, arrays: Sequence[Any]) -> tuple[set[int], dict[int, str]]:
+    """Returns the numbers of the arrays that are trained, and the paths of the first argument's."""
+    shapes = [x if trees.is_array(x) else jnp.asarray(x) for x in arrays]
+    args, _ = frame.unflatten(shapes)
+    slots, _ = frame.unflatten([Slot(number) for number in range(len(arrays))])
+    trained: set[int] = set()
+    for rank, argument in enumerate(loss.argnums):
+        if not -len(args) <= argument < len(args):
+            raise ValueError(f"argnums names argument {argument}, but the call has {len(args)} positional arguments")
+        numbers = [x.number for x in trees.flatten(slots[argument])[0] if isinstance(x, Slot)]
+        wrt = loss.wrt if rank == 0 or calls.variables(args[argument]) else ...
+        trained.update(numbers[place] for place in Trainable(args[argument], wrt).numbers)
+    return trained, dict(enumerate(trees.arrays_by_path(args[0])))
+
+
+def _differentiated_outputs(result: Any, has_aux: bool | None) -> list[int]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError("with has_aux=True, the function must return a pair: (loss, aux)")
+    if has_aux is None:
+        has_aux = is_pair and getattr(result[0], "shape", None) == ()
+    numbers = [number for number, x in enumerate(jax.tree.leaves(result[0] if has_aux else result)) if is_float(x)]
+    if not numbers:
+        raise TypeError("the function returns no floats to differentiate; fit_memory takes a loss function")
+    return numbers

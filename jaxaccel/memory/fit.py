@@ -1,0 +1,227 @@
+"""`fit_memory`, and the function that it returns."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxaccel.formats import trees
+from jaxaccel.kernels.checks import check_count
+from jaxaccel.memory import search, shards
+from jaxaccel.memory.call import Call, Loss
+from jaxaccel.memory.report import MemoryReport, report_of
+from jaxaccel.memory.search import Plan
+from jaxaccel.tracing import calls
+
+
+def fit_memory(
+    loss_fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    max_bytes: int,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool | None = None,
+    wrt: Any = nnx.Param,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    verify: bool | None = None,
+) -> "FittedFunction":
+    """Returns `loss_fn` with the checkpoints that make its gradient fit in memory for the least extra work.
+
+    It runs nothing, so shapes will do for arrays. Checkpoints that the function has already are replaced.
+
+    Args:
+      loss_fn: any function of arrays, pytrees and NNX modules.
+      params: an example of its first argument.
+      *args: examples of its other arguments.
+      max_bytes: the most that `jax.jit(jax.value_and_grad(f))` may hold on one device: its arguments, its results with
+        the gradients, and its temporary buffers. That is the sum of the three in XLA's `memory_analysis()`.
+      argnums: the arguments that will be differentiated.
+      has_aux: whether the result is `(loss, aux)`. By default it is if it is a pair that starts with a scalar.
+      wrt: an NNX filter for the parameters that will be differentiated, as for `trace_tape`.
+      kwargs: examples of the function's keyword arguments.
+      static_argnums: as for `trace_graph`.
+      static_argnames: as for `trace_graph`.
+      verify: whether to compile a few plans, so that the peak is XLA's own and no estimate. By default that is done
+        if the function could run on the devices here and has at most 6,000 operations.
+
+    Returns:
+      A function with the arguments, values and gradients of `loss_fn`, which prints as a table of what was chosen.
+      Traced for other shapes, it plans again for the same budget.
+
+    Raises:
+      ValueError: if no plan fits. It gives the smallest budget possible.
+
+    >>> import jax.numpy as jnp
+    >>> def loss(weights, x):
+    ...     return jax.lax.scan(lambda x, w: (jax.nn.gelu(x @ w), None), x, weights)[0].sum()
+    >>> weights, x = jnp.ones((8, 32, 32)), jnp.ones((1024, 32))
+    >>> fitted = fit_memory(loss, weights, x, max_bytes=4_000_000)
+    >>> fitted.report.peak_bytes <= 4_000_000 < fitted.report.plain_bytes
+    True
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"fit_memory takes a loss function first, not a {type(loss_fn).__name__}")
+    if isinstance(max_bytes, float | np.floating) and math.isfinite(max_bytes) and max_bytes >= 1:
+        max_bytes = int(max_bytes)  # as for 16e9, or a share of a peak
+    check_count("max_bytes", max_bytes, least=1)
+    for name, value in (("has_aux", has_aux), ("verify", verify)):
+        if not isinstance(value, bool | None):
+            raise TypeError(f"{name} must be True, False or None, not {value!r}")
+    numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    if not numbers or not all(isinstance(number, int) for number in numbers):
+        raise TypeError(f"argnums takes numbers of arguments, not {argnums!r}; an NNX filter goes in wrt=")
+    trees.check_acyclic((params, *args))
+    statics = calls.Statics.of(loss_fn, static_argnums, static_argnames)
+    arrays, frame = calls.take_apart((params, *args), kwargs or {}, statics)
+    return FittedFunction(Loss(loss_fn, numbers, has_aux, wrt), statics, frame, arrays, int(max_bytes), verify)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Planned:
+    """A plan, with what it was made for. The first two fields are those of the `Call`."""
+
+    outline: tuple[Any, ...]
+    types: list[tuple[Any, Any]]
+    shapes: list[jax.ShapeDtypeStruct]
+    plan: Plan
+
+
+class FittedFunction:
+    """The result of `fit_memory`. Call and transform it as you would the loss function.
+
+    Attributes:
+      report: what was chosen for the example.
+    """
+
+    def __init__(
+        self,
+        loss: Loss,
+        statics: calls.Statics,
+        frame: calls.Frame,
+        arrays: Sequence[Any],
+        max_bytes: int,
+        verify: bool | None,
+    ) -> None:
+        functools.update_wrapper(self, loss.fn, updated=())
+        self._loss = loss
+        self._statics = statics
+        self._max_bytes = max_bytes
+        self._verify = verify
+        self._planned: list[_Planned] = []
+        self._jitted = jax.jit(self._run, static_argnums=0)
+
+        shapes = jax.tree.map(_shape_of, list(arrays))
+        call = Call(loss, frame, shapes)
+        leaves = jax.tree.leaves(shapes)
+        plan = self._new_plan(call, leaves, [shards.split_of(x.sharding) for x in leaves], verify)
+        self.report: MemoryReport = report_of(call.program, plan, max_bytes)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            raise TypeError("the parameters must be the first positional argument")
+        arrays, frame = calls.take_apart(args, kwargs, self._statics)
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
+            return self._loss.fn(*args, **kwargs)  # no backward pass can follow
+        result, changes = self._jitted(frame, arrays)
+        calls.set_variables((args, kwargs), changes)
+        return result
+
+    def __repr__(self) -> str:
+        return repr(self.report)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
+    def _run(self, frame: calls.Frame, arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
+        call = Call(self._loss, frame, arrays)
+        leaves = jax.tree.leaves(arrays)
+        outputs = call.run(self._plan_for(call, list(map(jax.typeof, leaves))).segments, leaves)
+        result, changes = jax.tree.unflatten(call.structure, outputs)
+        return result, calls.changed(changes, frame.unflatten(arrays))
+
+    def _plan_for(self, call: Call, avals: Sequence[Any]) -> Plan:
+        """Returns a known plan if it was made for this very program, and else a new one."""
+        example = self._planned[0]
+        is_whole_batch = _is_whole_batch(avals, example.shapes)
+        if is_whole_batch and call.outline == example.outline:
+            return example.plan
+        for known in self._planned:
+            if known.outline == call.outline and known.types == call.types and _is_split_as_much(avals, known.shapes):
+                return known.plan
+
+        likes = example.shapes if len(avals) == len(example.shapes) else [None] * len(avals)
+        shapes = list(map(_sharded_like, avals, likes))
+        splits = [shards.split_of(x.sharding) for x in shapes]
+        if is_whole_batch:
+            for split, aval, like in zip(splits, avals, example.shapes, strict=True):
+                split |= {("workers", aval.shape[0] // like.shape[0]): 0} if aval.shape != like.shape else {}
+        try:
+            return self._new_plan(call, shapes, splits, False if self._verify is False else None)
+        except ValueError as error:
+            error.add_note("The function from fit_memory planned again, because this call differs from its example.")
+            raise
+
+    def _new_plan(
+        self, call: Call, shapes: list[jax.ShapeDtypeStruct], splits: Sequence[shards.Split], verify: bool | None
+    ) -> Plan:
+        shards.mark_splits(call.program, splits)
+        scale = self._planned[0].plan.scale if self._planned else search.MARGIN
+        plan = search.find_plan(call, shapes, self._max_bytes, verify, scale)
+        if not self._planned or not jax.sharding.get_abstract_mesh().manual_axes:
+            self._planned.append(_Planned(call.outline, call.types, shapes, plan))
+        return plan
+
+
+def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+    if isinstance(x, jax.core.Tracer):
+        return _sharded_like(aval, None)
+    sharding = getattr(x, "sharding", None)
+    named = sharding if isinstance(sharding, jax.NamedSharding) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=named)
+
+
+def _sharded_like(aval: Any, like: jax.ShapeDtypeStruct | None) -> jax.ShapeDtypeStruct:
+    """Returns the shape of a tracer. Under automatic mesh axes its type has no sharding, so it gets the example's."""
+    sharding = aval.sharding if shards.split_of(aval.sharding) else None
+    if like is not None and like.sharding is not None and like.ndim == aval.ndim:
+        mesh = like.sharding.mesh
+        divides = all(aval.shape[axis] % size == 0 for (_, size), axis in shards.split_of(like.sharding).items())
+        if mesh.abstract_mesh == aval.sharding.mesh and (sharding or mesh.explicit_axes):
+            sharding = jax.NamedSharding(mesh, aval.sharding.spec)
+        elif mesh.abstract_mesh == aval.sharding.mesh and divides:
+            sharding = like.sharding
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+
+
+def _is_split_as_much(avals: Sequence[Any], shapes: Sequence[jax.ShapeDtypeStruct]) -> bool:
+    """Whether the arguments are still split over the explicit mesh axes that they were planned for."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return all(
+        shards.split_of(aval.sharding).get((name, size)) == axis
+        for aval, x in zip(avals, shapes, strict=True)
+        for (name, size), axis in shards.split_of(x.sharding).items()
+        if name in x.sharding.mesh.explicit_axes and name not in manual
+    )
+
+
+def _is_whole_batch(avals: Sequence[Any], example: Sequence[jax.ShapeDtypeStruct]) -> bool:
+    """Whether the example is one worker's share of these arguments.
+
+    `worker_value_and_grad` traces a loss for the whole batch, inside an unchecked `shard_map` over the workers.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    workers = math.prod(mesh.shape[name] for name in mesh.manual_axes)
+    if workers == 1 or len(avals) != len(example) or any(x.manual_axis_type.varying for x in avals):
+        return False
+    pairs = list(zip(avals, example, strict=True))
+    grown = [(aval.shape, x.shape) for aval, x in pairs if aval.shape != x.shape]
+    is_scaled = all(share and whole == (workers * share[0], *share[1:]) for whole, share in grown)
+    return bool(grown) and is_scaled and all(aval.dtype == x.dtype for aval, x in pairs)

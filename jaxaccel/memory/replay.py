@@ -1,0 +1,128 @@
+"""Runs a program by a plan, with `jax.checkpoint` around its segments."""
+
+import collections
+import functools
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxaccel.memory.program import Operation, Program, Value
+from jaxaccel.memory.segments import Segment
+from jaxaccel.memory.timeline import is_deferred
+from jaxaccel.tracing import jaxprs
+
+_NAME = "jaxaccel_saved"
+_POLICY = jax.checkpoint_policies.save_only_these_names(_NAME)
+
+_Arrays = MutableMapping[Value, Any]
+
+
+def run(program: Program, plan: Sequence[Segment], inputs: Sequence[Any], outer: _Arrays | None = None) -> list[Any]:
+    """Returns the program's outputs. `outer` holds the values of the program around a body."""
+    arrays = {**(outer or {}), **dict(zip(program.inputs, inputs, strict=True))}
+    start = 0
+    for segment in plan:
+        operations = program.operations[start : start + segment.length]
+        start += segment.length
+        if segment.body is not None:
+            arrays.update(zip(operations[0].outputs, _with_body(operations[0], segment, arrays), strict=True))
+        elif segment.saved is None:
+            for operation in operations:
+                _bind(operation, arrays)
+        else:
+            used_later = {x for op in operations for x in op.outputs if program.last_use.get(x, -1) >= start}
+            _checkpoint(operations, segment.saved, used_later, arrays)
+    return _read(program.outputs, arrays)
+
+
+def _read(values: Sequence[Value | None], arrays: _Arrays) -> list[Any]:
+    return [x and (arrays[x] if x.constant is None else x.constant) for x in values]
+
+
+def _bind(operation: Operation, arrays: _Arrays) -> None:
+    outputs = jaxprs.in_context(jaxprs.bind)(operation.eqn, _read(operation.inputs, arrays))
+    arrays.update(zip(operation.outputs, outputs, strict=True))
+
+
+def _checkpoint(
+    operations: Sequence[Operation], saved: Sequence[tuple[int, int]], used_later: set[Value], arrays: _Arrays
+) -> None:
+    """Effects run after the checkpoint, in their order, because inside it JAX would repeat a print."""
+    deferred = list(filter(is_deferred, operations))
+    wanted = used_later.union(*(operation.inputs for operation in deferred))
+    results = [x for operation in operations for x in operation.outputs if x in wanted]
+    named = {operations[number].outputs[output] for number, output in saved}
+
+    def compute() -> list[Any]:
+        own = collections.ChainMap({}, arrays)
+        for operation in operations:
+            if not is_deferred(operation):
+                _bind(operation, own)
+                own.update({x: checkpoint_name(own[x], _NAME) for x in operation.outputs if x in named})
+        return _read(results, own)
+
+    arrays.update(zip(results, _in_order(jax.checkpoint(compute, policy=_POLICY if saved else None)), strict=True))
+    for operation in deferred:
+        _bind(operation, arrays)
+
+
+def _in_order(checkpoint: Callable[[], list[Any]]) -> list[Any]:
+    """Calls a checkpoint so that its recomputation waits for its cotangents.
+
+    Before jax 0.12, XLA's CPU compiler drops the barrier that sees to this, and then recomputes all layers at once. It
+    does respect a call that it may not inline.
+    """
+    if jax.__version_info__ >= (0, 12) or jax.default_backend() != "cpu":
+        return checkpoint()
+    jaxpr = jax.make_jaxpr(jax.jit(checkpoint))()
+    with set_xla_metadata(inlineable="false"):
+        return jaxprs.walk(jaxpr, [], jaxprs.bind)
+
+
+def _with_body(operation: Operation, segment: Segment, arrays: _Arrays) -> Sequence[Any]:
+    assert operation.body is not None and segment.body is not None
+    flow = operation.flow
+    constants = operation.inputs[: len(operation.inputs) - len(operation.body.inputs)]
+    outer = dict(zip(constants, _read(constants, arrays), strict=True))
+    body = functools.partial(run, operation.body, segment.body, outer=outer)
+
+    def rebuild(eqn: jaxprs.Equation, inputs: list[Any]) -> Sequence[Any]:
+        if isinstance(flow, jaxprs.ShardMap):
+            mapped = jax.shard_map(lambda *own: tuple(body(own)), in_specs=tuple(flow.in_specs), **flow.options)
+            return list(mapped(*inputs))
+
+        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = body([*carry, *slices])
+            return outputs[: flow.carried], outputs[flow.carried :]
+
+        _, carry, stacks = jaxprs.cut(inputs, flow.constants, flow.carried)
+        scan = functools.partial(lax.scan, step, reverse=eqn.params["reverse"], unroll=eqn.params["unroll"])
+        if segment.chunk:
+            carry, results = _scan_in_chunks(scan, carry, stacks, flow.length, segment.chunk, eqn.params["reverse"])
+        else:
+            carry, results = scan(carry, stacks, length=flow.length)
+        return [*carry, *results]
+
+    return jaxprs.in_context(rebuild)(operation.eqn, _read(operation.inputs, arrays))
+
+
+def _scan_in_chunks(
+    scan: Callable[..., Any], carry: list[Any], stacks: list[Any], length: int, size: int, reverse: bool
+) -> tuple[list[Any], list[Any]]:
+    """Runs `scan` on chunks of `size` iterations, each in a checkpoint, and then on the iterations left over."""
+    chunks, rest = divmod(length, size)
+    chunked = slice(rest, None) if reverse else slice(0, chunks * size)
+    left_over = slice(0, rest) if reverse else slice(chunks * size, None)
+    grouped = [x[chunked].reshape(chunks, size, *x.shape[1:]) for x in map(jnp.asarray, stacks)]
+    chunk = jax.checkpoint(lambda carry, slices: scan(carry, slices, length=size))
+    carry, results = lax.scan(chunk, carry, grouped, length=chunks, reverse=reverse)
+    results = jax.tree.map(lambda x: x.reshape(chunks * size, *x.shape[2:]), results)
+    if rest:
+        carry, last = scan(carry, [x[left_over] for x in stacks], length=rest)
+        results = jax.tree.map(lambda *pair: jnp.concatenate(pair[::-1] if reverse else pair), results, last)
+    return carry, results

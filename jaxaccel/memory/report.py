@@ -1,0 +1,134 @@
+"""What `fit_memory` chose, as a table."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxaccel.display.table import Table, Tabular
+from jaxaccel.display.units import format_bytes, format_count
+from jaxaccel.memory import work
+from jaxaccel.memory.program import Operation, Program
+from jaxaccel.memory.search import Plan
+from jaxaccel.memory.segments import Segment
+from jaxaccel.tape.scopes import layer_of
+
+
+class Stretch(NamedTuple):
+    """Consecutive operations that are treated alike. `kept_bytes` and `flops` are of all iterations of a loop."""
+
+    layers: str
+    choice: str
+    kept_bytes: int
+    flops: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MemoryReport(Tabular):
+    """The plan of `fit_memory` for its example. Bytes are those of one device.
+
+    Attributes:
+      max_bytes: the budget.
+      peak_bytes: the plan's peak, which is XLA's own if `is_verified`, and else an estimate.
+      temporary_bytes: the part of it that is no argument, result or gradient.
+      plain_bytes: about the peak without any checkpoint.
+      forward_flops: the work of the forward pass.
+      recomputed_flops: the work that the plan adds to the backward pass, or None if the function keeps its own
+        checkpoints.
+      stretches: the rows of the table, whose bytes are estimates.
+      unverified: why XLA was not asked, or "" if it was.
+    """
+
+    max_bytes: int
+    peak_bytes: int
+    temporary_bytes: int
+    plain_bytes: int
+    forward_flops: int
+    recomputed_flops: int | None
+    stretches: tuple[Stretch, ...]
+    unverified: str
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether the plan was compiled, so that `peak_bytes` is XLA's."""
+        return not self.unverified
+
+    def table(self) -> Table:
+        """Returns a row for each checkpoint, and for what lies between them."""
+        if self.recomputed_flops is None:
+            extra = "with the function's own checkpoints"
+        elif self.recomputed_flops:
+            share = self.recomputed_flops / max(self.forward_flops, 1)
+            extra = f"recomputing {format_count(self.recomputed_flops, 'FLOP')}, {share:.1%} of the forward pass"
+        else:
+            extra = "recomputing nothing"
+        fixed = format_bytes(self.peak_bytes - self.temporary_bytes)
+        notes = [f"Arguments, results and gradients take {fixed} of the peak."]
+        if self.recomputed_flops != 0:
+            notes.append(f"Without checkpoints it would be about {format_bytes(self.plain_bytes)}.")
+        notes.append("The peak is XLA's own." if self.is_verified else f"The peak is an estimate: {self.unverified}.")
+        return Table(
+            title=f"{format_bytes(self.peak_bytes)} of {format_bytes(self.max_bytes)} on each device, {extra}",
+            columns=("layers", "choice", "kept", "recomputed"),
+            rows=[
+                (x.layers, x.choice, format_bytes(x.kept_bytes), format_count(x.flops) if x.flops else "")
+                for x in self.stretches
+            ],
+            notes=notes,
+            numbers=(2, 3),
+        )
+
+
+def report_of(program: Program, plan: Plan, max_bytes: int) -> MemoryReport:
+    return MemoryReport(
+        max_bytes=max_bytes,
+        peak_bytes=plan.peak.total,
+        temporary_bytes=plan.peak.temporary,
+        plain_bytes=plan.plain_bytes,
+        forward_flops=work.flops(operation.eqn for operation in program.operations),
+        recomputed_flops=None if plan.segments is None else sum(x.flops for x in plan.segments),
+        stretches=tuple(_stretches(program, plan.segments or ())),
+        unverified=plan.unchecked,
+    )
+
+
+def _stretches(program: Program, plan: Sequence[Segment], repeats: int = 1, indent: str = "") -> Iterator[Stretch]:
+    start = 0
+    for segment in _with_plain_ones_joined(plan):
+        operations = program.operations[start : start + segment.length]
+        start += segment.length
+        totals = repeats * segment.kept_bytes, repeats * segment.flops
+        if segment.body is None:
+            yield Stretch(indent + _layers(operations), _choice(segment, operations), *totals)
+            continue
+        (operation,) = operations
+        assert operation.body is not None
+        length = getattr(operation.flow, "length", 1)
+        heading = f"scan of {length}" if operation.name == "scan" else operation.name
+        choice = f"checkpoint every {segment.chunk}, and:" if segment.chunk else "as follows:"
+        yield Stretch(indent + heading, choice, *totals)
+        yield from _stretches(operation.body, segment.body, repeats * (segment.chunk or length), indent + "  ")
+
+
+def _with_plain_ones_joined(plan: Sequence[Segment]) -> list[Segment]:
+    joined: list[Segment] = []
+    for x in plan:
+        if joined and all(y.saved is None and y.body is None for y in (joined[-1], x)):
+            joined[-1] = Segment(joined[-1].length + x.length, joined[-1].kept_bytes + x.kept_bytes, 0)
+        else:
+            joined.append(x)
+    return joined
+
+
+def _layers(operations: Sequence[Operation]) -> str:
+    """Names a stretch by the first and the last parameter that it uses, or else by its operations."""
+    paths = [x.path for operation in operations for x in operation.inputs if x.path]
+    names = list(map(layer_of, paths)) or [operation.name for operation in operations]
+    return names[0] if names[0] == names[-1] else f"{names[0]} to {names[-1]}"
+
+
+def _choice(segment: Segment, operations: Sequence[Operation]) -> str:
+    if segment.saved is None:
+        return "keep all"
+    saved = [_layers([operations[number]]) for number, _ in segment.saved]
+    listed = ", ".join(saved[:3]) + (f" and {len(saved) - 3} more" if len(saved) > 3 else "")
+    return f"checkpoint, saving {listed}" if saved else "checkpoint"

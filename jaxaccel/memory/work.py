@@ -1,0 +1,34 @@
+"""What it costs to run equations again, in the tape's FLOPs."""
+
+from collections.abc import Iterable
+
+from jaxaccel.tape import convolutions, costs
+from jaxaccel.tracing import jaxprs
+from jaxaccel.tracing.jaxprs import Equation
+
+_FLOPS_PER_BYTE = 100
+"""For collectives and foreign calls, which have no count. It is about what an accelerator does while it moves a byte."""
+
+
+def flops(eqns: Iterable[Equation]) -> int:
+    return sum(map(_flops_of, eqns))
+
+
+def is_collective(eqn: Equation) -> bool:
+    return costs.cost(eqn).kind == "collective"
+
+
+def _flops_of(eqn: Equation) -> int:
+    match flow := jaxprs.as_it_runs(eqn):
+        case jaxprs.Inline() | jaxprs.While():
+            return flops(jaxprs.opened(flow.body).eqns)
+        case jaxprs.Scan():
+            return flow.length * flops(jaxprs.opened(flow.body).eqns)
+        case jaxprs.Cond():
+            return max(flops(jaxprs.opened(branch).eqns) for branch in flow.branches)
+    if eqn.primitive.name == convolutions.PRIMITIVE:
+        return convolutions.Convolutions().flops(eqn, frozenset())
+    cost = costs.cost(eqn)
+    if cost.flops is None or cost.kind == "collective":
+        return _FLOPS_PER_BYTE * cost.bytes
+    return cost.flops
