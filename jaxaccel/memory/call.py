@@ -12,7 +12,7 @@ from jaxaccel.formats import trees
 from jaxaccel.memory import program as programs
 from jaxaccel.memory import replay, shards
 from jaxaccel.memory.program import Program, Value
-from jaxaccel.memory.segments import Segment
+from jaxaccel.memory.segment import Segment
 from jaxaccel.tracing import calls, jaxprs
 from jaxaccel.tracing.trainable import Slot, Trainable, is_float
 
@@ -80,10 +80,10 @@ class Call:
         results = [self.program.outputs[i] for i in self._new_outputs()]
         return sum(map(shards.device_bytes, [*inputs, *results, *(inputs[i] for i in self._trained)]))
 
-    def run(self, plan: Sequence[Segment] | None, inputs: Sequence[Any]) -> list[Any]:
-        """Returns the outputs by a plan. None runs the function with its own checkpoints."""
+    def run(self, plan: Sequence[Segment] | None, inputs: Sequence[Any], workers: int = 1) -> list[Any]:
+        """Returns the outputs, as `replay.run` does. A plan of None runs the function with its own checkpoints."""
         if plan is not None:
-            return replay.run(self.program, plan, inputs)
+            return replay.run(self.program, plan, inputs, workers)
         own: Program = programs.flatten(self._jaxpr, keep_checkpoints=True)
         return replay.run(own, [Segment(len(own.operations), 0, 0)], inputs)
 

@@ -41,17 +41,22 @@ def find(alive: Sequence[int], is_anchor: Sequence[bool], is_alone: Sequence[boo
     return sorted(places)
 
 
-def spans(places: Sequence[int], alive: Sequence[int]) -> list[list[int]]:
+def narrowest(alive: Sequence[int]) -> list[int]:
+    """Returns the numbers of the two ends, and of the cuts where no more bytes are alive than at both neighbours."""
+    last = len(alive) - 1
+    return [i for i in range(last + 1) if i in (0, last) or alive[i] <= min(alive[i - 1], alive[i + 1])]
+
+
+def spans(places: Sequence[int], narrow: Sequence[int]) -> list[list[int]]:
     """Returns for each cut but the last the numbers of the cuts where a checkpoint that starts there may end.
 
     Args:
       places: the cuts.
-      alive: the bytes at each of them.
+      narrow: from `narrowest`.
     """
     last = len(places) - 1
     ends = [set(range(start + 1, min(start + NEAR, last) + 1)) for start in range(last)]
-    narrowest = [i for i in range(last + 1) if i in (0, last) or alive[i] <= min(alive[i - 1], alive[i + 1])]
-    for rank, start in enumerate(narrowest[:-1]):
-        far = (narrowest[min(rank + step, len(narrowest) - 1)] for step in _FAR)
+    for rank, start in enumerate(narrow[:-1]):
+        far = (narrow[min(rank + step, len(narrow) - 1)] for step in _FAR)
         ends[start].update(end for end in far if places[end] - places[start] <= _LONGEST)
     return list(map(sorted, ends))

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.interpreters import partial_eval
 
 from jaxaccel.memory import work
 from jaxaccel.memory.program import Operation, is_ref
@@ -62,6 +63,11 @@ class Derivatives:
         return self._known[key]
 
 
+def may_repeat(eqn: Equation) -> bool:
+    """Returns whether running an equation twice is as good as running it once."""
+    return all(_is_repeatable(x) and not _has_effects(x) for x in (eqn, *jaxprs.within(eqn)))
+
+
 def _derivative(operation: Operation) -> Derivative:
     eqn = operation.eqn
     own = _with_safety(Derivative(work.flops([eqn])), [eqn, *jaxprs.within(eqn)])
@@ -116,7 +122,7 @@ def _making(jaxpr: Any, wanted: Iterable[Any]) -> tuple[Sequence[Equation], tupl
     """Returns the equations that some of a jaxpr's outputs need, and the numbers of the inputs that those read."""
     ids = set(map(id, wanted))
     is_wanted = [id(x) in ids for x in jaxprs.outputs(jaxpr)]
-    pruned, is_read = jax.interpreters.partial_eval.dce_jaxpr(jaxprs.opened(jaxpr), is_wanted)
+    pruned, is_read = partial_eval.dce_jaxpr(jaxprs.opened(jaxpr), is_wanted)
     return pruned.eqns, tuple(number for number, read in enumerate(is_read) if read)
 
 

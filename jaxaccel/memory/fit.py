@@ -10,12 +10,14 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxaccel.display.terminal import warn
 from jaxaccel.formats import trees
 from jaxaccel.kernels.checks import check_count
-from jaxaccel.memory import search, shards
+from jaxaccel.memory import contexts, search, shards
 from jaxaccel.memory.call import Call, Loss
 from jaxaccel.memory.report import MemoryReport, report_of
 from jaxaccel.memory.search import Plan
+from jaxaccel.memory.segment import can_be_shared
 from jaxaccel.tracing import calls
 
 
@@ -117,7 +119,7 @@ class FittedFunction:
         self._planned: list[_Planned] = []
         self._jitted = jax.jit(self._run, static_argnums=0)
 
-        shapes = jax.tree.map(_shape_of, list(arrays))
+        shapes = jax.tree.map(contexts.shape_of, list(arrays))
         call = Call(loss, frame, shapes)
         leaves = jax.tree.leaves(shapes)
         plan = self._new_plan(call, leaves, [shards.split_of(x.sharding) for x in leaves], verify)
@@ -142,86 +144,54 @@ class FittedFunction:
     def _run(self, frame: calls.Frame, arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
         call = Call(self._loss, frame, arrays)
         leaves = jax.tree.leaves(arrays)
-        outputs = call.run(self._plan_for(call, list(map(jax.typeof, leaves))).segments, leaves)
+        avals = list(map(jax.typeof, leaves))
+        outputs = call.run(self._plan_for(call, avals).segments, leaves, contexts.workers(avals))
         result, changes = jax.tree.unflatten(call.structure, outputs)
         return result, calls.changed(changes, frame.unflatten(arrays))
 
     def _plan_for(self, call: Call, avals: Sequence[Any]) -> Plan:
         """Returns a known plan if it was made for this very program, and else a new one."""
         example = self._planned[0]
-        is_whole_batch = _is_whole_batch(avals, example.shapes)
+        workers = contexts.workers(avals)
+        is_whole_batch = contexts.is_whole_batch(avals, example.shapes)
         if is_whole_batch and call.outline == example.outline:
             return example.plan
         for known in self._planned:
-            if known.outline == call.outline and known.types == call.types and _is_split_as_much(avals, known.shapes):
+            is_same = known.outline == call.outline and known.types == call.types
+            is_placed_alike = is_same and contexts.is_split_as_much(avals, known.shapes)
+            if is_placed_alike and can_be_shared(known.plan.segments or (), workers):
                 return known.plan
 
         likes = example.shapes if len(avals) == len(example.shapes) else [None] * len(avals)
-        shapes = list(map(_sharded_like, avals, likes))
+        shapes = list(map(contexts.sharded_like, avals, likes))
         splits = [shards.split_of(x.sharding) for x in shapes]
         if is_whole_batch:
             for split, aval, like in zip(splits, avals, example.shapes, strict=True):
-                split |= {("workers", aval.shape[0] // like.shape[0]): 0} if aval.shape != like.shape else {}
+                split |= {("workers", workers): 0} if aval.shape != like.shape else {}
         try:
-            return self._new_plan(call, shapes, splits, False if self._verify is False else None)
-        except ValueError as error:
-            error.add_note("The function from fit_memory planned again, because this call differs from its example.")
-            raise
+            return self._new_plan(call, shapes, splits, False if self._verify is False else None, workers)
+        except search.BudgetError as error:
+            if workers == 1 or call.outline != example.outline:
+                error.add_note("The function from fit_memory planned again, since this call differs from its example.")
+                raise
+        warn(
+            "fit_memory cannot tell how many of these examples one device gets, and all of them do not fit in "
+            "max_bytes, so it keeps the plan for its example; give it one worker's share of the batch as the example",
+            stacklevel=2,
+        )
+        return example.plan
 
     def _new_plan(
-        self, call: Call, shapes: list[jax.ShapeDtypeStruct], splits: Sequence[shards.Split], verify: bool | None
+        self,
+        call: Call,
+        shapes: list[jax.ShapeDtypeStruct],
+        splits: Sequence[shards.Split],
+        verify: bool | None,
+        workers: int = 1,
     ) -> Plan:
         shards.mark_splits(call.program, splits)
         scale = self._planned[0].plan.scale if self._planned else search.MARGIN
-        plan = search.find_plan(call, shapes, self._max_bytes, verify, scale)
+        plan = search.find_plan(call, shapes, self._max_bytes, verify, scale, workers)
         if not self._planned or not jax.sharding.get_abstract_mesh().manual_axes:
             self._planned.append(_Planned(call.outline, call.types, shapes, plan))
         return plan
-
-
-def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
-    aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
-    if isinstance(x, jax.core.Tracer):
-        return _sharded_like(aval, None)
-    sharding = getattr(x, "sharding", None)
-    named = sharding if isinstance(sharding, jax.NamedSharding) else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=named)
-
-
-def _sharded_like(aval: Any, like: jax.ShapeDtypeStruct | None) -> jax.ShapeDtypeStruct:
-    """Returns the shape of a tracer. Under automatic mesh axes its type has no sharding, so it gets the example's."""
-    sharding = aval.sharding if shards.split_of(aval.sharding) else None
-    if like is not None and like.sharding is not None and like.ndim == aval.ndim:
-        mesh = like.sharding.mesh
-        divides = all(aval.shape[axis] % size == 0 for (_, size), axis in shards.split_of(like.sharding).items())
-        if mesh.abstract_mesh == aval.sharding.mesh and (sharding or mesh.explicit_axes):
-            sharding = jax.NamedSharding(mesh, aval.sharding.spec)
-        elif mesh.abstract_mesh == aval.sharding.mesh and divides:
-            sharding = like.sharding
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
-
-
-def _is_split_as_much(avals: Sequence[Any], shapes: Sequence[jax.ShapeDtypeStruct]) -> bool:
-    """Whether the arguments are still split over the explicit mesh axes that they were planned for."""
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    return all(
-        shards.split_of(aval.sharding).get((name, size)) == axis
-        for aval, x in zip(avals, shapes, strict=True)
-        for (name, size), axis in shards.split_of(x.sharding).items()
-        if name in x.sharding.mesh.explicit_axes and name not in manual
-    )
-
-
-def _is_whole_batch(avals: Sequence[Any], example: Sequence[jax.ShapeDtypeStruct]) -> bool:
-    """Whether the example is one worker's share of these arguments.
-
-    `worker_value_and_grad` traces a loss for the whole batch, inside an unchecked `shard_map` over the workers.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    workers = math.prod(mesh.shape[name] for name in mesh.manual_axes)
-    if workers == 1 or len(avals) != len(example) or any(x.manual_axis_type.varying for x in avals):
-        return False
-    pairs = list(zip(avals, example, strict=True))
-    grown = [(aval.shape, x.shape) for aval, x in pairs if aval.shape != x.shape]
-    is_scaled = all(share and whole == (workers * share[0], *share[1:]) for whole, share in grown)
-    return bool(grown) and is_scaled and all(aval.dtype == x.dtype for aval, x in pairs)

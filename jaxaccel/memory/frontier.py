@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxaccel.memory.segments import Segment
+from jaxaccel.memory.segment import Segment
 
 Choices = Sequence[Sequence[tuple[int, Segment]]]
 """For each cut but the last, the segments that start there, each after the number of the cut where it ends."""
@@ -25,7 +25,7 @@ class Frontier:
 
     Attributes:
       bytes: the memory of each plan, rising.
-      flops: the extra work of each, falling.
+      work: the extra work of each, falling.
     """
 
     def __init__(self, choices: Choices, with_peaks: bool = True) -> None:
@@ -37,14 +37,14 @@ class Frontier:
             own = choices[start]
             counts = [len(memory[end]) for end, _ in own]
             all_memory = _joined([np.maximum(x.peak_bytes * with_peaks, x.kept_bytes + memory[end]) for end, x in own])
-            all_work = _joined([float(x.flops) + work[end] for end, x in own])
+            all_work = _joined([float(x.work) + work[end] for end, x in own])
             chosen = _undominated(all_memory, all_work)
             memory[start] = all_memory[chosen]
             work[start] = all_work[chosen]
             numbers = np.repeat(np.arange(len(own)), counts)[chosen]
             self._links[start] = numbers, chosen - np.cumsum([0, *counts])[numbers]
         self.bytes: np.ndarray = memory[0]
-        self.flops: np.ndarray = work[0]
+        self.work: np.ndarray = work[0]
 
     def __len__(self) -> int:
         return len(self.bytes)
@@ -77,7 +77,18 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _undominated(memory: np.ndarray, work: np.ndarray) -> np.ndarray:
-    order = np.lexsort((work, memory))
+    """Returns the places of the points that no other beats in both, by rising memory."""
+    order = _promising(memory, work) if len(memory) > _MOST_POINTS else np.arange(len(memory))
+    order = order[np.lexsort((work[order], memory[order]))]
     least_before = np.minimum.accumulate(np.concatenate([[np.inf], work[order]]))[:-1]
     order = order[work[order] < least_before]
-    return np.asarray(order[spread(memory[order], _MOST_POINTS)])
+    return np.asarray(order)
+
+
+def _promising(memory: np.ndarray, work: np.ndarray) -> np.ndarray:
+    """Returns the places of the leanest points, and of those with the least work in each narrow range of memory."""
+    logarithms = np.log1p(memory)
+    ranges = ((logarithms - logarithms.min()) * (_MOST_POINTS / (np.ptp(logarithms) or 1))).astype(np.intp)
+    least = np.full(_MOST_POINTS + 1, np.inf)
+    np.minimum.at(least, ranges, work)
+    return np.flatnonzero((work == least[ranges]) | (memory == memory.min()))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from jaxaccel.memory import cuts, shards
 from jaxaccel.memory.derivatives import Derivatives
 from jaxaccel.memory.frontier import Choices, Frontier, spread
 from jaxaccel.memory.program import Program
-from jaxaccel.memory.segments import Segment, Segments, best
+from jaxaccel.memory.options import Options
+from jaxaccel.memory.segment import Segment, best
 from jaxaccel.memory.timeline import Step, Timeline
 from jaxaccel.tracing import jaxprs
 
@@ -21,52 +22,54 @@ _PEAK_LIMITS = 12
 """How many such limits are tried."""
 
 
-def plans_for(program: Program) -> Frontier:
-    """Returns the plans of a program whose values are marked as active and as split."""
-    derivatives = Derivatives()
-    return Frontier(_choices(Timeline(program, derivatives), derivatives))
+def plans_for(program: Program, workers: int = 1) -> Frontier:
+    """Returns the plans of a program whose values are marked as active and as split. `workers` is as for `replay`."""
+    return Frontier(_choices(Timeline(program, Derivatives()), workers))
 
 
-def _choices(timeline: Timeline, derivatives: Derivatives) -> Choices:
-    segments = Segments(timeline)
+def _choices(timeline: Timeline, workers: int) -> Choices:
+    options = Options(timeline, workers)
     places = list(timeline.cuts)
-    alive = list(map(timeline.bytes_of, timeline.cuts.values()))
+    narrow = cuts.narrowest(list(map(timeline.bytes_of, timeline.cuts.values())))
+    is_narrow = set(narrow)
     choices = []
-    for number, ends in enumerate(cuts.spans(places, alive)):
+    for number, ends in enumerate(cuts.spans(places, narrow)):
         start = places[number]
         step = timeline.steps[start]
         if step.operation.body:
-            handed_on = segments.handed_on_bytes(start, start + 1)
+            handed_on = options.handed_on_bytes(start, start + 1)
             single = [
                 dataclasses.replace(x, kept_bytes=x.kept_bytes + handed_on, peak_bytes=x.peak_bytes + step.busy_bytes)
-                for x in _around_body(step, step.operation.body, derivatives)
+                for x in _around_body(step, step.operation.body, timeline.derivatives, workers)
             ]
         else:
-            single = [segments.plain(start, places[number + 1])]
+            single = [options.plain(start, places[number + 1])]
         own = [(number + 1, x) for x in single]
         for end in ends:
-            own += [(end, x) for x in segments.checkpoints(start, places[end], may_save=end - number <= cuts.NEAR)]
+            is_near = end - number <= cuts.NEAR
+            may_slice = is_near and {number, end} <= is_narrow
+            own += [(end, x) for x in options.checkpoints(start, places[end], is_near, may_slice)]
         choices.append(own)
     return choices
 
 
-def _around_body(step: Step, body: Program, derivatives: Derivatives) -> list[Segment]:
+def _around_body(step: Step, body: Program, derivatives: Derivatives, workers: int) -> list[Segment]:
     """Returns the ways to run a `scan` or a `shard_map`, with checkpoints inside it."""
     flow = step.operation.flow
     if isinstance(flow, jaxprs.ShardMap):
-        frontier = Frontier(_choices(Timeline(body, derivatives), derivatives))
+        frontier = Frontier(_choices(Timeline(body, derivatives), workers))
         plans = {frontier.segments(plan): frontier.bytes[plan] for plan in spread(frontier.bytes, 4 * _BODY_PLANS)}
-        return [Segment(1, _kept_bytes(x), int(peak), _flops(x), body=x) for x, peak in plans.items()]
+        return [dataclasses.replace(_repeated(plan, 1), peak_bytes=int(peak)) for plan, peak in plans.items()]
 
     carry = body.inputs[: flow.carried]
     carry_bytes = sum(map(shards.device_bytes, carry))
     # An iteration copies its slices out of their stacks, and makes their gradients before it copies those in.
     slice_bytes = sum(shards.device_bytes(x) * (1 + x.is_active) for x in body.inputs[flow.carried :])
     loops = []
-    for plan in _loop_plans(_choices(Timeline(body, derivatives, carry), derivatives)):
-        kept_bytes = flow.length * _kept_bytes(plan)
+    for plan in _loop_plans(_choices(Timeline(body, derivatives, carry), workers)):
+        loop = _repeated(plan, flow.length)
         working_bytes = max((x.peak_bytes for x in plan), default=0) + slice_bytes + carry_bytes
-        loops.append(Segment(1, kept_bytes, kept_bytes + working_bytes, flow.length * _flops(plan), body=plan))
+        loops.append(dataclasses.replace(loop, peak_bytes=loop.kept_bytes + working_bytes))
     loops = best(loops)
     derivative = step.derivative
     if derivative.has_effects or not derivative.is_repeatable or not step.operation.is_active:
@@ -100,12 +103,17 @@ def _in_chunks(loop: Segment, step: Step, carry_bytes: int, slice_bytes: int) ->
         # With iterations left over, the stacks are cut in two, which copies them.
         kept_bytes = chunks * carry_bytes + (rest * iteration_bytes + length * slice_bytes if rest else 0)
         peak_bytes = kept_bytes + size * iteration_bytes + loop.peak_bytes - loop.kept_bytes
-        yield Segment(1, kept_bytes, peak_bytes, loop.flops + step.derivative.flops, body=loop.body, chunk=size)
+        flops = loop.flops + step.derivative.flops
+        yield dataclasses.replace(loop, kept_bytes=kept_bytes, peak_bytes=peak_bytes, flops=flops, chunk=size)
 
 
-def _kept_bytes(plan: Sequence[Segment]) -> int:
-    return sum(x.kept_bytes for x in plan)
-
-
-def _flops(plan: Sequence[Segment]) -> int:
-    return sum(x.flops for x in plan)
+def _repeated(plan: tuple[Segment, ...], times: int) -> Segment:
+    """Returns the segment of an operation that runs its body by a plan, without its peak."""
+    return Segment(
+        length=1,
+        kept_bytes=times * sum(x.kept_bytes for x in plan),
+        peak_bytes=0,
+        flops=times * sum(x.flops for x in plan),
+        overhead=times * sum(x.overhead for x in plan),
+        body=plan,
+    )

@@ -36,13 +36,17 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Operation:
-    """An equation. `body` is there for a `scan` or a `shard_map`, and `flow` describes that."""
+    """An equation. `body` is there for a `scan` or a `shard_map`, and `flow` describes that.
+
+    `sliceable` remembers the results of `resizing.link_for`.
+    """
 
     eqn: Equation
     inputs: list[Value]
     outputs: list[Value]
     flow: Any = None
     body: "Program | None" = None
+    sliceable: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:

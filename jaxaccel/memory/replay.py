@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxaccel.memory import slicing
 from jaxaccel.memory.program import Operation, Program, Value
-from jaxaccel.memory.segments import Segment
+from jaxaccel.memory.segment import Segment
 from jaxaccel.memory.timeline import is_deferred
 from jaxaccel.tracing import jaxprs
 
@@ -22,21 +23,35 @@ _POLICY = jax.checkpoint_policies.save_only_these_names(_NAME)
 _Arrays = MutableMapping[Value, Any]
 
 
-def run(program: Program, plan: Sequence[Segment], inputs: Sequence[Any], outer: _Arrays | None = None) -> list[Any]:
-    """Returns the program's outputs. `outer` holds the values of the program around a body."""
+def run(
+    program: Program, plan: Sequence[Segment], inputs: Sequence[Any], workers: int = 1, outer: _Arrays | None = None
+) -> list[Any]:
+    """Returns the program's outputs.
+
+    Args:
+      program: the program.
+      plan: its segments.
+      inputs: its arguments.
+      workers: how many will each run the result on a part of its batch.
+      outer: for a body, the values that it reads from the program around it.
+    """
     arrays = {**(outer or {}), **dict(zip(program.inputs, inputs, strict=True))}
     start = 0
     for segment in plan:
         operations = program.operations[start : start + segment.length]
         start += segment.length
         if segment.body is not None:
-            arrays.update(zip(operations[0].outputs, _with_body(operations[0], segment, arrays), strict=True))
+            outputs = _with_body(operations[0], segment, arrays, workers)
+            arrays.update(zip(operations[0].outputs, outputs, strict=True))
         elif segment.saved is None:
-            for operation in operations:
-                _bind(operation, arrays)
+            _bind(operations, arrays)
         else:
-            used_later = {x for op in operations for x in op.outputs if program.last_use.get(x, -1) >= start}
-            _checkpoint(operations, segment.saved, used_later, arrays)
+            wanted = {x for op in operations for x in op.outputs if program.last_use.get(x, -1) >= start}
+            saved = {operations[number].outputs[output] for number, output in segment.saved}
+            if segment.slices > 1 and (sliced := slicing.find(operations, segment.axis)):
+                _checkpoint_in_slices(sliced, segment.slices, workers, saved, wanted, arrays)
+            else:
+                _checkpoint(operations, saved, wanted, arrays)
     return _read(program.outputs, arrays)
 
 
@@ -44,31 +59,47 @@ def _read(values: Sequence[Value | None], arrays: _Arrays) -> list[Any]:
     return [x and (arrays[x] if x.constant is None else x.constant) for x in values]
 
 
-def _bind(operation: Operation, arrays: _Arrays) -> None:
-    outputs = jaxprs.in_context(jaxprs.bind)(operation.eqn, _read(operation.inputs, arrays))
-    arrays.update(zip(operation.outputs, outputs, strict=True))
+def _named(saved: Collection[Value], value: Value, array: Any) -> Any:
+    return checkpoint_name(array, _NAME) if value in saved else array
 
 
-def _checkpoint(
-    operations: Sequence[Operation], saved: Sequence[tuple[int, int]], used_later: set[Value], arrays: _Arrays
-) -> None:
+def _bind(operations: Sequence[Operation], arrays: _Arrays, saved: Collection[Value] = ()) -> None:
+    for operation in operations:
+        outputs = jaxprs.in_context(jaxprs.bind)(operation.eqn, _read(operation.inputs, arrays))
+        arrays.update({x: _named(saved, x, array) for x, array in zip(operation.outputs, outputs, strict=True)})
+
+
+def _checkpoint(operations: Sequence[Operation], saved: set[Value], wanted: set[Value], arrays: _Arrays) -> None:
     """Effects run after the checkpoint, in their order, because inside it JAX would repeat a print."""
     deferred = list(filter(is_deferred, operations))
-    wanted = used_later.union(*(operation.inputs for operation in deferred))
+    wanted = wanted.union(*(operation.inputs for operation in deferred))
     results = [x for operation in operations for x in operation.outputs if x in wanted]
-    named = {operations[number].outputs[output] for number, output in saved}
 
     def compute() -> list[Any]:
         own = collections.ChainMap({}, arrays)
-        for operation in operations:
-            if not is_deferred(operation):
-                _bind(operation, own)
-                own.update({x: checkpoint_name(own[x], _NAME) for x in operation.outputs if x in named})
+        _bind([operation for operation in operations if not is_deferred(operation)], own, saved)
         return _read(results, own)
 
     arrays.update(zip(results, _in_order(jax.checkpoint(compute, policy=_POLICY if saved else None)), strict=True))
-    for operation in deferred:
-        _bind(operation, arrays)
+    _bind(deferred, arrays)
+
+
+def _checkpoint_in_slices(
+    sliced: slicing.Slicing, count: int, workers: int, saved: set[Value], wanted: set[Value], arrays: _Arrays
+) -> None:
+    groups = workers if sliced.length % workers == 0 else 1
+    # Where a worker's share is too short for that many slices, each of fewer is still no larger than was planned.
+    most = sliced.length // groups
+    count = next(number for number in range(min(count, most), most + 1) if most % number == 0)
+    _bind(sliced.before, arrays)
+    wanted = wanted.union(*(operation.inputs for operation in sliced.after))
+    made = (part for op, link in sliced.inside for part in zip(op.outputs, link.outputs, strict=True))
+    results = [(x, axis) for x, axis in made if x in wanted and x not in arrays]
+    inputs = dict(zip(sliced.inputs, _read([x for x, _ in sliced.inputs], arrays), strict=True))
+    checkpoint = functools.partial(jax.checkpoint, policy=_POLICY if saved else None)
+    outputs = slicing.run(sliced, count, groups, inputs, results, checkpoint, functools.partial(_named, saved))
+    arrays.update(zip((x for x, _ in results), outputs, strict=True))
+    _bind(sliced.after, arrays)
 
 
 def _in_order(checkpoint: Callable[[], list[Any]]) -> list[Any]:
@@ -84,12 +115,12 @@ def _in_order(checkpoint: Callable[[], list[Any]]) -> list[Any]:
         return jaxprs.walk(jaxpr, [], jaxprs.bind)
 
 
-def _with_body(operation: Operation, segment: Segment, arrays: _Arrays) -> Sequence[Any]:
+def _with_body(operation: Operation, segment: Segment, arrays: _Arrays, workers: int) -> Sequence[Any]:
     assert operation.body is not None and segment.body is not None
     flow = operation.flow
     constants = operation.inputs[: len(operation.inputs) - len(operation.body.inputs)]
     outer = dict(zip(constants, _read(constants, arrays), strict=True))
-    body = functools.partial(run, operation.body, segment.body, outer=outer)
+    body = functools.partial(run, operation.body, segment.body, workers=workers, outer=outer)
 
     def rebuild(eqn: jaxprs.Equation, inputs: list[Any]) -> Sequence[Any]:
         if isinstance(flow, jaxprs.ShardMap):

@@ -9,7 +9,7 @@ from jaxaccel.display.units import format_bytes, format_count
 from jaxaccel.memory import work
 from jaxaccel.memory.program import Operation, Program
 from jaxaccel.memory.search import Plan
-from jaxaccel.memory.segments import Segment
+from jaxaccel.memory.segment import Segment
 from jaxaccel.tape.scopes import layer_of
 
 
@@ -129,6 +129,7 @@ def _layers(operations: Sequence[Operation]) -> str:
 def _choice(segment: Segment, operations: Sequence[Operation]) -> str:
     if segment.saved is None:
         return "keep all"
-    saved = [_layers([operations[number]]) for number, _ in segment.saved]
+    saved = list(dict.fromkeys(_layers([operations[number]]) for number, _ in segment.saved))
     listed = ", ".join(saved[:3]) + (f" and {len(saved) - 3} more" if len(saved) > 3 else "")
-    return f"checkpoint, saving {listed}" if saved else "checkpoint"
+    checkpoint = f"checkpoint in {segment.slices} slices" if segment.slices > 1 else "checkpoint"
+    return f"{checkpoint}, saving {listed}" if saved else checkpoint

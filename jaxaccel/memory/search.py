@@ -12,7 +12,7 @@ from jaxaccel.display.units import format_bytes
 from jaxaccel.memory import planner
 from jaxaccel.memory.call import Call
 from jaxaccel.memory.frontier import Frontier
-from jaxaccel.memory.segments import Segment
+from jaxaccel.memory.segment import Segment
 
 MARGIN = 1.25
 """What an estimate of temporary memory is multiplied by where XLA does not check it."""
@@ -58,11 +58,17 @@ class Plan:
     scale: float
 
 
+class BudgetError(ValueError):
+    """No plan fits."""
+
+
 class _CannotCompile(Exception):
     pass
 
 
-def find_plan(call: Call, shapes: Sequence[Any], max_bytes: int, verify: bool | None, scale: float = MARGIN) -> Plan:
+def find_plan(
+    call: Call, shapes: Sequence[Any], max_bytes: int, verify: bool | None, scale: float, workers: int
+) -> Plan:
     """Returns the plan with the least work that fits.
 
     Args:
@@ -71,11 +77,12 @@ def find_plan(call: Call, shapes: Sequence[Any], max_bytes: int, verify: bool | 
       max_bytes: as for `fit_memory`.
       verify: as for `fit_memory`.
       scale: what estimates are multiplied by, if XLA is not asked.
+      workers: as for `replay.run`.
 
     Raises:
-      ValueError: if none fits.
+      BudgetError: if none fits.
     """
-    frontier = planner.plans_for(call.program)
+    frontier = planner.plans_for(call.program, workers)
     fixed = call.fixed_bytes()
     unchecked = _why_not_compile(call, shapes, fixed + int(frontier.bytes[0]), verify)
     if not unchecked:
@@ -188,13 +195,13 @@ def _next_trial(frontier: Frontier, estimate: float, fits: int, fails: int) -> i
     number = min(frontier.within(estimate), fails - 1)
     if fits < 0:
         return number if number >= 0 else None
-    worthwhile = int(np.count_nonzero(frontier.flops >= (1 - _LEAST_GAIN) * frontier.flops[fits]))
+    worthwhile = int(np.count_nonzero(frontier.work >= (1 - _LEAST_GAIN) * frontier.work[fits]))
     number = max(number, worthwhile)
     return number if number < fails and frontier.bytes[number] <= 1.1 * estimate else None
 
 
-def _too_small(smallest: Peak) -> ValueError:
-    return ValueError(
+def _too_small(smallest: Peak) -> BudgetError:
+    return BudgetError(
         f"max_bytes cannot be met: the smallest budget possible is {smallest.total} bytes "
         f"({format_bytes(smallest.total)}) on each device. The arguments, results and gradients take "
         f"{format_bytes(smallest.fixed)} of that. For less, use a smaller batch or shard over more devices"

@@ -12,6 +12,7 @@ import jax
 
 from jaxaccel.memory.program import Operation, Program, Value
 from jaxaccel.tracing import jaxprs
+from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.training.split import axes
 
 Split = dict[tuple[str, int], int]
@@ -47,6 +48,17 @@ def gathered_bytes(operation: Operation) -> int:
     weights = [x for x in operation.inputs if x.path is not None]
     gathered = [math.prod(size for _, size in x.split.keys() & taken & kept) for x in weights]
     return sum(device_bytes(x) * count for x, count in zip(weights, gathered, strict=True) if count > 1)
+
+
+def leading_links(eqn: Equation) -> Iterator[axes.Link]:
+    """Yields the axes that run through a primitive. Of axes that a reshape merges or divides, only the first does."""
+    for link in axes.links(eqn, {}):
+        if eqn.primitive.name == "reshape":
+            old = eqn.invars[0].aval.shape[: link.inputs[0]]
+            new = eqn.outvars[0].aval.shape[: link.outputs[0]]
+            if eqn.params["dimensions"] is not None or math.prod(old) != math.prod(new):
+                continue
+        yield link
 
 
 def mark_splits(program: Program, splits: Sequence[Split]) -> None:
@@ -118,8 +130,10 @@ def _spread_backward(operations: Sequence[Operation]) -> None:
 
 def _links(operation: Operation) -> Iterator[axes.Link]:
     """Yields the axes that run through an operation. In a call or a branch, axes of one place and length are one."""
+    if links := list(leading_links(operation.eqn)):
+        yield from links
+        return
     if not any(True for _ in jaxprs.within(operation.eqn)):
-        yield from axes.links(operation.eqn, {})
         return
     inputs = [getattr(x.aval, "shape", ()) for x in operation.inputs]
     outputs = [getattr(x.aval, "shape", ()) for x in operation.outputs]

@@ -17,6 +17,7 @@ from jaxaccel.tracing import jaxprs
 
 _VIEWS = frozenset({"copy", "name", "pvary", "reshape", "squeeze", "stop_gradient", "transpose"})
 _FUSIBLE = jaxprs.ELEMENTWISE | _VIEWS | {"broadcast_in_dim", "concatenate", "iota", "pad", "rev", "slice", "split"}
+_PRODUCTS = ("conv_general_dilated", "dot_general")
 _EXPENSIVE = frozenset({"cos", "div", "erf", "erfc", "exp", "log", "log1p", "logistic", "pow", "rsqrt", "sin", "tanh"})
 """XLA stores their results sooner than compute them twice."""
 
@@ -76,6 +77,7 @@ class Timeline:
     """
 
     def __init__(self, program: Program, derivatives: Derivatives, carry: Sequence[Value] | None = None) -> None:
+        self.derivatives = derivatives
         self.is_loop = carry is not None
         self.made_at = dict.fromkeys(carry or (), -1)
         self._buffers = {x: x for x in carry or ()}
@@ -83,7 +85,7 @@ class Timeline:
         self.size = {x: shards.device_bytes(x) for x in self.made_at}
         self._last_read = {x: number for number, step in enumerate(self.steps) for x in step.reads}
         if self.is_loop:
-            self._last_read |= dict.fromkeys(self._of(program.outputs), len(self.steps))
+            self._last_read |= dict.fromkeys(self.buffers_of(program.outputs), len(self.steps))
 
         self.cuts = self._find_cuts()
         stored = self._fuse()
@@ -98,12 +100,12 @@ class Timeline:
     def bytes_of(self, buffers: Iterable[Value]) -> int:
         return sum(self.size[x] for x in buffers)
 
-    def _of(self, values: Iterable[Value]) -> list[Value]:
+    def buffers_of(self, values: Iterable[Value]) -> list[Value]:
         return list(dict.fromkeys(self._buffers[x] for x in values if x in self._buffers))
 
     def _step(self, number: int, operation: Operation, derivative: Derivative) -> Step:
         inputs = operation.inputs
-        reads = self._of(inputs)
+        reads = self.buffers_of(inputs)
         writes = [] if operation.name in _VIEWS else operation.outputs
         self._buffers |= {x: x for x in writes}
         self.made_at |= dict.fromkeys(writes, number)
@@ -116,10 +118,12 @@ class Timeline:
             residuals += constants + stacks
         elif operation.body and operation.is_active:
             residuals += inputs
-        needs = self._of([*residuals, *(inputs[i] for i in derivative.extra_reads)])
-        residuals = self._of([*residuals, *(operation.outputs[i] for i in derivative.outputs)])
+        needs = self.buffers_of([*residuals, *(inputs[i] for i in derivative.extra_reads)])
+        residuals = self.buffers_of([*residuals, *(operation.outputs[i] for i in derivative.outputs)])
         extra_bytes = derivative.extra_bytes // _parts(operation)
-        return Step(operation, derivative, _is_fusible(operation, derivative), reads, writes, needs, residuals, extra_bytes)
+        return Step(
+            operation, derivative, _is_fusible(operation, derivative), reads, writes, needs, residuals, extra_bytes
+        )
 
     def _alive_bytes(self, buffers: Collection[Value]) -> list[int]:
         """Returns the bytes of those that are made before each step and read by it or later, and then for the end."""
@@ -175,7 +179,9 @@ class Timeline:
 
     def _count_busy_bytes(self, stored: Collection[Value]) -> None:
         busy = {x for x in self.size if x.is_active or x not in self.last_holder}
-        busy -= {x for x in busy if x not in stored and self.steps[self.made_at[x]].operation.name == "broadcast_in_dim"}
+        busy -= {
+            x for x in busy if x not in stored and self.steps[self.made_at[x]].operation.name == "broadcast_in_dim"
+        }
         alive = self._alive_bytes(busy)
         alive_if_fused = self._alive_bytes(busy.intersection(stored))
         uses = collections.Counter(x for step in self.steps for x in step.operation.inputs)
@@ -188,6 +194,9 @@ class Timeline:
             # The gradient of an argument with several uses is summed from parts of its size.
             summed = [x for x in operation.inputs if x.is_active and x not in self._buffers and uses[x] > 1]
             step.busy_bytes += alive[number] + sum(map(shards.device_bytes, summed))
+            if operation.name in _PRODUCTS and operation.is_active:
+                # For the gradient of the weights, XLA may transpose an operand or the cotangent.
+                step.busy_bytes += max(self.size[x] for x in (*step.reads, *step.writes))
             if not operation.body:
                 step.busy_bytes += step.derivative.scratch_bytes // _parts(operation)
                 step.busy_bytes += 2 * shards.gathered_bytes(operation)

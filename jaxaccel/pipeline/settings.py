@@ -122,6 +122,7 @@ class Training:
     warmup_steps: int = 0
     local_steps: int | None = None
     dense: tuple[str, ...] = ()
+    max_bytes: int | None = None
 
     def __post_init__(self) -> None:
         check_share("ratio", self.ratio)
@@ -129,6 +130,8 @@ class Training:
         check_count("warmup_steps", self.warmup_steps, least=0)
         if self.local_steps is not None:
             check_count("local_steps", self.local_steps, least=1)
+        if self.max_bytes is not None:
+            check_count("max_bytes", self.max_bytes, least=1)
         if self.seed is not None:
             check_count("seed", self.seed, least=0)
         if self.mixed_precision not in (None, *DTYPES):

@@ -154,6 +154,7 @@ def training(
     warmup_steps: int = 0,
     local_steps: int | None = None,
     dense: str | Iterable[str] = (),
+    max_bytes: int | None = None,
 ) -> Stage:
     """Sets up data-parallel training, for `build_train_step`. A later one replaces an earlier one.
 
@@ -167,15 +168,20 @@ def training(
       warmup_steps: how many steps at the start send the gradient whole.
       local_steps: the period of `jaxaccel.local_steps`, or None to exchange gradients in every step.
       dense: globs of parameters that are always sent whole, out of the same budget.
+      max_bytes: as for `fit_memory`, for the loss and its gradient on one worker's share of the batch. The optimizer's
+        state comes on top.
     """
     globs = trees.as_globs(dense)
-    settings = known.Training(ratio, method, seed, deterministic, mixed_precision, warmup_steps, local_steps, globs)
+    settings = known.Training(
+        ratio, method, seed, deterministic, mixed_precision, warmup_steps, local_steps, globs, max_bytes
+    )
 
     def stage(graph: Graph) -> Graph:
         for glob in globs:
             trees.matching(glob, [parameter.path for parameter in graph.parameters])
         message = f"{method} at {ratio:g} of the gradient's bytes"
         message += f", exchanged once in {local_steps} steps" if local_steps else ""
+        message += f", with a backward pass of at most {max_bytes} bytes" if max_bytes else ""
         return _with_settings(graph, "training", settings).with_event("training.planned", "info", message)
 
     return stage

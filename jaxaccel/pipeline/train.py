@@ -13,6 +13,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from jaxaccel.formats import trees
+from jaxaccel.memory.contexts import worker_shapes
+from jaxaccel.memory.fit import fit_memory
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.settings import Training
@@ -91,9 +93,28 @@ def build_train_step(
     settings, loss_fn = stages.training_settings(graph), graph.program.fn
     if settings.mixed_precision:
         loss_fn = mixed_precision(loss_fn, settings.mixed_precision)
-    value_and_grad = value_and_grad_of_arrays(loss_fn, mesh, has_aux, axis_name, wrt, replicated, per_worker)
+    replicated = [replicated] if isinstance(replicated, int | str) else list(replicated)
+    options = mesh, has_aux, axis_name, wrt, replicated, per_worker
+    plain_value_and_grad = value_and_grad_of_arrays(loss_fn, *options)
     workers = Workers.of(mesh, axis_name)
     tx = _optimizer(settings, inner, workers)
+
+    def value_and_grad_for(frame: calls.Frame, arrays: list[Any]) -> Callable[..., tuple[Any, Any]]:
+        if settings.max_bytes is None:
+            return plain_value_and_grad
+        args, kwargs = frame.unflatten(worker_shapes(loss_fn, frame, arrays, workers, replicated))
+        statics = graph.program.statics
+        fitted = fit_memory(
+            loss_fn,
+            *args,
+            max_bytes=settings.max_bytes,
+            has_aux=has_aux,
+            wrt=wrt,
+            kwargs=kwargs,
+            static_argnums=statics.numbers,
+            static_argnames=statics.names,
+        )
+        return value_and_grad_of_arrays(fitted, *options)
 
     def trained(params: Any) -> tuple[list[Any], Trainable, Any]:
         arrays, trainable = list(trees.arrays_by_path(params).values()), Trainable(params, wrt)
@@ -108,7 +129,7 @@ def build_train_step(
     def step(frame: calls.Frame, arrays: list[Any], state: Any) -> tuple[Any, ...]:
         args, kwargs = frame.unflatten(arrays)
         before = calls.variable_values((args, kwargs))
-        value, grads = value_and_grad(*args, opt_state=state, **kwargs)
+        value, grads = value_and_grad_for(frame, arrays)(*args, opt_state=state, **kwargs)
         changed, trainable, params = trained(args[0])
         updates, new_state = tx.update(grads, state, params)
         good = new_state.skipped == state.skipped

@@ -1,8 +1,11 @@
 """Losses with the shapes of their arguments, and the figures that plans are judged by."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import jaxaccel as ja
@@ -12,9 +15,28 @@ def floats(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def xla_peak(loss, *args, **options):
-    memory = jax.jit(jax.value_and_grad(loss, **options)).lower(*args).compile().memory_analysis()
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+def compiled(loss, *args):
+    """Returns the program of the value and the gradient, and its peak."""
+    program = jax.jit(jax.value_and_grad(loss)).lower(*args).compile()
+    memory = program.memory_analysis()
+    return program, memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
+def xla_peak(loss, *args):
+    return compiled(loss, *args)[1]
+
+
+def smallest_budget(*args, **options):
+    with pytest.raises(ValueError, match="smallest budget possible") as error:
+        ja.fit_memory(*args, max_bytes=1, **options)
+    return int(re.search(r"(\d+) bytes", str(error.value))[1])
+
+
+def leanest(loss, *args, **options):
+    """Returns the loss with as much recomputation as saves memory. Nothing is compiled."""
+    return ja.fit_memory(
+        loss, *args, max_bytes=smallest_budget(loss, *args, verify=False, **options), verify=False, **options
+    )
 
 
 def recomputed_flops(loss, plain, *args):

@@ -2,61 +2,31 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from jaxaccel.memory.program import Value
+from jaxaccel.memory.segment import Segment, best, can_be_shared
+from jaxaccel.memory.slice_costs import in_slices
 from jaxaccel.memory.timeline import Step, Timeline
 
 _MOST_CANDIDATES = 40
 """How many values are tried for saving in one checkpoint."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Segment:
-    """One way to run some consecutive operations. Bytes are estimates for one device.
-
-    Attributes:
-      length: the number of operations.
-      kept_bytes: what it leaves in memory from its forward pass until its backward pass.
-      peak_bytes: the most that it needs at once, besides what earlier segments keep.
-      flops: what its backward pass recomputes.
-      saved: for a checkpoint, the values that its policy saves, each as the numbers of an operation and of its output.
-        None stands for no checkpoint.
-      body: for a single `scan` or `shard_map`, the segments of its body.
-      chunk: for a `scan`, how many iterations share one more checkpoint, or 0.
-    """
-
-    length: int
-    kept_bytes: int
-    peak_bytes: int
-    flops: int = 0
-    saved: tuple[tuple[int, int], ...] | None = None
-    body: "tuple[Segment, ...] | None" = None
-    chunk: int = 0
-
-
-def best(segments: Iterable[Segment]) -> list[Segment]:
-    """Returns those that no other beats in memory and in work at once, from the one that keeps least."""
-    found: list[Segment] = []
-    for x in sorted(segments, key=lambda x: (x.kept_bytes, x.flops, x.peak_bytes)):
-        if not any(y.flops <= x.flops and y.peak_bytes <= x.peak_bytes for y in reversed(found)):
-            found.append(x)
-    return found
-
-
-class Segments:
+class Options:
     """The choices for the stretches of one timeline. Stretches with the same dataflow and sizes are worked out once.
 
     A buffer that later operations hold counts for the segment that makes it. Any other counts for each checkpoint that
     needs it to start from.
     """
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, workers: int) -> None:
+        self._workers = workers
         self._timeline = timeline
         kinds: dict[Hashable, int] = {}
         self._kinds = [kinds.setdefault(self._kind(number), len(kinds)) for number in range(len(timeline.steps))]
         self._at_cuts = {x for alive in timeline.cuts.values() for x in alive}
-        self._known: dict[Hashable, list[Segment]] = {}
+        self._known: dict[Hashable, tuple[int, list[Segment]]] = {}
 
     def plain(self, start: int, stop: int) -> Segment:
         """Returns the segment that recomputes nothing."""
@@ -68,13 +38,18 @@ class Segments:
         kept_bytes = timeline.bytes_of([*made, *carry]) + extra_bytes
         return Segment(stop - start, kept_bytes, self._working_bytes(start, stop))
 
-    def checkpoints(self, start: int, stop: int, may_save: bool) -> list[Segment]:
+    def checkpoints(self, start: int, stop: int, may_save: bool, may_slice: bool) -> list[Segment]:
         """Returns the best checkpoints around a stretch. Without `may_save`, they save only what they must."""
-        key = tuple(self._kinds[start:stop]), may_save
+        busy_bytes = self._timeline.steps[start].busy_bytes
+        key = tuple(self._kinds[start:stop]), may_save, may_slice
         if key not in self._known:
-            self._known[key] = self._checkpoints(start, stop, may_save)
-        base = self._timeline.steps[start].busy_bytes
-        return [dataclasses.replace(x, peak_bytes=x.peak_bytes + base) for x in self._known[key]]
+            whole = self._checkpoints(start, stop, may_save)
+            sliced = in_slices(self._timeline, start, stop, whole) if may_slice and whole else ()
+            self._known[key] = busy_bytes, best([*whole, *(x for x in sliced if can_be_shared([x], self._workers))])
+        known_bytes, found = self._known[key]
+        if busy_bytes == known_bytes:
+            return found
+        return [dataclasses.replace(x, peak_bytes=x.peak_bytes + busy_bytes - known_bytes) for x in found]
 
     def handed_on_bytes(self, start: int, stop: int) -> int:
         """Returns the size of what a stretch makes and later operations hold."""
@@ -97,7 +72,8 @@ class Segments:
 
         change = step.busy_bytes - timeline.steps[number - 1].busy_bytes
         buffers = tuple(tuple(map(described, part)) for part in (step.reads, step.writes, step.needs, step.holds))
-        return step.operation.name, step.derivative, step.extra_bytes, change, buffers, number in timeline.cuts
+        shapes = tuple(getattr(x.aval, "shape", None) for x in step.operation.outputs)
+        return step.operation.name, shapes, step.derivative, step.extra_bytes, change, buffers, number in timeline.cuts
 
     def _working_bytes(self, start: int, stop: int) -> int:
         """Returns the most that the backward pass holds of the stretch's own residuals, with its cotangents."""
@@ -115,11 +91,11 @@ class Segments:
         return most
 
     def _checkpoints(self, start: int, stop: int, may_save: bool) -> list[Segment]:
-        """Saves values in the order of the work that each spares for its bytes. Peaks are relative to the first step."""
+        """Saves values in the order of the work that each spares for its bytes."""
         steps = self._timeline.steps[start:stop]
         if any(step.is_fixed for step in steps) or not any(step.operation.is_active for step in steps):
             return []
-        working_bytes = self._working_bytes(start, stop) - steps[0].busy_bytes
+        working_bytes = self._working_bytes(start, stop)
         saved = [x for step in steps if not step.derivative.is_repeatable for x in step.writes]
         current = self._checkpoint(start, stop, saved, working_bytes)
         found = [current]

@@ -1,0 +1,174 @@
+"""Values, gradients, random numbers and effects stay those of the function that was given."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+from jax.experimental import io_callback
+
+import jaxaccel as ja
+from tests.memory.networks import assert_close, filled, floats, leanest, smallest_budget
+
+
+@jax.custom_vjp
+def halved_gradient(x):
+    return jnp.sin(x)
+
+
+halved_gradient.defvjp(lambda x: (jnp.sin(x), jnp.cos(x)), lambda cos, g: (cos * g / 2,))
+
+
+@jax.custom_jvp
+def mixing_rule(x):
+    """Its value is elementwise, and its derivative mixes the examples."""
+    return jnp.tanh(x)
+
+
+mixing_rule.defjvp(lambda primals, tangents: (jnp.tanh(*primals), jnp.roll(*tangents, 1, 0)))
+
+
+@jax.custom_jvp
+def by_position(x):
+    return x * jnp.arange(len(x))[:, None, None] / len(x)
+
+
+by_position.defjvp(lambda primals, tangents: (by_position(*primals), by_position(*tangents)))
+
+STEPS = {
+    "mlp": lambda x, w: x + jax.nn.relu(jnp.tile(x, (1, 1, 4)) @ jnp.tile(w, (4, 8))) @ jnp.tile(w, (8, 1)) / 32,
+    "attention": lambda x, w: jax.nn.softmax(x @ w @ x.mT, where=jnp.tri(x.shape[1], dtype=bool)[None]) @ x,
+    "rows": lambda x, w: jax.nn.silu(x.reshape(-1, len(w)) @ w).reshape(x.shape),
+    "batch statistics": lambda x, w: jax.nn.standardize(x @ w, 0),
+    "shifted examples": lambda x, w: jnp.concatenate([x[1:], x[:1]]) @ w + x[::-1],
+    "dropout": lambda x, w: jnp.where(jax.random.bernoulli(jax.random.key(1), 0.5, x.shape), x @ w, 0),
+    "custom_vjp": lambda x, w: halved_gradient(x @ w),
+    "custom_jvp": lambda x, w: by_position(mixing_rule(x @ w) @ w),
+    "stop_gradient": lambda x, w: x @ w * lax.stop_gradient(jnp.cos(x)),
+    "jit": jax.jit(lambda x, w: jnp.tanh(x @ w)),
+    "checkpoint": jax.checkpoint(lambda x, w: jnp.sin(x @ w)),
+    "cond": lambda x, w: lax.cond(w[0, 0] > 0, lambda: jnp.tanh(x @ w), lambda: jnp.sin(x)),
+    "while": lambda x, w: x @ w / lax.while_loop(lambda n: n < 2, lambda n: n + 1, lax.stop_gradient(x**2).mean()),
+    "scan": lambda x, w: sum(y.sum(0) for y in lax.scan(lambda h, s: (jnp.tanh(h @ w) * s, h)[:2], x, w[0, :5])[1:]),
+}
+
+
+def loss_of(names):
+    def loss(weights, x):
+        for name, w in zip(names, weights, strict=True):
+            x = STEPS[name](x, w)
+        return jnp.mean(jnp.sin(x)), x[0, 0]
+
+    return loss
+
+
+def assert_same_gradients(fitted, loss, *args):
+    both = jax.jit(lambda *args: [jax.value_and_grad(f, has_aux=True)(*args) for f in (fitted, loss)])
+    assert_close(*both(*args))
+
+
+@settings(max_examples=6)
+@given(st.lists(st.sampled_from(sorted(STEPS)), min_size=3, max_size=4), st.sampled_from([1, 1.3]))
+def test_random_programs_keep_their_values_and_gradients(names, slack):
+    loss = loss_of(names)
+    args = filled(([floats(8, 8)] * len(names), floats(4, 32, 8)))
+    budget = slack * smallest_budget(loss, *args, verify=False)
+    assert_same_gradients(ja.fit_memory(loss, *args, max_bytes=budget, verify=False), loss, *args)
+
+
+@pytest.mark.parametrize("name", ["attention", "rows", "dropout", "custom_jvp", "shifted examples"])
+def test_slices_of_the_batch_give_the_gradients_of_the_whole(name):
+    loss = loss_of(["mlp", name])
+    args = filled(([floats(8, 8)] * 2, floats(4, 32, 8)))
+    fitted = leanest(loss, *args)
+    assert "slices" in str(fitted)
+    assert_same_gradients(fitted, loss, *args)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_effects_happen_once_and_in_order(scanned):
+    seen = []
+    total = jax.new_ref(0.0)
+
+    def noise():
+        seen.append("noise")
+        return np.float32(len(seen))
+
+    def layer(x, w):
+        x = jax.nn.gelu(x @ w)
+        jax.debug.callback(lambda _: seen.append("print"), x, ordered=True)
+        x = jax.nn.gelu(x @ w) * io_callback(noise, floats(), ordered=True)
+        total[...] += 1
+        return jax.nn.gelu(x @ w), None
+
+    def loss(weights, x):
+        if scanned:
+            return lax.scan(layer, x, weights)[0].sum()
+        return layer(layer(x, weights[0])[0], weights[1])[0].sum()
+
+    args = filled((floats(2, 8, 8), floats(64, 8)))
+    fitted = leanest(loss, *args)
+    assert fitted.report.recomputed_flops
+    runs = []
+    for function in (loss, fitted):
+        seen.clear()
+        runs.append(jax.block_until_ready(jax.jit(jax.grad(function))(*args)))
+        jax.effects_barrier()
+        assert sorted(seen) == ["noise", "noise", "print", "print"]
+    assert total[...] == 4
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize(
+    ("primitive", "draw"),
+    [
+        ("rng_bit_generator", lambda x: lax.rng_bit_generator(jnp.ones(4, jnp.uint32), x.shape)[1] % 2),
+        ("random_bits", lambda x: jax.random.bernoulli(jax.random.key(0, impl="rbg"), 0.5, x.shape)),
+        ("pure_callback", lambda x: jax.pure_callback(np.random.rand, floats(*x.shape), *x.shape)),
+    ],
+)
+def test_draws_that_may_differ_are_not_repeated(primitive, draw):
+    def loss(weights, x):
+        return lax.scan(lambda x, w: (jax.nn.gelu(jax.nn.gelu(x @ w) * draw(x)), None), x, weights)[0].sum()
+
+    shapes = floats(16, 8, 8), floats(64, 8)
+    fitted = leanest(loss, *shapes)
+    assert fitted.report.recomputed_flops
+    entries = ja.trace_tape(fitted, *shapes).entries
+    assert [x.phase for x in entries if x.primitive == primitive] == ["forward"]
+
+
+def test_keyword_and_static_arguments_and_other_transformations():
+    def loss(weights, x, steps, *, scale, activation):
+        for _ in range(steps):
+            x = getattr(jax.nn, activation)(x @ weights)
+        return scale * x.sum()
+
+    weights, x = filled((floats(8, 8), floats(16, 8)))
+    options = {"scale": 2.0, "activation": "silu"}
+    fitted = leanest(loss, weights, x, 3, kwargs=options, static_argnums=2, argnums=(0, 1))
+    assert fitted.report.recomputed_flops
+
+    @jax.jit(static_argnums=0)
+    def derivatives(function):
+        gradient = jax.grad(lambda w, x: function(w, x, 3, scale=3.0, activation="silu"), (0, 1))
+        return jax.vmap(gradient, (None, 0))(weights, jnp.stack([x, -x])), jax.jvp(gradient, (weights, x), (weights, x))
+
+    assert_close(derivatives(fitted), derivatives(loss))
+
+
+def test_checkpoints_go_inside_a_shard_map():
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    def loss(weights, x):
+        for w in weights:
+            x = jax.nn.gelu(x @ w) - lax.pmean(x.mean(), "data")
+        return lax.psum(x.sum(), "data"), lax.pmax(lax.stop_gradient(x).max(), "data")
+
+    args = filled(([floats(8, 8)] * 3, floats(256, 8)))
+    fitted = leanest(loss, *args)
+    assert "\n  0" in str(fitted)
+    assert_same_gradients(fitted, loss, *args)
