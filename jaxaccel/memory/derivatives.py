@@ -1,11 +1,13 @@
 """What the derivative of one operation needs from the forward pass. JAX is asked, so custom rules count too."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxaccel.memory import work
@@ -71,7 +73,7 @@ def may_repeat(eqn: Equation) -> bool:
 def _derivative(operation: Operation) -> Derivative:
     eqn = operation.eqn
     own = _with_safety(Derivative(work.flops([eqn])), [eqn, *jaxprs.within(eqn)])
-    own = dataclasses.replace(own, scratch_bytes=_scratch_bytes(jaxprs.within(eqn)))
+    own = dataclasses.replace(own, scratch_bytes=_scratch_bytes(eqn))
     if not operation.is_active or any(map(is_ref, (*operation.inputs, *operation.outputs))):
         return own
     try:
@@ -93,7 +95,7 @@ def _derivative(operation: Operation) -> Derivative:
         extra_bytes=sum(whole_bytes(x.aval) for x in extras.values()) if reads else 0,
         extra_reads=reads,
         extra_flops=work.flops(making),
-        scratch_bytes=max(own.scratch_bytes, _scratch_bytes(jaxprs.equations(backward)) if own.scratch_bytes else 0),
+        scratch_bytes=max([own.scratch_bytes, *map(_scratch_bytes, jaxprs.opened(backward).eqns)]),
     )
 
 
@@ -126,9 +128,21 @@ def _making(jaxpr: Any, wanted: Iterable[Any]) -> tuple[Sequence[Equation], tupl
     return pruned.eqns, tuple(number for number, read in enumerate(is_read) if read)
 
 
-def _scratch_bytes(eqns: Iterable[Equation]) -> int:
-    """Returns room for the largest value that the equations make, and for one that it is made from."""
-    return 2 * max((whole_bytes(x.aval) for eqn in eqns for x in eqn.outvars), default=0)
+def _scratch_bytes(eqn: Equation) -> int:
+    """Returns the most that is alive at once in the bodies of an equation, if nothing is fused."""
+    most = 0
+    for body in jaxprs_in_params(eqn.params):
+        last_use = {id(x): number for number, inner in enumerate(body.eqns) for x in inner.invars}
+        last_use |= dict.fromkeys(map(id, body.outvars), len(body.eqns))
+        alive = 0
+        freed: collections.Counter[int] = collections.Counter()
+        for number, inner in enumerate(body.eqns):
+            for x in inner.outvars:
+                alive += whole_bytes(x.aval)
+                freed[last_use.get(id(x), number)] += whole_bytes(x.aval)
+            most = max(most, alive + _scratch_bytes(inner))
+            alive -= freed[number]
+    return most
 
 
 def _with_safety(derivative: Derivative, eqns: Sequence[Equation]) -> Derivative:

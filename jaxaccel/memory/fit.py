@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -79,6 +80,7 @@ def fit_memory(
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
     if not numbers or not all(isinstance(number, int) for number in numbers):
         raise TypeError(f"argnums takes numbers of arguments, not {argnums!r}; an NNX filter goes in wrt=")
+    params = jnp.asarray(params) if isinstance(params, float) else params
     trees.check_acyclic((params, *args))
     statics = calls.Statics.of(loss_fn, static_argnums, static_argnames)
     arrays, frame = calls.take_apart((params, *args), kwargs or {}, statics)

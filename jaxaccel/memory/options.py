@@ -87,7 +87,7 @@ class Options:
                     seen.add(x)
                     held += timeline.size[x]
             held += 0 if step.is_fusible else step.extra_bytes
-            most = max(most, held + step.busy_bytes)
+            most = max(most, held + step.busy_bytes + step.scratch_bytes)
         return most
 
     def _checkpoints(self, start: int, stop: int, may_save: bool) -> list[Segment]:

@@ -193,7 +193,8 @@ class _Flattener(Walker[Value]):
                 is_backward = site.eqn.params.get("differentiated")
                 return not (self._keep_checkpoints or is_backward or _offloads(site.eqn))
             case jaxprs.Scan():
-                return site.eqn.primitive.name == "scan" and site.flow.length > 0 and not any(map(is_ref, site.inputs))
+                steps_through_refs = any(map(is_ref, site.inputs[site.flow.constants :]))
+                return site.eqn.primitive.name == "scan" and site.flow.length > 0 and not steps_through_refs
         return isinstance(site.flow, jaxprs.ShardMap)
 
     def sharded(self, value: Value, aval: Any, sharding: Any) -> Value:

@@ -124,8 +124,10 @@ def _device_memory() -> float:
 
 def _compile(call: Call, shapes: Sequence[Any], segments: Sequence[Segment] | None) -> Peak:
     traced = call.trace_gradient(segments, shapes)
+    # LLVM's passes come after buffers are assigned, and take half of the time.
+    options: Any = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
     try:
-        memory = traced.lower().compile().memory_analysis()
+        memory = traced.lower().compile(options).memory_analysis()
     except Exception as error:  # such as for another platform's kernel
         reason = str(error).partition("\n")[0]
         raise _CannotCompile(f"XLA cannot compile the function here: {reason}") from error

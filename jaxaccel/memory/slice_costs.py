@@ -46,7 +46,9 @@ def _sliced(
     weight_bytes = sum(map(shards.device_bytes, weights))
     busy_bytes = timeline.bytes_of(x for x in passing if x.is_active)
     busy_bytes += 2 * sum(shards.device_bytes(x) for x in weights if x.is_active)
-    stored = [step.busy_bytes for step in outside if step.operation in found.after or not step.is_fusible]
+    stored = [
+        step.busy_bytes + step.scratch_bytes for step in outside if step.operation in found.after or not step.is_fusible
+    ]
     divisors = [number for number in range(2, 2 * _COUNTS[-1]) if found.length % number == 0]
     counts = {next((number for number in divisors if number >= wanted), 0) for wanted in _COUNTS} - {0}
     for count in sorted(counts):

@@ -33,7 +33,8 @@ class Step:
       residuals: those that JAX lists as its residuals.
       holds: those that XLA holds for them, once it has fused.
       extra_bytes: one device's share of its residuals that are no value of the program.
-      busy_bytes: the cotangents and temporary values that are alive while it runs.
+      scratch_bytes: its share of what is alive inside a call or a loop that runs as it stands.
+      busy_bytes: the other cotangents and temporary values that are alive while it runs.
     """
 
     operation: Operation
@@ -44,6 +45,7 @@ class Step:
     needs: list[Value]
     residuals: list[Value]
     extra_bytes: int
+    scratch_bytes: int
     holds: list[Value] = dataclasses.field(default_factory=list)
     busy_bytes: int = 0
 
@@ -120,10 +122,10 @@ class Timeline:
             residuals += inputs
         needs = self.buffers_of([*residuals, *(inputs[i] for i in derivative.extra_reads)])
         residuals = self.buffers_of([*residuals, *(operation.outputs[i] for i in derivative.outputs)])
+        is_fusible = _is_fusible(operation, derivative)
         extra_bytes = derivative.extra_bytes // _parts(operation)
-        return Step(
-            operation, derivative, _is_fusible(operation, derivative), reads, writes, needs, residuals, extra_bytes
-        )
+        scratch_bytes = 0 if is_fusible else derivative.scratch_bytes // _parts(operation)
+        return Step(operation, derivative, is_fusible, reads, writes, needs, residuals, extra_bytes, scratch_bytes)
 
     def _alive_bytes(self, buffers: Collection[Value]) -> list[int]:
         """Returns the bytes of those that are made before each step and read by it or later, and then for the end."""
@@ -198,7 +200,6 @@ class Timeline:
                 # For the gradient of the weights, XLA may transpose an operand or the cotangent.
                 step.busy_bytes += max(self.size[x] for x in (*step.reads, *step.writes))
             if not operation.body:
-                step.busy_bytes += step.derivative.scratch_bytes // _parts(operation)
                 step.busy_bytes += 2 * shards.gathered_bytes(operation)
 
 
