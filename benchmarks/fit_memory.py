@@ -1,5 +1,6 @@
 """`fit_memory` against XLA's own peak and against a checkpoint around each block, and the time that it plans for."""
 
+import functools
 import re
 import time
 
@@ -29,14 +30,14 @@ def fit(network, max_bytes: int, plain_peak: int) -> dict:
     }
 
 
-def budgets(name: str, make) -> list[dict]:
+def budgets(name: str, make, shares=SHARES) -> list[dict]:
     network = make()
     by_block = make(wrap=jax.checkpoint)
     plain_peak = xla_peak(*network)
     block_peak = xla_peak(*by_block)
     block_flops = recomputed_flops(by_block[0], *network) / 1e9
     rows = []
-    for budget in (*(int(share * plain_peak) for share in SHARES), block_peak):
+    for budget in (*(int(share * plain_peak) for share in shares), block_peak):
         row = {"model": name, "plain MB": plain_peak / 1e6, "budget / plain": budget / plain_peak}
         row |= fit(network, budget, plain_peak)
         if "extra GFLOP" in row:
@@ -64,10 +65,11 @@ def planning(layers: int) -> dict:
 
 def main() -> None:
     args = harness.parser(__doc__, timed=False).parse_args()
-    rows = budgets("transformer, unrolled", networks.transformer)
-    rows += budgets("transformer, scanned", lambda **options: networks.transformer(scanned=True, **options))
-    rows += budgets("ResNet", networks.resnet)
-    rows += map(planning, (40, 80, 160))
+    rows = budgets("unrolled, 256 tokens", functools.partial(networks.transformer, tokens=256))
+    rows += budgets("scanned, 256 tokens", functools.partial(networks.transformer, scanned=True, tokens=256))
+    rows += budgets("scanned, 128 tokens", functools.partial(networks.transformer, scanned=True), shares=())
+    rows += budgets("ResNet-14", networks.resnet)
+    rows += map(planning, (20, 40, 80))
     harness.report("fit_memory", rows, args.json)
 
 

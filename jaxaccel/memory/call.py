@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jaxaccel.formats import trees
 from jaxaccel.memory import program as programs
 from jaxaccel.memory import replay, shards
-from jaxaccel.memory.program import Program, Value
 from jaxaccel.memory.segment import Segment
 from jaxaccel.tracing import calls, jaxprs
 from jaxaccel.tracing.trainable import Slot, Trainable, is_float
@@ -41,6 +40,7 @@ class Call:
         self._jaxpr = jaxprs.without_dead_code(jaxpr)
         self.program = programs.flatten(self._jaxpr)
         self.structure = jax.tree.structure(outputs)
+        self._result_count = len(jax.tree.leaves(outputs[0]))
 
         owners = [number for number, x in enumerate(arrays) for _ in jax.tree.leaves(x)]
         trained, paths = _parameters(loss, frame, arrays)
@@ -84,7 +84,7 @@ class Call:
         """Returns the outputs, as `replay.run` does. A plan of None runs the function with its own checkpoints."""
         if plan is not None:
             return replay.run(self.program, plan, inputs, workers)
-        own: Program = programs.flatten(self._jaxpr, keep_checkpoints=True)
+        own = programs.flatten(self._jaxpr, keep_checkpoints=True)
         return replay.run(own, [Segment(len(own.operations), 0, 0)], inputs)
 
     def trace_gradient(self, plan: Sequence[Segment] | None, shapes: Sequence[Any]) -> jax.stages.Traced:
@@ -109,9 +109,10 @@ class Call:
 
     def _new_outputs(self) -> list[int]:
         """Leaves out the state that only passes through, as it does in NNX's transformations."""
-        inputs: set[Value] = set(self.program.inputs)
-        result_count = self.structure.children()[0].num_leaves
-        return [number for number, x in enumerate(self.program.outputs) if number < result_count or x not in inputs]
+        inputs = set(self.program.inputs)
+        return [
+            number for number, x in enumerate(self.program.outputs) if number < self._result_count or x not in inputs
+        ]
 
 
 def _parameters(loss: Loss, frame: calls.Frame, arrays: Sequence[Any]) -> tuple[set[int], dict[int, str]]:

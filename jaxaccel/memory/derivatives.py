@@ -159,7 +159,7 @@ def _has_effects(eqn: Equation) -> bool:
 
 
 def _is_repeatable(eqn: Equation) -> bool:
-    """Threefry is arithmetic on its key. The bits of an `rbg` key come from XLA, which may vary them with the layout."""
+    """Threefry is arithmetic on its key. An `rbg` key's bits come from XLA, which may vary them with the layout."""
     name = eqn.primitive.name
     draws_with_rbg = name.startswith("random_") and any("rbg" in str(x.aval) for x in eqn.invars)
     return name not in _UNREPEATABLE and not (draws_with_rbg and name not in ("random_unwrap", "random_clone"))

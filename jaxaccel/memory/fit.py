@@ -192,7 +192,7 @@ class FittedFunction:
         workers: int = 1,
     ) -> Plan:
         shards.mark_splits(call.program, splits)
-        scale = self._planned[0].plan.scale if self._planned else search.MARGIN
+        scale = max(self._planned[0].plan.scale, 1.0) if self._planned else search.MARGIN
         plan = search.find_plan(call, shapes, self._max_bytes, verify, scale, workers)
         if not self._planned or not jax.sharding.get_abstract_mesh().manual_axes:
             self._planned.append(_Planned(call.outline, call.types, shapes, plan))

@@ -4,6 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Hashable, Sequence
 
+import jax.numpy as jnp
+
 from jaxaccel.memory.program import Value
 from jaxaccel.memory.segment import Segment, best, can_be_shared
 from jaxaccel.memory.slice_costs import in_slices
@@ -118,7 +120,7 @@ class Options:
             x: step.derivative.flops
             for step in steps
             for x in step.writes
-            if not step.is_fusible or x in self._at_cuts or getattr(x.aval, "dtype", None) == bool
+            if not step.is_fusible or x in self._at_cuts or _is_mask(x)
         }
         return sorted(flops, key=lambda x: (x not in self._at_cuts, -flops[x]))[:_MOST_CANDIDATES]
 
@@ -147,3 +149,7 @@ class Options:
         places = ((timeline.made_at[x], timeline.steps[timeline.made_at[x]].writes.index(x)) for x in saving)
         names = tuple(sorted((number - start, output) for number, output in places))
         return Segment(stop - start, kept_bytes, working_bytes + timeline.bytes_of(unheld), flops, names)
+
+
+def _is_mask(value: Value) -> bool:
+    return bool(getattr(value.aval, "dtype", None) == jnp.bool_)

@@ -9,8 +9,8 @@ import numpy as np
 from jaxaccel.memory import cuts, shards
 from jaxaccel.memory.derivatives import Derivatives
 from jaxaccel.memory.frontier import Choices, Frontier, spread
-from jaxaccel.memory.program import Program
 from jaxaccel.memory.options import Options
+from jaxaccel.memory.program import Program
 from jaxaccel.memory.segment import Segment, best
 from jaxaccel.memory.timeline import Step, Timeline
 from jaxaccel.tracing import jaxprs

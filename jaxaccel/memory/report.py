@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.units import format_bytes, format_count
-from jaxaccel.memory import work
+from jaxaccel.memory import shards, work
 from jaxaccel.memory.program import Operation, Program
 from jaxaccel.memory.search import Plan
 from jaxaccel.memory.segment import Segment
@@ -129,7 +129,8 @@ def _layers(operations: Sequence[Operation]) -> str:
 def _choice(segment: Segment, operations: Sequence[Operation]) -> str:
     if segment.saved is None:
         return "keep all"
-    saved = list(dict.fromkeys(_layers([operations[number]]) for number, _ in segment.saved))
+    sizes = {operations[number]: shards.device_bytes(operations[number].outputs[i]) for number, i in segment.saved}
+    saved = list(dict.fromkeys(_layers([x]) for x in sorted(sizes, key=sizes.__getitem__, reverse=True)))
     listed = ", ".join(saved[:3]) + (f" and {len(saved) - 3} more" if len(saved) > 3 else "")
     checkpoint = f"checkpoint in {segment.slices} slices" if segment.slices > 1 else "checkpoint"
     return f"{checkpoint}, saving {listed}" if saved else checkpoint

@@ -94,7 +94,7 @@ def on_slices(link: Link, count: int) -> jaxprs.Step:
 
 @dataclasses.dataclass(frozen=True)
 class _Slicer:
-    """Runs or checks a function with a `custom_jvp`, such as `relu` or `softmax`, whose jaxprs have the whole shapes."""
+    """Runs or checks a function with a `custom_jvp`, such as `softmax`, whose jaxprs have the whole shapes."""
 
     count: int
     is_run: bool

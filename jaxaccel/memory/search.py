@@ -14,14 +14,17 @@ from jaxaccel.memory.call import Call
 from jaxaccel.memory.frontier import Frontier
 from jaxaccel.memory.segment import Segment
 
-MARGIN = 1.25
+MARGIN = 1.5
 """What an estimate of temporary memory is multiplied by where XLA does not check it."""
 
 MOST_OPERATIONS = 6000
 """A longer program takes too long to compile several times, unless the caller asks for that."""
 
+_USUAL_RATIO = 1.1
+"""That of XLA's figure to the estimate, for the first trial."""
+
 _MOST_TRIALS = 6
-_LEAST_GAIN = 0.04
+_LEAST_GAIN = 0.02
 """Once a plan fits, another is compiled only if it spares this share of the extra work."""
 
 _LEANEST = (1.0, 1.1, 1.25)
@@ -150,7 +153,7 @@ def _by_xla(call: Call, shapes: Sequence[Any], frontier: Frontier, max_bytes: in
         plain = peaks.get(len(frontier) - 1, Peak(peak.fixed, int(frontier.bytes[-1] * scale)))
         return Plan(segments, peak, "", plain.total, scale)
 
-    number = climb(frontier, measure, max_bytes, call.fixed_bytes())
+    number = _climb(frontier, measure, max_bytes, call.fixed_bytes())
     if number >= 0:
         return plan_of(frontier.segments(number), peaks[number], frontier.bytes[number])
     # These do not depend on the budget, so the smallest peak among them is found again when it is asked for.
@@ -166,11 +169,11 @@ def _by_xla(call: Call, shapes: Sequence[Any], frontier: Frontier, max_bytes: in
     raise _too_small(min(lowest, key=lambda peak: peak.total))
 
 
-def climb(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, fixed: int) -> int:
+def _climb(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, fixed: int) -> int:
     """Returns the last plan that was found to fit, or -1. Each peak from XLA corrects the guess for the next trial."""
     fits = -1
     fails = len(frontier)
-    estimate = float(max_bytes - fixed)
+    estimate = (max_bytes - fixed) / _USUAL_RATIO
     for _ in range(_MOST_TRIALS):
         number = _next_trial(frontier, estimate, fits, fails)
         if number is None:
@@ -192,7 +195,7 @@ def climb(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, fi
 def _next_trial(frontier: Frontier, estimate: float, fits: int, fails: int) -> int | None:
     """Returns a plan between one that fits and one that does not, near the estimate at which the budget is reached."""
     last = len(frontier) - 1
-    if fits < last < fails and frontier.bytes[last] <= 1.25 * estimate:
+    if fits < last < fails and frontier.bytes[last] <= 1.3 * estimate:
         return last
     number = min(frontier.within(estimate), fails - 1)
     if fits < 0:

@@ -20,7 +20,7 @@ class Segment:
       slices: for a checkpoint, on how many slices of its input it runs in turn.
       axis: the axis of those slices.
       most_slices: how many that axis would allow.
-      overhead: what slices cost besides, in FLOPs that take as long.
+      overhead: what slices cost besides, counted as FLOPs.
     """
 
     length: int

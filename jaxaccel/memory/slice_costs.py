@@ -10,10 +10,10 @@ from jaxaccel.memory.timeline import Timeline
 _COUNTS = (2, 4, 8, 16)
 """The numbers of slices that are tried, or the next ones up that divide the axis."""
 
-_FLOPS_PER_BYTE = 6
-"""Each slice reads the weights again and adds to their gradients. This much arithmetic takes about as long."""
+_FLOPS_PER_BYTE = 2
+"""Each slice reads the weights again and adds to their gradients. That is charged as this much arithmetic."""
 
-_FLOPS_PER_SLICE = 1_000_000
+_FLOPS_PER_SLICE = 500_000
 """The same for one turn of the loop in each pass, which keeps small checkpoints whole."""
 
 

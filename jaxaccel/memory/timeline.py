@@ -140,7 +140,7 @@ class Timeline:
         is_alone = [step.is_fixed or bool(step.operation.body) for step in self.steps]
         places = set(cuts.find(self._alive_bytes(self.size), is_anchor, is_alone))
         alive = dict.fromkeys(x for x, number in self.made_at.items() if number < 0)
-        found = {}
+        found: dict[int, list[Value]] = {}
         for number in sorted(places):
             start = next(reversed(found), 0)
             alive |= dict.fromkeys(x for step in self.steps[start:number] for x in step.writes)

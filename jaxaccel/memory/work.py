@@ -7,7 +7,7 @@ from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.jaxprs import Equation
 
 _FLOPS_PER_BYTE = 100
-"""For collectives and foreign calls, which have no count. It is about what an accelerator does while it moves a byte."""
+"""For collectives and foreign calls, which have no count. An accelerator does about this many per byte moved."""
 
 
 def flops(eqns: Iterable[Equation]) -> int:

@@ -95,8 +95,8 @@ def transformer(layers=12, scanned=False, wrap=lambda block: block, batch=8, tok
     return loss, params, jax.ShapeDtypeStruct((batch, tokens), jnp.int32)
 
 
-def resnet(blocks=(3, 3, 3), wrap=lambda block: block, batch=64, size=32):
-    """ResNet-20 for CIFAR, with batch statistics."""
+def resnet(blocks=(2, 2, 2), wrap=lambda block: block, batch=64, size=32):
+    """ResNet-14 for CIFAR, with batch statistics."""
 
     def convolve(x, p, stride=1):
         x = lax.conv_general_dilated(x, p["kernel"], (stride, stride), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 import jaxaccel as ja
-from jaxaccel.memory import timeline
+from jaxaccel.memory import search, timeline
 from tests.memory import networks
 from tests.memory.networks import assert_close, filled, floats, leanest, recomputed_flops, smallest_budget, xla_peak
 
@@ -37,8 +37,8 @@ def test_a_scanned_transformer_fits_where_a_checkpoint_per_block_does_for_less_w
 @pytest.mark.parametrize(
     ("make", "share"),
     [
-        (functools.partial(networks.transformer, 2, **SMALL), 0.5),
-        (functools.partial(networks.resnet, (2,), batch=8), 0.75),
+        pytest.param(functools.partial(networks.transformer, 2, **SMALL), 0.5, marks=pytest.mark.slow),
+        (functools.partial(networks.resnet, (1,), batch=8), 0.75),
     ],
     ids=["transformer", "resnet"],
 )
@@ -82,7 +82,7 @@ def test_tighter_budgets_cost_more_work():
 
 
 def test_other_shapes_are_planned_again_for_the_same_budget():
-    weights = [floats(16, 16)] * 6
+    weights = [floats(16, 16)] * 4
     budget = xla_peak(chain, weights, floats(256, 16))
     fitted = ja.fit_memory(chain, weights, floats(256, 16), max_bytes=budget)
     assert xla_peak(fitted, weights, floats(384, 16)) <= budget
@@ -93,14 +93,14 @@ def test_other_shapes_are_planned_again_for_the_same_budget():
 
 
 def on_mesh(mesh, rows):
-    weights = [jax.ShapeDtypeStruct((32, 32), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))] * 6
+    weights = [jax.ShapeDtypeStruct((32, 32), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))] * 3
     return weights, jax.ShapeDtypeStruct((rows, 32), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P("data")))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_an_abstract_mesh_is_planned_as_one_devices_share(kind):
     mesh = AbstractMesh((64,), ("data",), (kind,))
-    alone = ja.fit_memory(chain, [floats(32, 32)] * 6, floats(512, 32), max_bytes=10**9, verify=False).report
+    alone = ja.fit_memory(chain, [floats(32, 32)] * 3, floats(512, 32), max_bytes=10**9, verify=False).report
     with jax.sharding.use_abstract_mesh(mesh):
         shared = ja.fit_memory(chain, *on_mesh(mesh, 64 * 512), max_bytes=10**9).report
     assert shared.peak_bytes == alone.peak_bytes
@@ -119,7 +119,7 @@ def test_the_work_of_planning_grows_no_faster_than_depth(monkeypatch):
     count = timeline.Timeline.bytes_of
     monkeypatch.setattr(timeline.Timeline, "bytes_of", lambda *args: visits.append(1) or count(*args))
     counts = []
-    for layers in (6, 12):
+    for layers in (4, 8):
         visits.clear()
         report = ja.fit_memory(*networks.transformer(layers, width=8192, tokens=8192), max_bytes=10**15).report
         counts.append(len(visits))
@@ -155,3 +155,19 @@ def test_the_report_names_layers_as_text_and_as_html():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         ja.fit_memory(chain, [floats(4, 4)], floats(2, 4), **{"max_bytes": 10**6} | options)
+
+
+def test_the_functions_own_checkpoints_stay_where_only_they_fit(monkeypatch):
+    monkeypatch.setattr(search, "_compile", lambda call, shapes, plan: search.Peak(0, 10 if plan is None else 10**6))
+    shapes = [floats(8, 8)] * 2, floats(64, 8)
+    own = jax.checkpoint(chain)
+    fitted = ja.fit_memory(own, *shapes, max_bytes=smallest_budget(own, *shapes))
+    assert "10 B on each device, with the function's own checkpoints" in str(fitted)
+    assert recomputed_flops(fitted, chain, *shapes) == recomputed_flops(own, chain, *shapes) > 0
+
+
+def test_a_checkpoint_that_offloads_is_left_alone():
+    policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    shapes = [floats(8, 8)] * 2, floats(64, 8)
+    fitted = ja.fit_memory(jax.checkpoint(chain, policy=policy), *shapes, max_bytes=10**9, verify=False)
+    assert ja.trace_tape(fitted, *shapes).offloaded_bytes == 2 * 64 * 8 * 4

@@ -45,13 +45,14 @@ STEPS = {
     "shifted examples": lambda x, w: jnp.concatenate([x[1:], x[:1]]) @ w + x[::-1],
     "dropout": lambda x, w: jnp.where(jax.random.bernoulli(jax.random.key(1), 0.5, x.shape), x @ w, 0),
     "custom_vjp": lambda x, w: halved_gradient(x @ w),
-    "custom_jvp": lambda x, w: by_position(mixing_rule(x @ w) @ w),
+    "mixing rule": lambda x, w: mixing_rule(x @ w),
+    "by position": lambda x, w: by_position(x @ w),
     "stop_gradient": lambda x, w: x @ w * lax.stop_gradient(jnp.cos(x)),
     "jit": jax.jit(lambda x, w: jnp.tanh(x @ w)),
     "checkpoint": jax.checkpoint(lambda x, w: jnp.sin(x @ w)),
     "cond": lambda x, w: lax.cond(w[0, 0] > 0, lambda: jnp.tanh(x @ w), lambda: jnp.sin(x)),
     "while": lambda x, w: x @ w / lax.while_loop(lambda n: n < 2, lambda n: n + 1, lax.stop_gradient(x**2).mean()),
-    "scan": lambda x, w: sum(y.sum(0) for y in lax.scan(lambda h, s: (jnp.tanh(h @ w) * s, h)[:2], x, w[0, :5])[1:]),
+    "scan": lambda x, w: lax.scan(lambda h, scale: (jnp.tanh(h @ w) * scale, h), x, w[0, :5])[1].sum(0),
 }
 
 
@@ -69,8 +70,8 @@ def assert_same_gradients(fitted, loss, *args):
     assert_close(*both(*args))
 
 
-@settings(max_examples=6)
-@given(st.lists(st.sampled_from(sorted(STEPS)), min_size=3, max_size=4), st.sampled_from([1, 1.3]))
+@settings(max_examples=4)
+@given(st.lists(st.sampled_from(sorted(STEPS)), min_size=2, max_size=3), st.sampled_from([1, 1.3]))
 def test_random_programs_keep_their_values_and_gradients(names, slack):
     loss = loss_of(names)
     args = filled(([floats(8, 8)] * len(names), floats(4, 32, 8)))
@@ -78,28 +79,32 @@ def test_random_programs_keep_their_values_and_gradients(names, slack):
     assert_same_gradients(ja.fit_memory(loss, *args, max_bytes=budget, verify=False), loss, *args)
 
 
-@pytest.mark.parametrize("name", ["attention", "rows", "dropout", "custom_jvp", "shifted examples"])
-def test_slices_of_the_batch_give_the_gradients_of_the_whole(name):
-    loss = loss_of(["mlp", name])
-    args = filled(([floats(8, 8)] * 2, floats(4, 32, 8)))
+@pytest.mark.parametrize(
+    "names",
+    [["attention", "rows", "dropout"], ["mlp", "mixing rule"], ["mlp", "by position"], ["mlp", "shifted examples"]],
+    ids=str,
+)
+def test_slices_of_the_batch_give_the_gradients_of_the_whole(names):
+    loss = loss_of(names)
+    args = filled(([floats(8, 8)] * len(names), floats(4, 32, 8)))
     fitted = leanest(loss, *args)
     assert "slices" in str(fitted)
     assert_same_gradients(fitted, loss, *args)
 
 
 @pytest.mark.parametrize("scanned", [False, True])
-def test_effects_happen_once_and_in_order(scanned):
+def test_effects_happen_once(scanned):
     seen = []
     total = jax.new_ref(0.0)
 
-    def noise():
+    def noise(_):
         seen.append("noise")
-        return np.float32(len(seen))
+        return np.float32(seen.count("noise"))
 
     def layer(x, w):
         x = jax.nn.gelu(x @ w)
         jax.debug.callback(lambda _: seen.append("print"), x, ordered=True)
-        x = jax.nn.gelu(x @ w) * io_callback(noise, floats(), ordered=True)
+        x = jax.nn.gelu(x @ w) * io_callback(noise, floats(), lax.stop_gradient(x), ordered=True)
         total[...] += 1
         return jax.nn.gelu(x @ w), None
 

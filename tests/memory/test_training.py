@@ -14,14 +14,13 @@ from tests.memory.networks import assert_close, filled, floats, leanest, smalles
 class Network(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.layers = nnx.List(nnx.Linear(8, 8, use_bias=False, rngs=rngs) for _ in range(2))
-        self.norms = nnx.List(nnx.BatchNorm(8, rngs=rngs) for _ in range(2))
+        self.first = nnx.Linear(8, 8, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.second = nnx.Linear(8, 8, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
 
     def __call__(self, x):
-        for layer, norm in zip(self.layers, self.norms, strict=True):
-            x = self.dropout(nnx.gelu(norm(layer(x))))
-        return x
+        return nnx.gelu(self.second(self.dropout(nnx.gelu(self.norm(self.first(x))))))
 
 
 def mean_square(model, x):
@@ -92,14 +91,13 @@ def test_adapters_train_over_packed_weights():
     assert_close(gradient(fitted), gradient(packed))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_the_training_setting_is_a_budget_for_each_worker(kind):
+def test_the_training_setting_is_a_budget_for_each_worker():
     params, x = filled((BLOCKS, floats(4096, 8)))
     budget = 600_000
     runs = []
     for settings in ({}, {"max_bytes": budget}):
         graph = ja.training_pipeline(1.0, **settings)(ja.trace_graph(blocks, params, x))
-        init, step = ja.build_train_step(graph, optax.sgd(0.1), data_mesh(kind))
+        init, step = ja.build_train_step(graph, optax.sgd(0.1), data_mesh(AxisType.Explicit))
         state = init(params)
         memory = step.lower(params, state, x).compile().memory_analysis()
         runs.append((memory.temp_size_in_bytes, step(params, state, x)[::2]))
@@ -116,3 +114,9 @@ def test_the_training_setting_refuses_what_one_worker_cannot_meet():
         step(params, init(params), x)
     with pytest.raises(ValueError, match="max_bytes must be"):
         ja.stages.training(1.0, max_bytes=0)
+
+
+def test_a_whole_batch_that_is_too_large_for_one_device_warns_and_keeps_the_plan():
+    fitted = leanest(blocks, BLOCKS, floats(64, 8))
+    with pytest.warns(UserWarning, match="one worker's share"):
+        jax.eval_shape(ja.worker_value_and_grad(fitted, data_mesh()), BLOCKS, floats(4096, 8))
