@@ -65,6 +65,7 @@ def planning(layers: int) -> dict:
 
 def main() -> None:
     args = harness.parser(__doc__, timed=False).parse_args()
+    jax.config.update("jax_disable_most_optimizations", True)  # LLVM's passes change no buffer, and nothing is run
     rows = budgets("unrolled, 256 tokens", functools.partial(networks.transformer, tokens=256))
     rows += budgets("scanned, 256 tokens", functools.partial(networks.transformer, scanned=True, tokens=256))
     rows += budgets("scanned, 128 tokens", functools.partial(networks.transformer, scanned=True), shares=())
