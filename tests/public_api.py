@@ -16,8 +16,10 @@ PIN, REFERENCE = ROOT / "tests" / "data" / "api.txt", ROOT / "docs" / "api.md"
 TOPICS = {
     "[Accelerating](accelerate.md)": "accelerate accelerate_module with_packed_weights",
     "[Training](training.md)": "compress_gradients worker_value_and_grad local_steps end_period wire_bytes "
-    "mixed_precision TernaryLinear quantization_aware ternary_aware",
+    "Compressor mixed_precision TernaryLinear quantization_aware ternary_aware",
     "[The tape](tape.md)": "trace_tape Tape",
+    "[Profiling](profile.md)": "profile Profile",
+    "[Memory](memory.md)": "fit_memory FittedFunction",
     "[Text](text.md)": "text_generation text_classification",
     "[Saving](saving.md)": "save_params load_params",
     "[Shipping](shipping.md)": "export load export_program",

@@ -123,6 +123,7 @@ class Training:
     local_steps: int | None = None
     dense: tuple[str, ...] = ()
     catch_up: bool = False
+    max_bytes: int | None = None
 
     def __post_init__(self) -> None:
         check_share("ratio", self.ratio)
@@ -130,6 +131,8 @@ class Training:
         check_count("warmup_steps", self.warmup_steps, least=0)
         if self.local_steps is not None:
             check_count("local_steps", self.local_steps, least=1)
+        if self.max_bytes is not None:
+            check_count("max_bytes", self.max_bytes, least=1)
         if self.seed is not None:
             check_count("seed", self.seed, least=0)
         if self.mixed_precision not in (None, *DTYPES):
