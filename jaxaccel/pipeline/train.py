@@ -158,8 +158,8 @@ def build_train_step(
         return kept, new_state, value, {number: x for number, x in others if x is not before[number]}
 
     on_gpu = mesh.devices.flat[0].platform == "gpu"
-    options = DETERMINISTIC if settings.deterministic and on_gpu else None
-    return init, TrainStep(step, graph.program.statics, workers, options, donate)
+    compiler_options = DETERMINISTIC if settings.deterministic and on_gpu else None
+    return init, TrainStep(step, graph.program.statics, workers, compiler_options, donate)
 
 
 def _optimizer(

@@ -108,7 +108,7 @@ def compress_gradients(
 
     def init(params: Any) -> CompressionState:
         if optimizer.is_placeholder(params):
-            return CompressionState(*[optimizer.OTHER] * 3, inner.init(params) if inner else None, optimizer.OTHER)
+            return CompressionState._make([optimizer.OTHER] * 5)._replace(inner=inner.init(params) if inner else None)
         zeros, plan = optimizer.start(params, budget, workers)
         memory = jax.tree.map(workers.copies, zeros) if feedback and plan.groups else {}
         count, skipped, shared = jax.tree.map(workers.replicated, (jnp.int32(0), jnp.int32(0), plan.init(seed)))

@@ -187,7 +187,7 @@ class Exchange:
         return means, {path: lost[path] for path in self.paths}, state
 
     def _mean_of_shards(self, shards: Values, state: Any, round: Round) -> tuple[Values, Values, Any]:
-        means = {}
+        means: Values = {}
         lost = {path: jnp.zeros_like(x) for path, x in shards.items()}
         for paths, compressor in self.groups.items():
             own_round = dataclasses.replace(round, specs=[self.specs[path] for path in paths])

@@ -84,7 +84,7 @@ def local_steps(
 
     def init(params: Any) -> LocalState:
         if optimizer.is_placeholder(params):
-            return LocalState(*[optimizer.OTHER] * 4, inner.init(params), optimizer.OTHER)
+            return LocalState._make([optimizer.OTHER] * 6)._replace(inner=inner.init(params))
         zeros, plan = optimizer.start(params, budget, workers)
         periods.forget_gradients(zeros)
         shared = jnp.int32(0), jnp.int32(0), plan.init(seed), outer.init(optimizer.by_path(_widened(params)))
@@ -177,7 +177,7 @@ def _for_each_worker(state: Any, inner: optax.GradientTransformation, params: An
     single = jax.tree.leaves(jax.eval_shape(lambda: inner.init(_widened(params))))
     leaves, structure = jax.tree.flatten(state)
     pairs = zip(leaves, single, strict=True)
-    return structure.unflatten([workers.copies(x) if jnp.ndim(x) == one.ndim else x for x, one in pairs])
+    return jax.tree.unflatten(structure, [workers.copies(x) if jnp.ndim(x) == one.ndim else x for x, one in pairs])
 
 
 def _traced_outside(
