@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-FIGURES_AND_TABLES = {"accelerate": (4, 3), "compressed_gradients": (1, 2), "tape": (2, 4), "ternary": (2, 1)}
+FIGURES_AND_TABLES = {"accelerate": (4, 3), "compressed_gradients": (1, 2), "tape": (3, 7), "ternary": (2, 1)}
 # Each runs as the last cell of its notebook.
 CLAIMS = {
     "accelerate": """
@@ -34,6 +34,8 @@ assert (training.flops("forward", "matmul"), training.flops(kind="matmul")) == (
 assert lean.residual_bytes < tape.residual_bytes / 5 and lean.flops() > tape.flops()
 assert tapes["checkpoint"].peak_bytes < tapes["plain"].peak_bytes
 assert tape.bytes(kind="matmul") < tape.bytes() / 2
+assert fitted.report.peak_bytes <= budget and tapes["fit_memory"].flops() < lean.flops()
+assert 0 < plan.parameter_bytes < tape.parameter_bytes and plan.collective_bytes(axis="model") > 0
 """,
     "ternary": """
 assert final["trained ternary"] < 1.15 * final["float32"] < final["rounded after training"], final
