@@ -206,15 +206,19 @@ class Interpreter:
 
     def _computed_part(self, origin: Origin, split: Split, depth: int) -> Any:
         """Returns a part of a whole value without the rest being computed, or None."""
-        eqn, count = origin.eqn, self.workers.count
-        if origin.inputs and draws.can_draw_part(eqn, origin.inputs[0].array):
-            rows = self._sliced(jnp.arange(eqn.params["shape"][split.axis]), Split(0, split.block))
-            return draws.draw_part(eqn, origin.inputs[0].array, split.axis, rows)
-        for link in axes.links(eqn, {}):
-            block = split.block / link.stretch
-            if link.outputs[origin.number] == split.axis and link.fits(eqn, block, count):
-                return self._along(eqn, origin.inputs, link, int(block), depth + 1)[origin.number]
-        return None
+
+        def compute(eqn: Equation, inputs: list[Value]) -> list[Any]:
+            if inputs and draws.can_draw_part(eqn, inputs[0].array):
+                rows = self._sliced(jnp.arange(eqn.params["shape"][split.axis]), Split(0, split.block))
+                return [draws.draw_part(eqn, inputs[0].array, split.axis, rows)]
+            for link in axes.links(eqn, {}):
+                block = split.block / link.stretch
+                if link.outputs[origin.number] == split.axis and link.fits(eqn, block, self.workers.count):
+                    return [self._along(eqn, inputs, link, int(block), depth + 1)[origin.number]]
+            return [None]
+
+        # The value may come from under `auto_axes`, where the mesh has other types than where it is used.
+        return jaxprs.in_context(compute)(origin.eqn, list(origin.inputs))[0]
 
     def _sliced(self, whole: Any, split: Split) -> jax.Array:
         before, size, after = whole.shape[: split.axis], whole.shape[split.axis], whole.shape[split.axis + 1 :]
