@@ -123,24 +123,26 @@ def compress_gradients(
         count = workers.agreed(state.step)
         round = Round(workers, count, jax.random.fold_in(jax.random.key(seed), count), feedback)
 
-        def through(plan: Exchange, values: Values) -> tuple[Values, Values, Any]:
+        def through(plan: Exchange, values: Values, kept: Values) -> tuple[Values, Values, Any]:
             mean, lost, shared = plan.mean(values, state.shared, round)
             mean = {path: mean[path].astype(grad.dtype) for path, grad in grads.items()}
             return (
                 mean,
-                workers.own(memory | {p: lost[p] for p in memory if p in lost}),
+                workers.own(kept | {p: lost[p] for p in memory if p in lost}),
                 workers.like(shared, state.shared),
             )
 
         def compressed() -> tuple[Values, Values, Any]:
-            return through(plan, grads | {p: grads[p] + feedback * memory[p] for p in plan.paths if p in memory})
+            # A leaf that goes whole has a memory too, if the state was saved with other shards or another budget.
+            values = grads | {path: grads[path] + feedback * memory[path] for path in grads if path in memory}
+            return through(plan, values, optax.tree.zeros_like(memory))
 
         if not plan.groups or (isinstance(warmup_steps, int) and warmup_steps == 0):
             mean, lost, shared = compressed()
         else:
             whole = Exchange()
             mean, lost, shared = phases(
-                count >= warmup_steps, warmup=lambda: through(whole, grads), compressed=compressed
+                count >= warmup_steps, warmup=lambda: through(whole, grads, memory), compressed=compressed
             )
 
         # A sum shows every worker's NaN, but a code need not.

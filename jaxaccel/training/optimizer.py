@@ -88,6 +88,12 @@ def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchan
     leaves = by_path(params)
     if split := next((path for path, x in leaves.items() if workers.splits(x)), None):
         warn(f"{split} is sharded over the workers, so each step gathers it, uncompressed", stacklevel=3)
+    if gathered := next((path for path, x in leaves.items() if workers.gathers(x)), None):
+        warn(
+            f"{gathered} is sharded over an explicit axis of a mesh that also has automatic ones, so JAX gathers it "
+            "inside each worker in each step; give all axes the same type",
+            stacklevel=3,
+        )
     sites.note_shardings(workers, leaves)
     zeros = {path: jnp.zeros_like(x, full_precision(x)) for path, x in leaves.items()}
     # Outside the caller's shard_map the number of workers is not known yet, and one needs the least.
@@ -96,7 +102,11 @@ def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchan
 
 def resized(state: Any, workers: Workers, *fields: str) -> Any:
     """Returns a state of any number of workers as that of these. The last of their own `fields` shows the number."""
-    if workers.mesh is None or all(len(x) == workers.count for x in jax.tree.leaves(getattr(state, fields[-1]))):
+    if workers.mesh is None:
+        return state
+    fits = all(len(x) == workers.count for x in jax.tree.leaves(getattr(state, fields[-1])))
+    # Without error feedback, only the mesh that a state is on shows the number.
+    if fits and not workers.were_others(state.step):
         return state
     state = jax.tree.map(workers.brought, state)
     return state._replace(**{field: workers.resized(getattr(state, field)) for field in fields})

@@ -104,7 +104,18 @@ class Workers:
         """Returns the state of any number of workers as that of these. What is pending, their mean, stays the same."""
         if self.mesh is None:
             return tree
-        return jax.tree.map(lambda x: x if len(x) == self.count else self.copies(self._merged(x)), tree)
+
+        def resized(x: Any) -> Any:
+            # A scalar from `optax.tree.set` has no axis of workers yet.
+            return x if jnp.ndim(x) == 0 or len(x) == self.count else self.copies(self._merged(x))
+
+        return jax.tree.map(resized, tree)
+
+    def were_others(self, x: Any) -> bool:
+        """Whether an array is still on a mesh with another number of workers."""
+        if isinstance(x, jax.core.Tracer) or not isinstance(getattr(x, "sharding", None), NamedSharding):
+            return False
+        return bool(x.sharding.mesh.shape.get(self.axis, self.count) != self.count)
 
     def _merged(self, x: Any) -> jax.Array:
         """Returns the workers' mean. Of counters, keys and values on which all agree, it returns the first worker's."""
@@ -139,6 +150,13 @@ class Workers:
     def splits(self, x: Any) -> bool:
         """Whether each worker holds only a part of `x`."""
         return self.mesh is not None and self.count > 1 and self.axis in jax.tree.leaves(spec_of(x))
+
+    def gathers(self, x: Any) -> bool:
+        """Whether `run` gathers `x`. On a mesh with automatic axes, a `shard_map` keeps no explicit axis sharded."""
+        if self.mesh is None or not self.mesh.auto_axes:
+            return False
+        axes = jax.tree.leaves(tuple(self._sharding(x).spec))
+        return any(axis in self.mesh.explicit_axes and self.mesh.shape[axis] > 1 for axis in axes)
 
     def run(self, fn: Callable[[Any, Any], tuple[Any, Any]], shared: Any, split: Any) -> tuple[Any, Any]:
         """`fn(shared, split)` on each worker, which gets a part of the leading axes of `split` and gives one back.

@@ -217,6 +217,26 @@ def test_a_saved_state_moves_to_another_number_of_workers(local, saved, now, kin
     assert error(flat(make(new).update(second, state, params)[0]), flat(updates)) < 1e-5
 
 
+def test_a_state_without_memory_moves_from_a_mesh_with_other_workers():
+    old, new = (ja.compress_gradients(1, mesh=mesh_of(count)) for count in (4, 2))
+    params, grads = jax.device_get(zeros(SHAPES)), gradients(mesh_of(2), SHAPES)
+    assert error(flat(new.update(grads, old.init(params))[0]), flat(mean(grads))) < 1e-6
+
+
+def test_a_hyperparameter_is_set_in_a_state_of_other_workers():
+    old, new = (ja.local_steps(optax.inject_hyperparams(optax.sgd)(1.0), 1, mesh=mesh_of(count)) for count in (4, 2))
+    params, grads = jax.device_get(zeros(SHAPES)), gradients(mesh_of(2), SHAPES)
+    state = optax.tree.set(jax.device_get(old.init(params)), learning_rate=0.5)
+    assert error(flat(new.update(grads, state, params)[0]), -0.5 * flat(mean(grads))) < 1e-6
+
+
+def test_the_memory_of_a_leaf_that_now_goes_whole_is_sent(mesh, params, grads):
+    tx = ja.compress_gradients(0.5, mesh=mesh, dense="b")
+    state = tx.init(params)
+    updates, after = tx.update(grads, state._replace(memory=grads))
+    assert error(updates["b"], 2 * mean(grads)["b"]) < 1e-6 and not flat(after.memory["b"]).any()
+
+
 def test_a_built_step_takes_the_drifts_of_other_workers_at_their_mean():
     params, batch = regression_params(), regression_batch(0)
     graph = ja.stages.training(0.25, local_steps=4)(ja.trace_graph(regression, params, batch))
