@@ -1,5 +1,6 @@
 """Building a data-parallel training step from a graph."""
 
+import functools
 import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jaxaccel.formats import trees
 from jaxaccel.memory.contexts import worker_shapes
@@ -20,14 +21,20 @@ from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.settings import Training
 from jaxaccel.tracing import calls
 from jaxaccel.tracing.trainable import Trainable
-from jaxaccel.training.compress import compress_gradients
+from jaxaccel.training.compress import CompressionState, compress_gradients
 from jaxaccel.training.gradients import value_and_grad_of_arrays
 from jaxaccel.training.local import local_steps
+from jaxaccel.training.periods import LocalState
 from jaxaccel.training.precision import mixed_precision
 from jaxaccel.training.workers import Workers
 
 DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True}
 """XLA's programs for CPUs and TPUs repeat their bits anyway."""
+
+_PROGRAMS = 8
+"""For how many ways to shard the parameters and the state a step keeps its compiled programs."""
+
+Shardings = tuple[NamedSharding | None, ...]
 
 
 class TrainStep:
@@ -43,25 +50,76 @@ class TrainStep:
         def train_step(frame: calls.Frame, params: list[Any], others: list[Any], state: Any) -> Any:
             return step(frame, params + others, state)
 
-        donated = (1, 3) if donate else ()
-        self._jitted = jax.jit(train_step, static_argnums=0, donate_argnums=donated, compiler_options=options)
+        @functools.lru_cache(_PROGRAMS)
+        def jitted(of_params: Shardings | None, of_state: tuple[Shardings, Any] | None) -> Any:
+            state = None if of_state is None else jax.tree.unflatten(of_state[1], of_state[0])
+            return jax.jit(
+                train_step,
+                static_argnums=0,
+                donate_argnums=(1, 3) if donate else (),
+                out_shardings=(None if of_params is None else list(of_params), state, None, None),
+                compiler_options=options,
+            )
+
+        self._jitted = jitted
+        self._donate = donate
         self._statics = statics
         self._workers = workers
 
     def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         frame, arrays, others = self._take_apart(params, args, kwargs)
-        new, state, value, changes = self._jitted(frame, arrays, others, state)
+        if self._donate:
+            arrays = _unshared(arrays, others)
+        new, state, value, changes = self._program(arrays, state)(frame, arrays, others, state)
         calls.set_variables(((params, *args), kwargs), changes)
         return frame.unflatten([*new, *others])[0][0], state, value
 
     def lower(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return self._jitted.lower(*self._take_apart(params, args, kwargs), state)
+        frame, arrays, others = self._take_apart(params, args, kwargs)
+        lowered: jax.stages.Lowered = self._program(arrays, state).lower(frame, arrays, others, state)
+        return lowered
+
+    def _program(self, params: list[Any], state: Any) -> Any:
+        """Returns the step that keeps these shardings. XLA would choose others, for which it compiles again."""
+        workers = self._workers
+        # Explicit axes are kept by the arrays' types.
+        if workers.mesh is None or not set(workers.mesh.auto_axes) - {workers.axis}:
+            return self._jitted(None, None)
+
+        def sharding(x: Any) -> NamedSharding | None:
+            own = None if isinstance(x, jax.core.Tracer) or trees.is_packed(x) else getattr(x, "sharding", None)
+            return own if isinstance(own, NamedSharding) and own.mesh == workers.mesh else None
+
+        leaves, structure = jax.tree.flatten(state)
+        of_state = (tuple(map(sharding, leaves)), structure) if _is_spread(state, workers) else None
+        return self._jitted(tuple(map(sharding, params)), of_state)
 
     def _take_apart(self, params: Any, args: Any, kwargs: Any) -> tuple[calls.Frame, list[Any], list[Any]]:
         """Returns the frame, the arrays of the parameters, and those of the other arguments."""
         arrays, frame = calls.take_apart((params, *args), kwargs, self._statics)
         count = sum(map(trees.is_array, trees.flatten(params)[0]))
         return frame, list(map(self._workers.placed, arrays[:count])), arrays[count:]
+
+
+def _is_spread(state: Any, workers: Workers) -> bool:
+    """Whether each worker holds only its own part. A restored state may be replicated, and must not stay so."""
+    if not isinstance(state, CompressionState | LocalState):
+        return False
+    own = (state.inner, state.drift) if isinstance(state, LocalState) else state.memory
+    return workers.count == 1 or all(map(workers.splits, jax.tree.leaves(own)))
+
+
+def _unshared(params: list[Any], others: list[Any]) -> list[Any]:
+    """Returns the parameters, with a copy of each array that the call gets twice and so cannot donate."""
+    seen = set(map(id, jax.tree.leaves(others)))
+
+    def unshared(x: Any) -> Any:
+        if id(x) in seen:
+            return jnp.copy(x)
+        seen.add(id(x))
+        return x
+
+    return [jax.tree.map(unshared, x) for x in params]
 
 
 def build_train_step(

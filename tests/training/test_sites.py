@@ -119,3 +119,26 @@ def test_a_batch_that_is_sharded_inside_a_worker_stays_so(kind, axes):
         value, grads = ours(*args)
         assert_close((value, mean(grads)), plain(*args))
     assert ours.cost_analysis()["flops"] < 1.25 * plain.cost_analysis()["flops"]
+
+
+def test_explicit_axes_beside_automatic_ones_draw_a_warning():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType.Auto, AxisType.Explicit))
+    with pytest.warns(UserWarning, match="up is sharded over an explicit axis"):
+        jax.eval_shape(ja.compress_gradients(0.1, mesh=mesh).init, placed(zeros({"up": (48, 96)}), mesh))
+
+
+def test_a_built_step_keeps_shardings_and_donates_an_array_that_it_gets_twice():
+    mesh = mesh_of(2, 2)
+    params = placed({"up": normal(8, 16), "table": normal(16)}, mesh)
+    params["twin"] = params["table"]
+    x = normal(4, 8)
+    graph = ja.trace_graph(lambda p, x: jnp.mean((x @ p["up"] * p["twin"][None] + p["table"][None]) ** 2), params, x)
+    init, step = ja.build_train_step(ja.stages.training(0.5, local_steps=2)(graph), optax.sgd(0.1), mesh, donate=True)
+    state = init(params)
+    before = [x.sharding for x in jax.tree.leaves((params, state))]
+    assert [x.sharding for x in jax.tree.leaves(step(params, state, x)[:2])] == before
+
+    # A state that was restored as replicated goes back to its workers.
+    params = placed({"up": normal(8, 16), "table": normal(16), "twin": normal(16)}, mesh, specs=SPECS | {"twin": ()})
+    restored = jax.device_put(init(params), jax.NamedSharding(mesh, jax.P()))
+    assert step.lower(params, restored, x).compile().output_shardings[1].drift["up"].spec[0] == "data"
