@@ -46,19 +46,21 @@ class Code(Compressor):
         """Encodes all the shards of a worker's `values`, at stage 0, or the mean of its own one, at stage 1."""
         return jax.vmap(self.encode)(shards)
 
+    def decode_shards(self, messages: jax.Array, round: Round, stage: int) -> jax.Array:
+        return jax.vmap(self.decode)(messages)
+
     def mean(self, values: Arrays, state: Any, round: Round) -> tuple[Arrays, Arrays, Any]:
         workers = round.workers
-        decode = jax.vmap(self.decode)
         x = join(values, (shards_for(workers.count), self.blocks, self.length))
         message = self.encode_shards(x, values, round, 0)
-        lost = x - decode(message)
+        lost = x - self.decode_shards(message, round, 0)
         if len(x) == 1:
-            mean = decode(workers.gather(message[0])).mean(axis=0)
+            mean = self.decode_shards(workers.gather(message[0]), round, 0).mean(axis=0)
         else:
-            shard = decode(lax.all_to_all(message, workers.axis, 0, 0)).mean(axis=0)
-            reply = self.encode_shards(shard[None], values, round, 1)[0]
-            mean = decode(workers.gather(reply))
-            lost = lost.at[workers.index].add((shard - self.decode(reply)) * workers.count)
+            shard = self.decode_shards(lax.all_to_all(message, workers.axis, 0, 0), round, 0).mean(axis=0)
+            reply = self.encode_shards(shard[None], values, round, 1)
+            mean = self.decode_shards(workers.gather(reply[0]), round, 1)
+            lost = lost.at[workers.index].add((shard - self.decode_shards(reply, round, 1)[0]) * workers.count)
         return part(mean, values), part(lost, values), state
 
 

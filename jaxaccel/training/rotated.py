@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 
 from jaxaccel.formats.sizes import ceil_div
-from jaxaccel.training.codes import Code, Ternary, per_shard, shards_for
-from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, join, part, slice_scales, total
+from jaxaccel.training.codes import Code, Ternary, per_shard
+from jaxaccel.training.compressor import Arrays, Compressor, Round, Shape, slice_scales, total
 
 _SIDE = 16
 _BLOCK = _SIDE * _SIDE
@@ -27,7 +27,10 @@ _LEVELS = (16, 11, 9, 6, 5, 4, 3, 2)
 
 @dataclasses.dataclass(frozen=True)
 class Levels(Code):
-    """Rounds normally distributed values to evenly spaced levels. A block is its scale, then its words of digits."""
+    """Rounds to evenly spaced levels, for the normally distributed values that a rotation makes of any block.
+
+    A block is its scale, then its words of digits.
+    """
 
     levels: int
 
@@ -46,7 +49,17 @@ class Levels(Code):
         return ceil_div(self.length, self._powers.size)
 
     def encode_shards(self, shards: jax.Array, values: Arrays, round: Round, stage: int) -> jax.Array:
-        return jax.vmap(functools.partial(self.encode, unbiased=not round.feedback))(shards)
+        rotated = _hadamard(shards * self._signs(round, stage))
+        return jax.vmap(functools.partial(self.encode, unbiased=not round.feedback))(rotated)
+
+    def decode_shards(self, messages: jax.Array, round: Round, stage: int) -> jax.Array:
+        return _hadamard(jax.vmap(self.decode)(messages)) * self._signs(round, stage)
+
+    def _signs(self, round: Round, stage: int) -> jax.Array:
+        """Each stage has its own, or the second would round a mean of the first one's levels, with a bias."""
+        bits = jax.random.bits(jax.random.fold_in(round.key, stage), (self.blocks, self.length // 32, 1), jnp.uint32)
+        is_negative = (bits >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1
+        return (1 - 2 * is_negative.astype(jnp.float32)).reshape(1, self.blocks, self.length)
 
     def encode(self, x: jax.Array, unbiased: bool = False) -> jax.Array:
         """The scale gives the least error, which feedback needs, or else keeps the length along the block itself."""
@@ -115,19 +128,12 @@ class Rotated(Compressor):
     def _rotated_mean(self, values: Arrays, round: Round) -> tuple[Arrays, Arrays]:
         scales = [slice_scales(x, round.workers.mean) for x in values]
         scaled = [x / jnp.where(scale == 0, 1, scale) for x, scale in zip(values, scales, strict=True)]
-        shape = shards_for(round.workers.count) * self.code.blocks, _SIDE, _SIDE
-        bits = jax.random.bits(round.key, (*shape[:2], 1), jnp.uint32)
-        signs = jnp.where((bits >> jnp.arange(_SIDE, dtype=jnp.uint32)[None, None]) & 1, -1, 1).astype(jnp.float32)
-        (mean,), (lost,), _ = self.code.mean([_hadamard(join(scaled, shape) * signs)], (), round)
-
-        def restored(rotated: jax.Array) -> Arrays:
-            return [x * scale for x, scale in zip(part(_hadamard(rotated) * signs, values), scales, strict=True)]
-
-        return restored(mean), restored(lost)
+        means, lost, _ = self.code.mean(scaled, (), round)
+        return list(map(jnp.multiply, means, scales)), list(map(jnp.multiply, lost, scales))
 
 
 def _hadamard(blocks: jax.Array) -> jax.Array:
-    """Rotates each square block along both its axes, and transposes it. Doing so twice gives the block back."""
+    """Rotates each block, as a square along both its axes, and transposes it. Doing so twice gives the block back."""
     matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 4) / 4
     rotate_rows = functools.partial(jnp.dot, b=matrix, precision=lax.Precision.HIGHEST)
-    return rotate_rows(rotate_rows(blocks).mT)
+    return rotate_rows(rotate_rows(blocks.reshape(-1, _SIDE, _SIDE)).mT).reshape(blocks.shape)
