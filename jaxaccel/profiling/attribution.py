@@ -52,7 +52,7 @@ class _Attribution:
         labelled = (id for parts in self._parts.values() for part in parts for id in self._matmuls_of(part))
         self._claimed = set(labelled)
         self._matmuls = [entry for entry in entries if entry.kind == "matmul"]
-        self._guessed: set[int] = set()
+        self._guesses: dict[str, int] = {}
 
     def charges(self) -> dict[str, list[Charge]]:
         found = {name: self._own_charges(self._program.instructions[name]) for name in self._parts}
@@ -115,6 +115,9 @@ class _Attribution:
             found[instruction.name] = self._with_kind(instruction, charges)
 
     def _unlabelled_matmul(self, instruction: Instruction, part: Instruction) -> list[int]:
+        if part.name in self._guesses:  # A small loop's product is met twice: in the body, and in the loop's kernel.
+            return [self._guesses[part.name]]
+        guessed = set(self._guesses.values())
         near = {
             *self._labelled[instruction.name],
             *self._nearest(instruction, upstream=True),
@@ -126,7 +129,7 @@ class _Attribution:
             return (
                 entry.id not in self._claimed,
                 math.prod(entry.outputs[0].shape) == math.prod(part.shape),
-                entry.id not in self._guessed,
+                entry.id not in guessed,
                 sum(value.id in values for value in (*entry.inputs, *entry.outputs)),
                 -min((abs(entry.id - id) for id in near), default=0),
             )
@@ -134,7 +137,7 @@ class _Attribution:
         best = max(self._matmuls, key=likeness, default=None)
         if best is None or (best.id in self._claimed and best.id not in near):
             return []
-        self._guessed.add(best.id)
+        self._guesses[part.name] = best.id
         return [best.id]
 
     def _nearest(self, start: Instruction, upstream: bool) -> set[int]:

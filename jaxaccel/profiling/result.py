@@ -138,7 +138,7 @@ class Profile(Tabular):
         return {phase: found for phase in PHASES if (found := self.statistics(by, phase=phase, depth=depth))}
 
     def _title(self) -> str:
-        placed = self.seconds - self.idle_seconds - self.unplaced_seconds
+        placed = max(self.seconds - self.idle_seconds - self.unplaced_seconds, 0.0)
         return f"{format_seconds(self.seconds)} for a call, {placed / self.seconds:.1%} of it placed"
 
     def _notes(self) -> list[str]:

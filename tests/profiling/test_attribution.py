@@ -71,6 +71,18 @@ def test_the_products_of_a_scanned_gradient_are_known_by_their_shapes():
     assert slices and all({scope for scope, _ in shares} <= {"up", "down"} for shares in slices)
 
 
+def test_each_small_loop_keeps_the_products_that_lost_their_labels():
+    def loss(p, x):
+        for name in "ab":
+            x = lax.map(jax.checkpoint(lambda x, w=p[name]: jnp.sin(x @ w)), x)
+        return x.sum()
+
+    compiled = Compiled(jax.grad(loss), ones(a=(8, 8), b=(8, 8)), jnp.ones((16, 1, 8)))
+    kernels = [name for name, x in compiled.program.instructions.items() if x.opcode == "call"] or compiled.charges
+    charged = [compiled.entries[charge.entry] for name in kernels for charge in compiled.charges[name]]
+    assert {entry.scope for entry in charged if entry.phase == "backward"} >= {"a", "b"}
+
+
 def test_convolutions_of_one_shape_are_told_apart_without_their_labels():
     def loss(p, x):
         for name in "abc":
