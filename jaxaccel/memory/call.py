@@ -60,10 +60,12 @@ class Call:
         return self.program.outline(), self._trained, self._losses
 
     @functools.cached_property
-    def types(self) -> list[tuple[Any, Any]]:
-        """The shape and dtype of every value."""
-        values = [*self.program.inputs, *(x for operation in self.program.nested() for x in operation.outputs)]
-        return [(getattr(x.aval, "shape", None), getattr(x.aval, "dtype", None)) for x in values]
+    def sizes(self) -> list[Any]:
+        """The shape and dtype of every value at any depth, and the length of every `scan`, which no shape need show."""
+        eqns = list(jaxprs.equations(self._jaxpr))
+        values = [*self.program.inputs, *(x for eqn in eqns for x in eqn.outvars)]
+        types = [(getattr(x.aval, "shape", None), getattr(x.aval, "dtype", None)) for x in values]
+        return [*types, *(flow.length for flow in map(jaxprs.control_flow, eqns) if isinstance(flow, jaxprs.Scan))]
 
     @property
     def has_checkpoints(self) -> bool:

@@ -92,7 +92,7 @@ class _Planned:
     """A plan, with what it was made for. The first two fields are those of the `Call`."""
 
     outline: tuple[Any, ...]
-    types: list[tuple[Any, Any]]
+    sizes: list[Any]
     shapes: list[jax.ShapeDtypeStruct]
     plan: Plan
 
@@ -159,7 +159,7 @@ class FittedFunction:
         if is_whole_batch and call.outline == example.outline:
             return example.plan
         for known in self._planned:
-            is_same = known.outline == call.outline and known.types == call.types
+            is_same = known.outline == call.outline and known.sizes == call.sizes
             is_placed_alike = is_same and contexts.is_split_as_much(avals, known.shapes)
             if is_placed_alike and can_be_shared(known.plan.segments or (), workers):
                 return known.plan
@@ -195,5 +195,5 @@ class FittedFunction:
         scale = max(self._planned[0].plan.scale, 1.0) if self._planned else search.MARGIN
         plan = search.find_plan(call, shapes, self._max_bytes, verify, scale, workers)
         if not self._planned or not jax.sharding.get_abstract_mesh().manual_axes:
-            self._planned.append(_Planned(call.outline, call.types, shapes, plan))
+            self._planned.append(_Planned(call.outline, call.sizes, shapes, plan))
         return plan

@@ -91,11 +91,15 @@ class Program:
                 yield from operation.body.nested()
 
     def outline(self) -> tuple[Any, ...]:
-        """Returns the dataflow without its shapes. A plan suits every program with the same outline."""
+        """Returns the dataflow without its shapes. A plan suits every program with the same outline.
+
+        What an operation holds counts too, since a branch that gains a print may no longer be recomputed.
+        """
         numbers = {x: number for number, x in enumerate(self.inputs)}
         rows = []
         for operation in self.nested():
-            rows.append((operation.name, *map(numbers.get, operation.inputs)))
+            held = () if operation.body else tuple(eqn.primitive.name for eqn in jaxprs.within(operation.eqn))
+            rows.append((operation.name, held, *map(numbers.get, operation.inputs)))
             for x in (*operation.outputs, *(operation.body.inputs if operation.body else ())):
                 numbers[x] = len(numbers)
         return tuple(rows)
