@@ -20,8 +20,14 @@ from jaxaccel.training.split.axes import Axes, Link
 _ALWAYS_WHOLE = ("random_", "sharding_constraint", "reshard", "layout_constraint")
 
 
-class _NotSliceable(Exception):
-    pass
+class _NotSliceable(ValueError):
+    """First derivatives are checked while planning, so a user meets this only in a higher one."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "fit_memory runs a function with a custom_jvp on slices of the batch, but this higher derivative of it "
+            "mixes the examples; take it of the original function"
+        )
 
 
 class _Array(NamedTuple):
@@ -120,9 +126,9 @@ class _Slicer:
 
     def _whole(self, eqn: Equation, inputs: list[_Array]) -> list[_Array]:
         outputs = jaxprs.bind(eqn, [x.array for x in inputs]) if self.is_run else [None] * len(eqn.outvars)
-        uniform = [
-            x for x in links(eqn) if all(at in (None, *y.uniform) for y, at in zip(inputs, x.inputs, strict=True))
-        ]
+        # A uniform axis that a reshape merges with the next one is only periodic.
+        intact = (x for x in links(eqn) if len(lengths(eqn, x)) == 1)
+        uniform = [x for x in intact if all(at in (None, *y.uniform) for y, at in zip(inputs, x.inputs, strict=True))]
         kept = ({link.outputs[number] for link in uniform} for number in range(len(outputs)))
         return [
             _Array(x, None, frozenset(at for at in own if at is not None)) for x, own in zip(outputs, kept, strict=True)

@@ -46,6 +46,8 @@ def _sliced(
     weight_bytes = sum(map(shards.device_bytes, weights))
     busy_bytes = timeline.bytes_of(x for x in passing if x.is_active)
     busy_bytes += 2 * sum(shards.device_bytes(x) for x in weights if x.is_active)
+    widened = [x for x in weights if slicing.is_widened(x, None)]
+    busy_bytes += sum(shards.device_bytes(x) * (4 // x.aval.dtype.itemsize - 1) for x in widened)
     stored = [
         step.busy_bytes + step.scratch_bytes for step in outside if step.operation in found.after or not step.is_fusible
     ]

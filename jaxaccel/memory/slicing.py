@@ -109,9 +109,15 @@ def run(
       named: from a value and its slice, returns the slice as later operations are to see it.
     """
     stacked = [part for part in inputs if part[1] is not None]
+    widened = {(x, at): jnp.astype(array, jnp.float32) for (x, at), array in inputs.items() if is_widened(x, at)}
 
-    def on_slice(slices: list[Any]) -> list[Any]:
-        arrays = {**inputs, **dict(zip(stacked, slices, strict=True))}
+    def step(slices: list[Any]) -> list[Any]:
+        # JAX hoists these casts out of the loop, but not their transposes, so the sums stay in float32.
+        narrowed = [array.astype(x.aval.dtype) for (x, _), array in widened.items()]
+        return list(checkpoint(on_slice)([*slices, *narrowed]))
+
+    def on_slice(given: list[Any]) -> list[Any]:
+        arrays = {**inputs, **dict(zip([*stacked, *widened], given, strict=True))}
         for operation, link in slicing.inside:
             operands = [arrays[part] for part in zip(operation.inputs, link.inputs, strict=True)]
             outputs = jaxprs.in_context(resizing.on_slices(link, count))(operation.eqn, operands)
@@ -120,8 +126,13 @@ def run(
         return [arrays[part] for part in results]
 
     stacks = [_stack(inputs[value, at], at, count, groups) for value, at in stacked if at is not None]
-    outputs = lax.map(checkpoint(on_slice), stacks)
+    outputs = lax.map(step, stacks)
     return [_join(x, at, groups) for x, (_, at) in zip(outputs, results, strict=True) if at is not None]
+
+
+def is_widened(value: Value, axis: int | None) -> bool:
+    """Whether an input's gradient is summed over the slices in float32, as within one product, and not in its dtype."""
+    return axis is None and value.is_active and value.aval.dtype.itemsize < 4
 
 
 def _stack(x: Any, axis: int, count: int, groups: int) -> Any:
