@@ -27,6 +27,9 @@ _MOST_TRIALS = 6
 _LEAST_GAIN = 0.02
 """Once a plan fits, another is compiled only if it spares this share of the extra work."""
 
+_SPARE = 1.1
+"""A plan leaves bytes to spare if the budget allows this multiple of its temporary memory."""
+
 _LEANEST = (1.0, 1.1, 1.25)
 """The smallest budget is the best of the plans at these multiples of the lowest estimate."""
 
@@ -155,6 +158,7 @@ def _by_xla(call: Call, shapes: Sequence[Any], frontier: Frontier, max_bytes: in
 
     number = _climb(frontier, measure, max_bytes, call.fixed_bytes())
     if number >= 0:
+        number = _use_spare_bytes(frontier, measure, max_bytes, number)
         return plan_of(frontier.segments(number), peaks[number], frontier.bytes[number])
     # These do not depend on the budget, so the smallest peak among them is found again when it is asked for.
     leanest = sorted({frontier.within(frontier.bytes[0] * factor) for factor in _LEANEST}, reverse=True)
@@ -190,6 +194,23 @@ def _climb(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, f
             estimate = frontier.bytes[number] * (max_bytes - peak.fixed) / max(peak.temporary, 1)
             estimate *= 1.0 if fits >= 0 else 0.98
     return fits
+
+
+def _use_spare_bytes(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, fits: int) -> int:
+    """Returns the plan that `fits`, or a better one from one more trial.
+
+    XLA's peak does not always rise with the estimate. So one plan that was underestimated can end the climb far below
+    the budget, though later ones fit. This trial goes by the ratio of the plan that fits alone.
+    """
+    peak = measure(fits)
+    growth = (max_bytes - peak.fixed) / max(peak.temporary, 1)
+    if growth < _SPARE:
+        return fits
+    least_work = frontier.work[frontier.within(frontier.bytes[fits] * growth)]
+    # Of the plans with about that work, the leanest is the likeliest to fit.
+    number = int(np.count_nonzero(frontier.work > (1 + _LEAST_GAIN) * least_work))
+    is_worthwhile = frontier.work[number] < (1 - _LEAST_GAIN) * frontier.work[fits]
+    return number if is_worthwhile and measure(number).total <= max_bytes else fits
 
 
 def _next_trial(frontier: Frontier, estimate: float, fits: int, fails: int) -> int | None:
