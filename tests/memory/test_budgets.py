@@ -23,6 +23,7 @@ def chain(weights, x):
     return x.sum()
 
 
+@pytest.mark.slow
 def test_a_scanned_transformer_fits_where_a_checkpoint_per_block_does_for_less_work():
     loss, *shapes = networks.transformer(6, scanned=True, **SMALL)
     by_block = networks.transformer(6, scanned=True, wrap=jax.checkpoint, **SMALL)[0]
@@ -34,10 +35,11 @@ def test_a_scanned_transformer_fits_where_a_checkpoint_per_block_does_for_less_w
     assert fitted.report.recomputed_flops == pytest.approx(extra, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "share"),
     [
-        pytest.param(functools.partial(networks.transformer, 2, **SMALL), 0.5, marks=pytest.mark.slow),
+        (functools.partial(networks.transformer, 2, **SMALL), 0.5),
         (functools.partial(networks.resnet, (1,), batch=8), 0.75),
     ],
     ids=["transformer", "resnet"],
@@ -81,6 +83,7 @@ def test_tighter_budgets_cost_more_work():
         ja.fit_memory(chain, *shapes, max_bytes=least - 1, verify=False)
 
 
+@pytest.mark.slow
 def test_other_shapes_are_planned_again_for_the_same_budget():
     weights = [floats(16, 16)] * 4
     budget = xla_peak(chain, weights, floats(256, 16))
@@ -90,6 +93,15 @@ def test_other_shapes_are_planned_again_for_the_same_budget():
     with pytest.raises(ValueError, match="smallest budget possible"):
         jax.eval_shape(jax.grad(ja.fit_memory(chain, weights, floats(256, 16), max_bytes=budget, verify=False)), *large)
     assert fitted(*large) == chain(*large)  # without a transformation there is no backward pass to fit
+
+
+def test_a_longer_loop_with_the_same_shapes_is_planned_again():
+    def loss(w, x, steps):
+        return lax.fori_loop(0, steps, lambda _, x: jnp.tanh(x @ w), x).sum()
+
+    shapes = floats(8, 8), floats(16, 8)
+    fitted = ja.fit_memory(loss, *shapes, 4, max_bytes=40_000, static_argnums=2, verify=False)
+    assert xla_peak(lambda w, x: fitted(w, x, 100), *shapes) <= 40_000 < 100 * 16 * 8 * 4
 
 
 def on_mesh(mesh, rows):
@@ -164,6 +176,20 @@ def test_the_functions_own_checkpoints_stay_where_only_they_fit(monkeypatch):
     fitted = ja.fit_memory(own, *shapes, max_bytes=smallest_budget(own, *shapes))
     assert "10 B on each device, with the function's own checkpoints" in str(fitted)
     assert recomputed_flops(fitted, chain, *shapes) == recomputed_flops(own, chain, *shapes) > 0
+
+
+def test_one_underestimated_plan_does_not_end_the_search(monkeypatch):
+    shapes = [floats(64, 64)] * 6, floats(4096, 64)
+    budget = 2 * smallest_budget(chain, *shapes, verify=False)
+    trials = []
+
+    def compile_first_badly(call, shapes, plan):
+        trials.append(sum(x.flops for x in plan))
+        return search.Peak(0, budget + 1 if len(trials) == 1 else budget // 2)
+
+    monkeypatch.setattr(search, "_compile", compile_first_badly)
+    fitted = ja.fit_memory(chain, *shapes, max_bytes=budget)
+    assert fitted.report.recomputed_flops < trials[0]
 
 
 def test_a_checkpoint_that_offloads_is_left_alone():

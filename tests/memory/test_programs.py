@@ -10,6 +10,8 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxaccel as ja
+from jaxaccel.memory import program, replay
+from jaxaccel.memory.segment import Segment
 from tests.memory.networks import assert_close, filled, floats, leanest, smallest_budget
 
 
@@ -37,6 +39,15 @@ def by_position(x):
 
 by_position.defjvp(lambda primals, tangents: (by_position(*primals), by_position(*tangents)))
 
+
+@jax.custom_jvp
+def by_period(x):
+    """Its factors start as a broadcast, and yet differ between neighbouring examples."""
+    return x * jnp.broadcast_to(jnp.array([1.0, -0.5]), (len(x) // 2, 2)).reshape(-1)[:, None, None]
+
+
+by_period.defjvp(lambda primals, tangents: (by_period(*primals), by_period(*tangents)))
+
 STEPS = {
     "mlp": lambda x, w: x + jax.nn.relu(jnp.tile(x, (1, 1, 4)) @ jnp.tile(w, (4, 8))) @ jnp.tile(w, (8, 1)) / 32,
     "attention": lambda x, w: jax.nn.softmax(x @ w @ x.mT, where=jnp.tri(x.shape[1], dtype=bool)[None]) @ x,
@@ -47,6 +58,7 @@ STEPS = {
     "custom_vjp": lambda x, w: halved_gradient(x @ w),
     "mixing rule": lambda x, w: mixing_rule(x @ w),
     "by position": lambda x, w: by_position(x @ w),
+    "by period": lambda x, w: by_period(x @ w),
     "stop_gradient": lambda x, w: x @ w * lax.stop_gradient(jnp.cos(x)),
     "jit": jax.jit(lambda x, w: jnp.tanh(x @ w)),
     "checkpoint": jax.checkpoint(lambda x, w: jnp.sin(x @ w)),
@@ -70,6 +82,7 @@ def assert_same_gradients(fitted, loss, *args):
     assert_close(*both(*args))
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.lists(st.sampled_from(sorted(STEPS)), min_size=2, max_size=3), st.sampled_from([1, 1.3]))
 def test_random_programs_keep_their_values_and_gradients(names, slack):
@@ -81,7 +94,12 @@ def test_random_programs_keep_their_values_and_gradients(names, slack):
 
 @pytest.mark.parametrize(
     "names",
-    [["attention", "rows", "dropout"], ["mlp", "mixing rule"], ["mlp", "by position"], ["mlp", "shifted examples"]],
+    [
+        ["attention", "rows", "dropout"],
+        ["mlp", "mixing rule"],
+        pytest.param(["mlp", "by position"], marks=pytest.mark.slow),
+        pytest.param(["mlp", "shifted examples"], marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_slices_of_the_batch_give_the_gradients_of_the_whole(names):
@@ -92,7 +110,57 @@ def test_slices_of_the_batch_give_the_gradients_of_the_whole(names):
     assert_same_gradients(fitted, loss, *args)
 
 
-@pytest.mark.parametrize("scanned", [False, True])
+def in_slices(loss, count, weights, x):
+    """Returns the loss as one checkpoint on slices of the batch, whatever a plan would choose."""
+    flat = program.flatten(jax.make_jaxpr(loss)(weights, x))
+    flat.inputs[0].path = "weights"
+    program.mark_active(flat, flat.inputs[:1], flat.outputs)
+    plan = [Segment(len(flat.operations), 0, 0, saved=(), slices=count)]
+    return lambda *args: replay.run(flat, plan, args)[0]
+
+
+def test_a_periodic_factor_in_a_custom_rule_is_not_taken_for_a_uniform_one():
+    def loss(w, x):
+        return jnp.sin(by_period(x @ w)).sum()
+
+    args = filled((floats(8, 8), floats(4, 2, 8)))
+    assert_close(*(jax.jit(jax.value_and_grad(f))(*args) for f in (in_slices(loss, 4, *args), loss)))
+
+
+def test_slices_sum_bfloat16_gradients_in_float32_without_a_copy_of_the_weights_for_each():
+    def loss(w, x):
+        return (x @ w).astype(jnp.float32).sum()
+
+    w = jnp.ones((64, 64), jnp.bfloat16)
+    x = jnp.ones((16, 64), jnp.bfloat16).at[8].set(256)  # in bfloat16, 256 + 1 is 256
+    x = x.at[0].set(2)
+    gradient = jax.jit(jax.grad(in_slices(loss, 16, w, x))).lower(w, x).compile()
+    np.testing.assert_array_equal(gradient(w, x), 256 + 2 + 14)
+    assert ja.trace_tape(in_slices(loss, 16, w, x), w, x).residual_bytes <= w.nbytes + x.nbytes
+
+
+def test_a_branch_that_gains_a_print_gets_a_new_plan():
+    seen = []
+
+    def loss(w, x, prints):
+        def branch(x):
+            if prints:
+                jax.debug.callback(seen.append, x)
+            return jnp.sin(x)
+
+        for _ in range(3):
+            x = jnp.tanh(lax.cond(w[0, 0] > -9, branch, jnp.cos, jax.nn.gelu(x @ w)) @ w)
+        return x.sum()
+
+    args = filled((floats(8, 8), floats(16, 8)))
+    budget = smallest_budget(loss, *args, True, verify=False)
+    fitted = ja.fit_memory(loss, *args, False, max_bytes=budget, verify=False)
+    jax.jit(jax.value_and_grad(lambda *args: fitted(*args, True)))(*args)
+    jax.effects_barrier()
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize("scanned", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_effects_happen_once(scanned):
     seen = []
     total = jax.new_ref(0.0)
@@ -164,6 +232,7 @@ def test_keyword_and_static_arguments_and_other_transformations():
     assert_close(derivatives(fitted), derivatives(loss))
 
 
+@pytest.mark.slow
 def test_checkpoints_go_inside_a_shard_map():
     mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
 

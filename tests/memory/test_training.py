@@ -40,7 +40,7 @@ def data_mesh(kind=AxisType.Auto):
     return jax.make_mesh((4,), ("data",), (kind,))
 
 
-@pytest.mark.parametrize("on_workers", [False, True])
+@pytest.mark.parametrize("on_workers", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_dropout_and_batch_statistics_advance_as_without_it(on_workers):
     x = filled(floats(64, 8))
     fitted = leanest(mean_square, nnx.eval_shape(Network), x)
