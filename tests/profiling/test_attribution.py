@@ -78,7 +78,10 @@ def test_each_small_loop_keeps_the_products_that_lost_their_labels():
         return x.sum()
 
     compiled = Compiled(jax.grad(loss), ones(a=(8, 8), b=(8, 8)), jnp.ones((16, 1, 8)))
-    kernels = [name for name, x in compiled.program.instructions.items() if x.opcode == "call"] or compiled.charges
+    # The profiler times the last kernel that holds a product: a small loop as a whole, if XLA made one of it.
+    program = compiled.program
+    holders = {part.name: name for name in compiled.charges for part in program.parts(program.instructions[name])}
+    kernels = [name for part, name in holders.items() if program.instructions[part].opcode == "dot"]
     charged = [compiled.entries[charge.entry] for name in kernels for charge in compiled.charges[name]]
     assert {entry.scope for entry in charged if entry.phase == "backward"} >= {"a", "b"}
 
