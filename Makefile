@@ -17,8 +17,9 @@ COMPILER_TESTS := -m pytest -q --noconftest -m compilers tests/compilers
 demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
 
+# These programs are small, so compiling them takes longer than running them. The slow tests keep LLVM's optimizations.
 test: install
-	$(VENV)/bin/python -m pytest -q $(PARALLEL) $(PYTEST)
+	XLA_FLAGS="$$XLA_FLAGS --xla_backend_optimization_level=0" $(VENV)/bin/python -m pytest -q $(PARALLEL) $(PYTEST)
 
 test-slow: install
 	$(VENV)/bin/python -m pytest -q -m slow $(PARALLEL) $(PYTEST)
