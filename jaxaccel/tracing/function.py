@@ -51,6 +51,7 @@ class PackedFunction:
       products: the dtype that float32 matmuls are narrowed to.
       patterns: the names of those to fuse.
       donate: the arguments to donate. Of the first, only the variables that a call replaces are donated.
+      name: that of its `jit`.
     """
 
     def __init__(
@@ -63,7 +64,9 @@ class PackedFunction:
         products: str | None = None,
         patterns: Collection[str] = (),
         donate: Statics | None = None,
+        name: str = "accelerated",
     ) -> None:
+        self._name = name
         self._fn = fn
         self._activations = activations
         self._statics = statics
@@ -78,7 +81,7 @@ class PackedFunction:
         def accelerated(*args: Any) -> tuple[Any, Changes]:
             return self._run(*args)
 
-        accelerated.__name__ = rewrite.JIT_NAMES[activations]
+        accelerated.__name__ = name
         self._framed = jax.jit(accelerated, static_argnums=(0, 1), donate_argnums=3)
         self._keeping = self._jit_directly(Statics())
         self._donating = self._jit_directly(donate) if donate.numbers or donate.names else self._keeping
@@ -91,6 +94,7 @@ class PackedFunction:
             "products": self._products,
             "patterns": self._patterns,
             "donate": self._donate,
+            "name": self._name,
         }
         return functools.partial(PackedFunction, **options), (self._fn, self._activations, self._statics)
 
@@ -188,7 +192,7 @@ class PackedFunction:
                 raise _NotDirect
             return result
 
-        accelerated.__name__ = rewrite.JIT_NAMES[self._activations]
+        accelerated.__name__ = self._name
         statics = self._statics or Statics()
         return jax.jit(
             accelerated,
@@ -302,7 +306,8 @@ def with_packed_weights(
     """
     if activations is not None:
         check_activations("with_packed_weights", activations)
-    return PackedFunction(fn, activations, None, patterns=patterns_for(fuse)).like(fn)
+    name = rewrite.JIT_NAMES[activations]
+    return PackedFunction(fn, activations, None, patterns=patterns_for(fuse), name=name).like(fn)
 
 
 def patterns_for(fuse: object) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ from jaxaccel.tracing.views import View, follow
 from jaxaccel.tracing.walker import Body, ScanStep, Site
 
 JIT_NAMES = {None: "accelerated", "int8": "accelerated_int8", "float": "accelerated_float"}
-"""By its `activations`, the name of a rewritten function's `jit`.
+"""By its `activations`, the name of the `jit` of `with_packed_weights`.
 
 Inside another one it is traced with floats. So the outer one rewrites its products, and finds the setting by this name.
 """

@@ -153,7 +153,7 @@ def emulated(monkeypatch, tmp_path):
     monkeypatch.setattr(
         Kernel,
         "__call__",
-        lambda k, *xs, implementation, **params: k._pallas(*xs, chip=chip, interpret=False, **params),
+        lambda k, *xs, implementation, pairing=None, **params: k._pallas(*xs, chip=chip, interpret=False, **params),
     )
 
 

@@ -42,7 +42,7 @@ def path(request, monkeypatch, capfd):
         interpret = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")
     chip = dataclasses.replace(chips.named(CHIPS[family]), family=family, cores=4)
 
-    def call(kernel, *operands, implementation, **params):
+    def call(kernel, *operands, implementation, pairing=None, **params):
         # These interpreters have side effects, which the primitive does not.
         return jax.block_until_ready(kernel._pallas(*operands, chip=chip, interpret=interpret, **params))
 
