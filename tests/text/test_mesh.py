@@ -3,11 +3,7 @@
 import concurrent.futures
 import json
 import math
-import os
 import re
-import socket
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -25,6 +21,7 @@ from tests import families, generation_settings
 from tests.generation_settings import CASES, NEW_TOKENS, PROMPTS
 from tests.make_reference import PATH
 from tests.oracles import error
+from tests.processes import in_two_processes
 from tests.text import mesh_worker
 from tests.tiny_llama import IDS
 from tests.training.setups import mesh_of
@@ -165,19 +162,8 @@ def test_a_device_holds_its_share_and_a_step_moves_only_activations(tmp_path, mo
 
 @pytest.mark.slow
 def test_two_processes_give_what_one_device_does_and_draw_alike(tiny_model, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "tests.text.mesh_worker", address, tiny_model]
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    workers = [subprocess.Popen([*command, rank, tmp_path / rank], env=env) for rank in "01"]
-    try:
-        expected = mesh_worker.run(tiny_model, None)
-        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-    first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
+    first, second, expected = in_two_processes(
+        "tests.text.mesh_worker", [tiny_model], tmp_path, lambda: mesh_worker.run(tiny_model, None)
+    )
     assert first == second
     assert (first["logits"], first["seeded"]) == (expected["logits"], expected["seeded"])
