@@ -1,14 +1,15 @@
 """Checks on arguments that several entry points share."""
 
 import numbers
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-IMPLEMENTATIONS = (None, "cpu", "pallas", "xla")
+Implementation = Literal["cpu", "pallas", "xla"]
+IMPLEMENTATIONS = (None, *get_args(Implementation))
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 
 

@@ -102,7 +102,11 @@ def _cached_attention(random, size):
     heads, cache = kv_heads * size(3), ("float16", [batch, kv_heads, past + queries, features])
     qkv, turn = [batch, queries, heads + 2 * kv_heads, features], [2, batch, queries, features // random.choice([2, 5])]
     operands = [("float32", qkv), ("float32", turn), ("int32", [batch], past), cache, cache]
-    return operands, [("float32", [batch, queries, heads, features]), cache, cache], {}
+    return (
+        operands,
+        [("float32", [batch, queries, heads, features]), cache, cache],
+        {"window": np.int64(size() * size(2) // 2)},
+    )
 
 
 def _rms_norm(random, size):

@@ -25,7 +25,7 @@ SIGNATURES = {
     "jaxaccel_rms_norm_v1": "Arg Arg Ret epsilon",
     "jaxaccel_products_v1": "RemainingArgs RemainingRets format inputs keep_input rotated code",
     "jaxaccel_convolution_v1": "Arg RemainingArgs Ret format rounds groups channel_step windows code",
-    "jaxaccel_cached_attention_v1": "Arg Arg Arg Arg Arg Ret Ret Ret",
+    "jaxaccel_cached_attention_v1": "Arg Arg Arg Arg Arg Ret Ret Ret window",
 }
 FIRST_OPCODES = """
     end load product store gather_sum gather_max fold_sum fold_max add sub sub_from mul div div_into max min lt le gt ge

@@ -57,7 +57,7 @@ class AttentionTask {
 
   void Run() {
     // Hidden keys at the start wait until the others have set the peaks that they are measured against.
-    const int64_t start = rows_.FirstSeen(0);
+    const int64_t start = rows_.FirstSeen(rows_.begin);
     if (few_rows_) {
       k_.Prefetch(start);
       v_.Prefetch(start);
@@ -70,7 +70,7 @@ class AttentionTask {
       first = rows_.FirstSeen(end);
       AddHidden({end, first});
     }
-    AddHidden({0, start});
+    AddHidden({rows_.begin, start});
     WriteResults();
   }
 
@@ -253,17 +253,15 @@ class AttentionTask {
   void WeighRow(int row, int64_t keys) {
     float* scores = scores_ + row * kKeys;
     for (int64_t key = keys; key < kKeys; ++key) scores[key] = -kInfinity;
-    Floats peaks = Splat(peaks_[row]), totals{};
+    Floats peaks = Splat(peaks_[row]);
     for (int key = 0; key < kKeys; key += kLanes) peaks = Larger(Load<Floats>(scores + key), peaks);
     const float peak = MaxLane<float>(peaks);
-    for (int key = 0; key < kKeys; key += kLanes) {
-      const Floats weights = Exp(Load<Floats>(scores + key) - peak);
-      Store(scores + key, weights);
-      totals += weights;
-    }
+    for (int key = 0; key < kKeys; key += kLanes) Store(scores + key, Exp(Load<Floats>(scores + key) - peak));
+    float total = 0;
+    for (int64_t key = 0; key < keys; ++key) total += scores[key];  // in the order of WeighLanes
     const float decay = Exp(Splat(peaks_[row] - peak))[0];
     for (int64_t e = 0; e < v_.width; ++e) sums_[row * v_.width + e] *= decay;
-    totals_[row] = totals_[row] * decay + SumLanes<float>(totals);
+    totals_[row] = totals_[row] * decay + total;
     peaks_[row] = peak;
   }
 

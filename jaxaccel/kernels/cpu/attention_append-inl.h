@@ -3,7 +3,7 @@
 // One position's queries, keys and values. Its slot is counted back from the sequence's length.
 void AppendPosition(const Attention& job, const Append& step, int64_t sequence, int64_t query, void* scratch) {
   const int64_t size = job.head_size, pairs = step.pairs, row = sequence * job.queries + query;
-  const int64_t slot = job.lengths[sequence] - job.queries + query;
+  const int64_t slot = (job.lengths[sequence] - job.queries + query) % job.slots;
   const float *cos = step.cos + row * pairs, *sin = step.sin + row * pairs;
   for (int64_t head = 0; head < job.heads + 2 * job.kv_heads; ++head) {
     const float* __restrict from = step.qkv + (row * (job.heads + 2 * job.kv_heads) + head) * size;

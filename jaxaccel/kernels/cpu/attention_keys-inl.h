@@ -38,11 +38,13 @@ class KeyedArray {
         key_step_(job.keys.steps[which]),
         feature_step_((which == Job::kK ? job.key_features : job.value_features).steps[which]),
         end_(rows.end),
+        ring_(job.window ? job.keys.size : 0),
         staged_(staged) {}
 
   void Prefetch(int64_t first) const {
-    for (int64_t key = first; key < Min(first + kKeys, end_); ++key) {
-      for (int64_t byte = 0; byte < size * bytes_; byte += 64) __builtin_prefetch(Row(key) + byte, 0, 2);
+    const char* row = Row(first);
+    for (int64_t key = first; key < Min(RoundUp(first + 1, kKeys), end_); ++key, row += key_step_ * bytes_) {
+      for (int64_t byte = 0; byte < size * bytes_; byte += 64) __builtin_prefetch(row + byte, 0, 2);
     }
   }
 
@@ -68,7 +70,7 @@ class KeyedArray {
   const int64_t size, width;  // of a row, without and with its padding of zeros
 
  private:
-  const char* Row(int64_t key) const { return array_ + (origin_ + key * key_step_) * bytes_; }
+  const char* Row(int64_t key) const { return array_ + (origin_ + (ring_ ? key % ring_ : key) * key_step_) * bytes_; }
 
   template <Element kElement>
   KeyBlock<kElement> InPlace(int64_t first) const {
@@ -102,31 +104,32 @@ class KeyedArray {
   const int64_t bytes_;
   const char* const array_;
   const int64_t origin_, key_step_, feature_step_, end_;
+  const int64_t ring_;  // the slots after which positions wrap, or 0
   float* const staged_;
 };
 
-// The two products for a few rows, which widen keys and values in registers.
+// The two products for a few rows, which widen keys and values in registers. They add their terms in the order that
+// `Gemm` does, so a position gives the same bits alone as among others, and a cache serves any later prompt.
 
 // scores[kRows, kKeys] = q[kRows, width] * k[keys, width]'. The last score is repeated up to a whole vector.
 template <int kRows, class Block>
 void ScoreRows(const float* q, Block k, int64_t keys, int64_t width, float* scores) {
-  for (int64_t first = 0; first < keys; first += kLanes) {
-    Floats products[kRows][kLanes];
-    for (int some = 0; some < kLanes; some += kTileVectors) {
-      Floats dots[kRows][kTileVectors] = {};
-      for (int64_t d = 0; d < width; d += kLanes) {
-        JA_UNROLL for (int n = 0; n < kTileVectors; ++n) {
-          const int64_t key = Min(first + some + n, keys - 1);
-          k.PrefetchNext(key, d);
-          const Floats features = k.At(key, d);
-          JA_UNROLL for (int m = 0; m < kRows; ++m) dots[m][n] += features * Load<Floats>(q + m * width + d);
-        }
+  for (int64_t d = 0; d < width; d += kLanes) {
+    for (int64_t first = 0; first < keys; first += kLanes) {
+      Floats features[kLanes];
+      JA_UNROLL for (int n = 0; n < kLanes; ++n) {
+        const int64_t key = Min(first + n, keys - 1);
+        k.PrefetchNext(key, d);
+        features[n] = k.At(key, d);
       }
+      TransposeSquare(features);
       JA_UNROLL for (int m = 0; m < kRows; ++m) {
-        JA_UNROLL for (int n = 0; n < kTileVectors; ++n) products[m][some + n] = dots[m][n];
+        float* to = scores + m * kKeys + first;
+        Floats dots = d == 0 ? Floats{} : Load<Floats>(to);
+        JA_UNROLL for (int n = 0; n < kLanes; ++n) dots += features[n] * q[m * width + d + n];
+        Store(to, dots);
       }
     }
-    for (int m = 0; m < kRows; ++m) Store(scores + m * kKeys + first, SumEach(products[m]));
   }
 }
 

@@ -1,6 +1,6 @@
 // Where some rows of queries lie in each array, and which keys their mask and bias let them see.
 
-constexpr int kKeys = 64;  // of a block
+constexpr int kKeys = StridedAttention::kKeyBlock;
 constexpr float kInfinity = __builtin_inff(), kLowest = -__FLT_MAX__;
 
 // A key with no more bias than this is taken for hidden. That only decides what is tested before it is skipped.
@@ -27,6 +27,7 @@ class QueryRows {
       if (i == 0 || !Repeats(Job::kMask, i) || !Repeats(Job::kBias, i)) viewers_[viewer_count_++] = {i, -1};
       shares_bias = shares_bias && (i == 0 || Repeats(Job::kBias, i));
     }
+    begin = WindowStart(0);
     end = limits[count - 1];
   }
 
@@ -50,11 +51,11 @@ class QueryRows {
 
   // Sets `shown` for a block, from the mask or the limits. Returns false, and need not set it, if all is shown.
   bool ReadMask(int64_t first, int64_t keys) {
-    if (!job_.mask && first + keys <= limits[0]) return false;
+    if (!job_.mask && first + keys <= limits[0] && first >= WindowStart(count - 1)) return false;
     uint64_t bits = 0, in_all = LowBits(keys);
     for (int i = 0; i < RoundUp(count, kLanes); ++i) {
       if (!job_.mask) {
-        bits = LowBits(limits[i] - first);
+        bits = LowBits(limits[i] - first) & ~LowBits(WindowStart(i) - first);
       } else if (i == 0 || !Repeats(Job::kMask, i)) {
         bits = MaskBits(i, first, keys);
       }
@@ -81,7 +82,7 @@ class QueryRows {
   int64_t offsets[Job::kOut + 1][kStrip];
   int64_t limits[kStrip];              // the live keys of each row, which never fall from row to row
   uint32_t shown[kKeys / 32][kStrip];  // a bit for each key of a block
-  int64_t end;                         // of the keys that are live for any row
+  int64_t begin, end;                  // of the keys that are live for any row
   bool shares_bias = true;
   float hiding_bias = -kInfinity;  // the highest that has hidden a key so far
 
@@ -100,6 +101,8 @@ class QueryRows {
   }
 
   static uint64_t LowBits(int64_t count) { return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << Max(count, 0)) - 1; }
+
+  int64_t WindowStart(int row) const { return job_.window ? Max(limits[row] - job_.window, 0) : 0; }
 
   bool Repeats(Job::Array array, int row) const { return offsets[array][row] == offsets[array][row - 1]; }
 

@@ -46,6 +46,7 @@ struct Attention {
   const int32_t* lengths;  // [batch]
   float* out;              // as q
   bool by_head = false;
+  int64_t window = 0;  // as in StridedAttention
 };
 
 // New positions that are rotated and written to a cache `by_head` of float16, before they attend to it.

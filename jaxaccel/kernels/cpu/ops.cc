@@ -109,6 +109,7 @@ StridedAttention WithStrides(const Attention& own) {
   job.scale = own.scale;
   job.lengths = own.lengths;
   job.causal = own.causal;
+  job.window = own.window;
   return job;
 }
 
@@ -144,7 +145,7 @@ bool RunAttention(const Pool& pool, const Attention& job, const Append* append) 
   const Kernels& kernels = ActiveKernels();
   const int64_t positions = append ? job.batch * job.queries : 0;
   int64_t live = 0;
-  for (int64_t sequence = 0; sequence < job.batch; ++sequence) live += job.lengths[sequence];
+  for (int64_t sequence = 0; sequence < job.batch; ++sequence) live += Min(job.lengths[sequence], job.slots);
   const auto write = [&](int64_t task, void* scratch) {
     for (Range at = Piece(task, 16, positions); at.begin < at.end; ++at.begin) {
       kernels.append(job, *append, at.begin / job.queries, at.begin % job.queries, scratch);

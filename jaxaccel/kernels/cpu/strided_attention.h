@@ -13,6 +13,7 @@ namespace jaxaccel {
 
 struct StridedAttention {
   static constexpr int kMostOuterAxes = 8;
+  static constexpr int kKeyBlock = 64;  // the keys that are weighed at once
   enum Array { kQ, kK, kV, kBias, kMask, kOut, kLengths, kArrays };
 
   struct Axis {
@@ -49,6 +50,9 @@ struct StridedAttention {
   // In place of a mask: how many keys are live. No other is read, and a row that sees none gives zeros.
   const int32_t* lengths = nullptr;
   bool causal = false;  // the queries are the last live positions
+  // With `causal`: a query sees only so many positions, and position p lies at key p % keys.size. If that wraps,
+  // keys.size is a multiple of kKeyBlock.
+  int64_t window = 0;
 
   void AddOuterAxis(const Axis& axis);
 
