@@ -42,7 +42,7 @@ def write(
         name, w = names.get_name(name, try_suffixes=(".weight", ".bias")), w.astype(np.float32)
         if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             w = w.reshape(-1, 2, size // 2, *w.shape[1:]).swapaxes(1, 2).reshape(w.shape)
-        own = kind(name) if w.ndim == 2 else Type.F32
+        own = kind(name) if w.ndim > 1 else Type.F32
         writer.add_tensor(name, gguf.quantize(w, own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

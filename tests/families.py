@@ -19,8 +19,33 @@ def bitnet(linear_class, mode="offline"):
     return DECODER | {"model_type": "bitnet", "tie_word_embeddings": True, "quantization_config": own}
 
 
+def factors(pairs, top):
+    return np.linspace(1, top, pairs).round(3).tolist()
+
+
+GEMMA = DECODER | {"model_type": "gemma3_text", "head_dim": 24, "query_pre_attn_scalar": 40, "sliding_window": 7}
+MOE = DECODER | {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
+LONGROPE = {"type": "longrope", "short_factor": factors(6, 1.5), "long_factor": factors(6, 9)}
 SETTINGS = {
-    "mistral": DECODER | {"model_type": "mistral", "sliding_window": 48, "head_dim": 24},
+    "mistral": DECODER | {"model_type": "mistral", "sliding_window": 13, "head_dim": 24},
+    "gemma3": GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "final_logit_softcapping": 3.0},
+    "gemma3_scaled": GEMMA
+    | {"num_hidden_layers": 6, "query_pre_attn_scalar": 24, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi3": DECODER | {"model_type": "phi3", "sliding_window": 9, "pad_token_id": 0},
+    "longrope": DECODER
+    | {"model_type": "phi3", "pad_token_id": 0, "rope_scaling": LONGROPE, "partial_rotary_factor": 0.75}
+    | {"original_max_position_embeddings": 33, "max_position_embeddings": 400},
+    "qwen3_moe": MOE | {"norm_topk_prob": True},
+    "qwen3_moe_mixed": MOE | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 20},
+    "qwen2_sliding": DECODER
+    | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "yarn": DECODER | {"model_type": "qwen3", "head_dim": 32, "rope_scaling": YARN, "max_position_embeddings": 96},
+    "yarn_tuned": DECODER
+    | {"model_type": "llama", "max_position_embeddings": 96}
+    | {"rope_scaling": YARN | {"beta_fast": 2, "beta_slow": 0.1, "truncate": False, "mscale": 2, "mscale_all_dim": 1}},
+    "dynamic": DECODER
+    | {"model_type": "llama", "max_position_embeddings": 33, "rope_scaling": {"rope_type": "dynamic", "factor": 6.0}},
     "qwen2": DECODER | {"model_type": "qwen2", "rope_theta": 1e6, "sliding_window": 4, "tie_word_embeddings": True},
     "qwen3": DECODER | {"model_type": "qwen3", "head_dim": 32},
     "phi": DECODER | {"model_type": "phi", "num_key_value_heads": 4, "partial_rotary_factor": 0.4},
@@ -40,6 +65,10 @@ SETTINGS = {
     },
 }
 ENCODERS = ("bert", "roberta", "distilbert")
+LONG = ("mistral", "gemma3", "phi3", "longrope", "qwen3_moe", "dynamic")
+"""These are also compared on a sequence that goes round a sliding window's cache, and token by token."""
+LONG_IDS = np.random.RandomState(4).randint(0, 96, 700)
+LONG_STEP = 23
 # 1 is RoBERTa's padding id, which takes no position.
 SEQUENCES = [[5], list(range(3, 41)), [0, 9, 1, 7, 2], list(range(60, 49, -1))]
 

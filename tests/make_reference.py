@@ -1,4 +1,7 @@
-"""Writes `data/transformers.npz`, so that the tests need no PyTorch. With PyTorch: `python -m tests.make_reference`."""
+"""Writes `data/transformers.npz`, so that the tests need no PyTorch.
+
+With PyTorch and sentence-transformers: `python -m tests.make_reference`.
+"""
 
 import json
 import tempfile
@@ -7,13 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from jaxaccel.cli import DEFAULT_CLASSIFIER, DEFAULT_MODEL
-from tests import families, generation_settings
+from tests import families, generation_settings, poolings
 from tests.tiny_llama import IDS, VARIANTS, write_checkpoint
 
 PATH = Path(__file__).parent / "data" / "transformers.npz"
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 GPT2, REAL_ENCODERS = "distilbert/distilgpt2", ("google-bert/bert-base-uncased", "FacebookAI/roberta-base")
 TEXTS = ["A fine film.", "", "It is dull, far too long, and nobody in it can act \N{LLAMA}", "Not bad"]
+EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+PAIRS = [("Where is Rome?", "Rome is in Italy."), ("Where is Rome?", "Cats sleep a lot."), ("Who sleeps?", "Cats do.")]
 # Every so many positions of the small models, and tokens of the real model's vocabulary, are kept.
 POSITION_STEP, VOCABULARY_STEP = 13, 211
 
@@ -43,12 +48,33 @@ def other_families():
             values[f"family_{name}"] = np.concatenate(
                 [model(torch.tensor(ids)[None]).logits.numpy() for ids in sequences]
             )
+            if name in families.LONG:
+                long = model(torch.tensor(families.LONG_IDS)[None]).logits.numpy()
+                values[f"long_{name}"] = long[0, :: families.LONG_STEP]
+                # Dynamic scaling keeps the frequencies of the longest sequence so far, until a short one comes.
+                prompt = torch.tensor(IDS[:30])[None]
+                options = {"do_sample": False, "eos_token_id": None, "attention_mask": torch.ones_like(prompt)}
+                values[f"tokens_{name}"] = model.generate(prompt, max_new_tokens=24, **options)[0, 30:].numpy()
     # Both have real bodies, and heads that were never trained.
     for name in REAL_ENCODERS:
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             model = kind("bert").from_pretrained(families.with_head(Path(folder), name), dtype=torch.float32)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             values[name.split("/")[1]] = model(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.numpy()
+    return values
+
+
+def sentence_models():
+    """Embeddings with each kind of pooling, and a cross-encoder's logits."""
+    import sentence_transformers as library
+    import torch
+
+    values = {"embeddings": library.SentenceTransformer(EMBEDDER).encode(TEXTS)}
+    for name in poolings.CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            model = library.SentenceTransformer(str(poolings.write(Path(folder), name)))
+            values[f"pooled_{name}"] = model.encode(poolings.TEXTS)
+    values["ranked"] = library.CrossEncoder(RANKER, activation_fn=torch.nn.Identity()).predict(PAIRS)
     return values
 
 
@@ -93,7 +119,7 @@ def main():
         source = write_checkpoint(Path(folder), "tied")
         values["penalized_tokens"] = run(source, IDS[:20], eos_token_id=None, repetition_penalty=1.5)[1]
     values["generated_with_settings"] = generated_with_settings()
-    values |= other_families()
+    values |= other_families() | sentence_models()
     values["gpt2_logits"] = run(GPT2, IDS[:20] * 500)[0][:, ::VOCABULARY_STEP]
     classify = transformers.pipeline("text-classification", DEFAULT_CLASSIFIER, top_k=None)
     values["classified"] = json.dumps(classify(TEXTS))

@@ -11,7 +11,10 @@ _FOLLOWED = """
     hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
     attention_bias mlp_bias rms_norm_eps layer_norm_eps max_position_embeddings is_causal is_decoder
     rope_parameters rope_scaling rope_theta partial_rotary_factor original_max_position_embeddings
-    sliding_window use_sliding_window max_window_layers layer_types
+    sliding_window use_sliding_window max_window_layers layer_types sliding_window_pattern
+    hidden_activation query_pre_attn_scalar final_logit_softcapping rope_local_base_freq
+    num_experts num_local_experts num_experts_per_tok moe_intermediate_size norm_topk_prob decoder_sparse_step
+    mlp_only_layers
     n_embd n_inner n_layer n_head n_positions activation_function layer_norm_epsilon
     dim hidden_dim n_layers n_heads activation type_vocab_size pad_token_id id2label num_labels problem_type
 """
@@ -24,7 +27,7 @@ _TRAINING = """
 _SHOWN_BY_TENSORS = """
     embedding_size emb_size embed_dim n_embed d_model d_ff n_vocab num_layers num_classes cross_attention_hidden_size
     multiple_of ffn_dim_multiplier make_vocab_size_divisible_by pad_vocab_size_multiple lstm_embedding_size
-    bias use_bias qkv_bias add_qkv_bias add_bias_linear num_experts num_local_experts num_experts_per_tok
+    bias use_bias qkv_bias add_qkv_bias add_bias_linear lm_head_bias
     task_type_vocab_size use_task_id adapters prediction_heads cell structure
 """
 # How transformers computes and returns the same values.
@@ -58,6 +61,11 @@ CONFIG = Fields(
         **dict.fromkeys(("is_encoder_decoder", "tie_encoder_decoder", "add_cross_attention"), False),
         **dict.fromkeys(("qk_layernorm", "scale_attn_by_inverse_layer_idx"), False),
         **dict.fromkeys(("rope_interleaved", "rope_traditional", "use_mrope"), False),
+        "use_bidirectional_attention": False,
+        "attn_logit_softcapping": None,
+        # Left in Phi-4-mini's configuration by the code that trained it.
+        "full_attn_mod": 1,
+        "interpolate_factor": 1,
         "scale_attn_weights": True,
         "position_embedding_type": "absolute",
         "pruned_heads": {},

@@ -11,6 +11,7 @@ import numpy as np
 from jaxaccel.checkpoints.source import Checkpoint
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.convert import dequantize
+from jaxaccel.models.layers import output_axis
 from jaxaccel.pipeline.fitting import Calibrated
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.packing import pack, reasons
@@ -44,7 +45,7 @@ class Placer:
 
 
 class Converter:
-    """A parameter is an array, or a tuple of those that make it up along its first axis.
+    """A parameter is an array, or a tuple of those that make it up along its outputs.
 
     Args:
       checkpoint: where the parameters come from.
@@ -133,7 +134,7 @@ class Converter:
                 parameter, _joined_floats(pieces), format or "float32", "" if format else note
             )
             return [(value, dataclasses.replace(report, bytes_before=sum(piece.nbytes for piece in pieces)))]
-        note = "" if _is_quantized(pieces) else note
+        note = self._checkpoint.note(path) or ("" if _is_quantized(pieces) else note)
         if self._platform != "cpu":  # where XLA multiplies plain floats well
             pieces = [dequantize(x).astype(x.spec.floats) if is_packed(x) and x.spec.floats else x for x in pieces]
         return [pack(dataclasses.replace(parameter, shape=piece.shape), piece, None, note) for piece in pieces]
@@ -145,7 +146,7 @@ def _is_quantized(pieces: list[Any]) -> bool:
 
 def _joined_floats(pieces: list[Any]) -> np.ndarray:
     floats = [np.asarray(dequantize(piece) if is_packed(piece) else piece) for piece in pieces]
-    return floats[0] if len(floats) == 1 else np.concatenate(floats)
+    return floats[0] if len(floats) == 1 else np.concatenate(floats, output_axis(floats[0].ndim))
 
 
 def with_activations(value: Any, activations: str | None) -> Any:

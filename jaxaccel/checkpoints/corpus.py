@@ -61,7 +61,7 @@ def random_examples(config: Config, first_token: int | None) -> list[Example]:
 
 def _longest(config: Config) -> int:
     if isinstance(config, DecoderConfig):
-        return min(limit for limit in (WINDOW, config.positions, config.window) if limit)
+        return min(limit for limit in (WINDOW, config.positions, config.token_limit) if limit)
     return config.longest
 
 

@@ -4,19 +4,27 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jaxaccel.checkpoints.names import Names
-from jaxaccel.checkpoints.rotary import rotary_frequencies
-from jaxaccel.models.config import Config, DecoderConfig, EncoderConfig
+from jaxaccel.checkpoints.names import EXPERT, Names
+from jaxaccel.checkpoints.rotary import read_rotary
+from jaxaccel.models.config import Config, DecoderConfig, EncoderConfig, Experts
 from jaxaccel.models.layers import ACTIVATIONS
+from jaxaccel.models.rotary import Rotary
+
+# The families with a sliding window, by whether `layer_types` says which layers have it.
+_MASK_BY_LAYER = ("qwen2", "qwen3", "gemma3_text")
+_ONE_MASK = ("mistral", "phi3", "qwen3_moe")
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """Attributes:
-    convert: from transformers' configuration to ours.
-    prefix: what the names of the model's body may begin with. `names` leaves it out.
-    spare: the endings of tensors that the model does not read.
-    transposed: whether a layer's weights are `[in, out]`.
+    """How to read the checkpoints of one `model_type`.
+
+    Attributes:
+      convert: from transformers' configuration to ours.
+      prefix: what the names of the model's body may begin with. `names` leaves it out.
+      spare: the endings of tensors that the model does not read.
+      transposed: whether a layer's weights are `[in, out]`.
+      norm_offset: is added to the stored scale of each norm.
     """
 
     convert: Callable[[Any], Config]
@@ -24,6 +32,7 @@ class Family:
     names: Names
     spare: tuple[str, ...] = ("inv_freq",)
     transposed: bool = False
+    norm_offset: float = 0.0
 
 
 def _expect(c: Any, **supported: Any) -> None:
@@ -38,21 +47,34 @@ def _activation(c: Any, key: str) -> str:
     return str(name)
 
 
-def _window(c: Any) -> int | None:
-    """Returns the sliding window of any layer. transformers' cache follows one even in a family that has none."""
-    kinds = set(getattr(c, "layer_types", None) or ["sliding_attention"])
-    if others := kinds - {"full_attention", "sliding_attention"}:
+def _window(c: Any) -> dict[str, Any]:
+    """Returns our settings for the configuration's sliding window."""
+    kinds = getattr(c, "layer_types", None) or ["sliding_attention"] * c.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"layer_types with {min(others)!r} are not supported")
-    return (getattr(c, "sliding_window", None) or None) if "sliding_attention" in kinds else None
+    window = getattr(c, "sliding_window", None)
+    layers = tuple(number for number, kind in enumerate(kinds) if kind == "sliding_attention")
+    has_one_mask = c.model_type in _ONE_MASK
+    if not window or not (layers or has_one_mask):
+        return {}
+    if c.model_type in _MASK_BY_LAYER or (has_one_mask and len(layers) == len(kinds)):
+        return {"sliding_window": window, "sliding_layers": layers}
+    return {"token_limit": window}  # Past it, transformers' cache and its mask disagree.
 
 
-def _rotary_decoder(c: Any, **own: Any) -> DecoderConfig:
+def _rotary_decoder(c: Any, activation: str = "hidden_act", **own: Any) -> DecoderConfig:
     _expect(c, is_causal=True)
     c.standardize_rope_params()  # Its model does so too, and only then do the fields outside `rope_parameters` count.
     head_size = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
-    share = c.rope_parameters.get("partial_rotary_factor") or 1
-    if share != 1 and c.model_type != "phi":
-        raise ValueError(f"partial_rotary_factor={share} is supported only for Phi")
+
+    def rotary(settings: dict[str, Any]) -> Rotary:
+        share = settings.get("partial_rotary_factor") or 1
+        if share != 1 and c.model_type not in ("phi", "phi3"):
+            raise ValueError(f"partial_rotary_factor={share} is supported only for Phi")
+        return read_rotary(settings, int(head_size * share), c.max_position_embeddings)
+
+    if "sliding_attention" in c.rope_parameters:
+        own["sliding_rotary"] = rotary(c.rope_parameters["sliding_attention"])
     biases: tuple[str, ...] = ("qkv", "out") if getattr(c, "attention_bias", False) else ()
     biases += ("up", "down") if getattr(c, "mlp_bias", False) else ()
     return DecoderConfig(
@@ -63,13 +85,31 @@ def _rotary_decoder(c: Any, **own: Any) -> DecoderConfig:
         heads=c.num_attention_heads,
         kv_heads=c.num_key_value_heads,
         head_size=head_size,
-        rotary_frequencies=rotary_frequencies(c.rope_parameters, int(head_size * share)),
+        rotary=rotary(c.rope_parameters.get("full_attention", c.rope_parameters)),
         norm_epsilon=c.layer_norm_eps if own.get("layer_norm") else c.rms_norm_eps,
         tied=c.tie_word_embeddings,
-        window=_window(c),
-        activation=_activation(c, "hidden_act"),
-        **{"biases": biases, **own},
+        activation=_activation(c, activation),
+        **{"biases": biases, **_window(c), **own},
     )
+
+
+def _gemma3(c: Any) -> DecoderConfig:
+    return _rotary_decoder(
+        c,
+        activation="hidden_activation",
+        head_norms=True,
+        post_norms=True,
+        embedding_scale=c.hidden_size**0.5,
+        query_scale=(c.head_dim / c.query_pre_attn_scalar) ** 0.5,
+        logit_cap=c.final_logit_softcapping,
+    )
+
+
+def _qwen3_moe(c: Any) -> DecoderConfig:
+    layers = range(c.num_hidden_layers)
+    dense = tuple(layer for layer in layers if layer in c.mlp_only_layers or (layer + 1) % c.decoder_sparse_step)
+    experts = Experts(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob, dense)
+    return _rotary_decoder(c, head_norms=True, experts=experts)
 
 
 def _phi(c: Any) -> DecoderConfig:
@@ -87,21 +127,22 @@ def _gpt2(c: Any) -> DecoderConfig:
         heads=c.n_head,
         kv_heads=c.n_head,
         head_size=c.n_embd // c.n_head,
-        rotary_frequencies=(),
+        rotary=Rotary(),
         norm_epsilon=c.layer_norm_epsilon,
         tied=c.tie_word_embeddings,
         positions=c.n_positions,
-        window=_window(c),
         biases=("qkv", "out", "up", "down"),
         activation=_activation(c, "activation_function"),
         gated=False,
         layer_norm=True,
+        **_window(c),
     )
 
 
 def _encoder(c: Any) -> EncoderConfig:
     _expect(c, is_decoder=False, is_causal=False)
-    distilled, several = c.model_type == "distilbert", c.problem_type == "multi_label_classification"
+    distilled = c.model_type == "distilbert"
+    several = c.problem_type == "multi_label_classification"
     return EncoderConfig(
         vocabulary=c.vocab_size,
         width=c.hidden_size,
@@ -135,6 +176,26 @@ _LLAMA = Names(
         "down": "mlp.down_proj",
     },
 )
+_GEMMA3 = dataclasses.replace(
+    _LLAMA,
+    layer={
+        **_LLAMA.layer,
+        "post_attention_norm": "post_attention_layernorm",
+        "mlp_norm": "pre_feedforward_layernorm",
+        "post_mlp_norm": "post_feedforward_layernorm",
+    },
+)
+_QWEN3_MOE = dataclasses.replace(
+    _LLAMA,
+    experts={
+        "router": "mlp.gate",
+        "up": f"mlp.experts.{EXPERT}.gate_proj mlp.experts.{EXPERT}.up_proj",
+        "down": f"mlp.experts.{EXPERT}.down_proj",
+    },
+)
+STACKED_EXPERTS = {"router": "mlp.gate", "up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}
+"""The names of experts as transformers holds them in memory, which it can also save."""
+_PHI3 = dataclasses.replace(_LLAMA, layer={**_LLAMA.layer, "qkv": "self_attn.qkv_proj", "up": "mlp.gate_up_proj"})
 _PHI = Names(
     {**_LLAMA.outer, "norm": "final_layernorm"},
     "layers.{}.",
@@ -187,17 +248,21 @@ _DISTILBERT = Names(
     },
 )
 _BUFFERS = ("position_ids", "token_type_ids")
+POOLER = ("pooler.dense.weight", "pooler.dense.bias")
 
 FAMILIES = {
     "llama": Family(_rotary_decoder, "model.", _LLAMA),
     "mistral": Family(lambda c: _rotary_decoder(c, biases=()), "model.", _LLAMA),
     "qwen2": Family(lambda c: _rotary_decoder(c, biases=("qkv",)), "model.", _LLAMA),
     "qwen3": Family(lambda c: _rotary_decoder(c, head_norms=True), "model.", _LLAMA),
+    "qwen3_moe": Family(_qwen3_moe, "model.", _QWEN3_MOE),
+    "gemma3_text": Family(_gemma3, "model.", _GEMMA3, norm_offset=1.0),
     "bitnet": Family(lambda c: _rotary_decoder(c, inner_norms=True), "model.", _LLAMA),
     "phi": Family(_phi, "model.", _PHI),
+    "phi3": Family(lambda c: _rotary_decoder(c, biases=()), "model.", _PHI3),
     "gpt2": Family(_gpt2, "transformer.", _GPT2, (".attn.bias", ".attn.masked_bias"), transposed=True),
     "bert": Family(_encoder, "bert.", _BERT, _BUFFERS),
     "distilbert": Family(_encoder, "distilbert.", _DISTILBERT, _BUFFERS),
-    "roberta": Family(_encoder, "roberta.", _ROBERTA, (*_BUFFERS, "pooler.dense.weight", "pooler.dense.bias")),
+    "roberta": Family(_encoder, "roberta.", _ROBERTA, (*_BUFFERS, *POOLER)),
 }
 """By `model_type`."""

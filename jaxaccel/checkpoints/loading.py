@@ -94,6 +94,8 @@ class Loader:
         """Returns a decoder with a part of each weight on each device. Weights are packed and measured on the host."""
         config = self._checkpoint.config
         assert isinstance(config, DecoderConfig)
+        if config.experts:
+            raise ValueError("a mesh cannot divide a mixture of experts; give device= instead")
         model = Decoder(config, Division(config, group.mesh.size, AXIS))
         platform = group.mesh.devices[0].platform
         model.kernels = _kernels(platform, implementation)

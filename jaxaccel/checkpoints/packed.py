@@ -17,11 +17,14 @@ from jaxaccel.checkpoints.source import Checkpoint, as_end_tokens
 from jaxaccel.formats.array import Split, is_packed
 from jaxaccel.formats.draft import draft_folder
 from jaxaccel.formats.file import load_params, save_params
-from jaxaccel.models.config import Config, DecoderConfig, EncoderConfig
+from jaxaccel.models.config import Config, DecoderConfig, EncoderConfig, Experts
+from jaxaccel.models.pooling import SentenceEmbedding
+from jaxaccel.models.rotary import Rotary
 
 INDEX = "jaxaccel.json"
 VERSION = 3
 _CONFIGS = {"decoder": DecoderConfig, "encoder": EncoderConfig}
+_NESTED = {"rotary": Rotary, "sliding_rotary": Rotary, "experts": Experts, "sentence_embedding": SentenceEmbedding}
 
 
 def _file_of(path: str) -> str:
@@ -52,15 +55,33 @@ def _config(index: dict[str, Any]) -> Config:
     kinds = [kind for kind in _CONFIGS if isinstance(index.get(kind), dict)]
     if len(kinds) != 1:
         raise ValueError("it must describe one decoder or one encoder")
-    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in index[kinds[0]].items()}
-    config: Config = _CONFIGS[kinds[0]](**fields)
+    fields = dict(index[kinds[0]])
+    if kinds == ["decoder"] and index["version"] < 3:
+        fields["rotary"] = {"frequencies": fields.pop("rotary_frequencies")}
+        fields["token_limit"] = fields.pop("window", None)  # Those versions do not say which layers slide.
+    config: Config = _from_json(_CONFIGS[kinds[0]], fields)
     return config
 
 
+def _from_json(kind: Any, fields: Any) -> Any:
+    """Returns a dataclass, with tuples for JSON's lists."""
+
+    def convert(name: str, value: Any) -> Any:
+        if name in _NESTED and (value is not None or name == "rotary"):
+            return _from_json(_NESTED[name], value)
+        return tuple(value) if isinstance(value, list) else value
+
+    if not isinstance(fields, dict):
+        raise ValueError(f"the settings of {kind.__name__} must be an object, not {fields!r:.80}")
+    return kind(**{name: convert(name, value) for name, value in fields.items()})
+
+
 def _is_piece(value: Any) -> bool:
-    """Whether it is floats, or a matrix that is packed as our layers multiply it."""
+    """Returns whether it is floats, or a matrix or a stack of them that is packed as our layers multiply it."""
     if is_packed(value):
-        return bool(value.split == Split(value.shape, (1,)) and value.ndim == 2)
+        return bool(
+            value.ndim in (2, 3) and value.split == Split(value.shape, (value.ndim - 1,), (0,)[: value.ndim - 2])
+        )
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
 
 

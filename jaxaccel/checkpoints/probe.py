@@ -124,9 +124,15 @@ def _local_errors(x: jax.Array | None, exact: Any, packed: Any) -> tuple[jax.Arr
         if x is None:
             return dequantize(weight) if is_packed(weight) else weight.astype(jnp.float32)
         rows = x.reshape(-1, x.shape[-1])
+        experts = None
+        if weight.ndim == 3:  # Each expert gets one row, which need not be one that it would be chosen for.
+            rows = rows[: weight.shape[0]]
+            experts = jnp.arange(len(rows))
         if is_packed(weight):
-            return matmul(rows, weight, activations=activations)
-        return jnp.dot(rows, weight.astype(jnp.float32).T, precision="highest")
+            return matmul(rows, weight, layer=experts, activations=activations)
+        if experts is None:
+            return jnp.dot(rows, weight.astype(jnp.float32).T, precision="highest")
+        return jnp.einsum("ei,eoi->eo", rows, weight[: len(rows)].astype(jnp.float32), precision="highest")
 
     unrounded = product(packed, "float")
     return _feature_error(unrounded, product(exact, "float")), _feature_error(product(packed, "int8"), unrounded)

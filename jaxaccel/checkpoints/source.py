@@ -23,8 +23,12 @@ class Checkpoint:
     """Whether the formats were chosen by whoever wrote it, so that `"auto"` keeps them."""
 
     def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
-        """The model's parameter at `path`, as NumPy or packed arrays that make it up along its first axis."""
+        """Returns the model's parameter at `path`, as NumPy or packed arrays that make it up along its outputs."""
         raise NotImplementedError
+
+    def note(self, path: str) -> str:
+        """Returns what the report should say about how the parameter at `path` was read."""
+        return ""
 
     def tokenizer(self) -> Any:
         """One of transformers', or None if there is none."""

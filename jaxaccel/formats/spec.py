@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from typing import Literal, get_args
 
 from jaxaccel.formats.sizes import ceil_div
 
@@ -84,8 +85,11 @@ FORMATS = {
         Format("int6", bits=6, offset=32, scales=Scales.GROUP),
     )
 }
-FITTED = ("ternary", "int4", "q4_k", "int5", "int6", "int8", "int8_channel")
+FittedFormat = Literal["ternary", "int4", "q4_k", "int5", "int6", "int8", "int8_channel"]
 """The formats that `quantize` makes. The others hold the tensors of GGUF files as they are."""
+FITTED: tuple[FittedFormat, ...] = get_args(FittedFormat)
+Activations = Literal["int8", "float"]
+"""Whether a product rounds its input to 8 bits."""
 
 
 def stored_columns(outputs: int) -> int:

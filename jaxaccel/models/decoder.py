@@ -1,50 +1,80 @@
-"""One decoder for Llama, Mistral, Qwen, Phi-2, GPT-2 and BitNet."""
+"""One decoder for Llama, Mistral, Qwen, Gemma 3, Phi, GPT-2 and BitNet."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jaxaccel.kernels import cached_attention
-from jaxaccel.kernels.attention import attention
 from jaxaccel.kernels.kv_cache import KVCache
 from jaxaccel.models.config import DecoderConfig
 from jaxaccel.models.division import Division
 from jaxaccel.models.layers import ACTIVATIONS, Kernels, Linear, Norm
 from jaxaccel.tracing.fusion.replace import with_fusions
 
+RotaryTables = tuple[jax.Array, ...]
+"""The cosines and sines for each of a configuration's `rotaries`."""
+
 
 class Layer(nnx.Module):
     """Projections that read the same input are one weight, so that they are one kernel call."""
 
-    def __init__(self, config: DecoderConfig, division: Division) -> None:
-        self.config = c = config
+    def __init__(self, config: DecoderConfig, division: Division, number: int) -> None:
+        self.config = config
         self.division = division
-        norm = functools.partial(Norm, epsilon=c.norm_epsilon, centred=c.layer_norm)
-        linear, mixed = functools.partial(Linear, rounds=c.rounded_inputs), c.heads * c.head_size
-        self.attention_norm = norm(c.width)
-        self.qkv = linear(c.width, mixed + 2 * c.kv_heads * c.head_size, "qkv" in c.biases)
-        self.q_norm, self.k_norm = (norm(c.head_size) if c.head_norms else None for _ in "qk")
-        self.out_norm = norm(mixed) if c.inner_norms else None
-        self.out = linear(mixed, c.width, "out" in c.biases)
-        self.mlp_norm = None if c.parallel else norm(c.width)
-        self.up = linear(c.width, c.hidden * (1 + c.gated), "up" in c.biases)
-        self.down_norm = norm(c.hidden) if c.inner_norms else None
-        self.down = linear(c.hidden, c.width, "down" in c.biases)
+        self.window = config.sliding_window if number in config.sliding_layers else None
+        norm = functools.partial(Norm, epsilon=config.norm_epsilon, centred=config.layer_norm)
+        linear = functools.partial(Linear, rounds=config.rounded_inputs)
+        width = config.width
+        attended = config.heads * config.head_size
+        self.attention_norm = norm(width)
+        self.qkv = linear(width, attended + 2 * config.kv_heads * config.head_size, "qkv" in config.biases)
+        self.q_norm = norm(config.head_size) if config.head_norms else None
+        self.k_norm = norm(config.head_size) if config.head_norms else None
+        self.out_norm = norm(attended) if config.inner_norms else None
+        self.out = linear(attended, width, "out" in config.biases)
+        self.post_attention_norm = norm(width) if config.post_norms else None
+
+        experts = config.experts if config.has_experts(number) else None
+        hidden = experts.hidden if experts else config.hidden
+        stack = (experts.count,) if experts else ()
+        self.mlp_norm = None if config.parallel else norm(width)
+        self.router = linear(width, experts.count) if experts else None
+        if self.router:
+            self.router.kernel.set_metadata(is_router=True)
+        self.up = linear(width, hidden * (1 + config.gated), "up" in config.biases, stack=stack)
+        self.down_norm = norm(hidden) if config.inner_norms else None
+        self.down = linear(hidden, width, "down" in config.biases, stack=stack)
+        self.post_mlp_norm = norm(width) if config.post_norms else None
 
     def __call__(
-        self, x: jax.Array, cache: KVCache | None, start: jax.Array, rotary: jax.Array, kernels: Kernels
+        self, x: jax.Array, cache: KVCache | None, start: jax.Array, rotary: RotaryTables, kernels: Kernels
     ) -> tuple[jax.Array, KVCache | None]:
-        normed = self.attention_norm(x, kernels)
-        mixed, cache = self._attend(self.qkv(normed, kernels), cache, start, rotary, kernels)
-        mixed = self.division.gather_heads(mixed)
-        attended = self.out(self.out_norm(mixed, kernels) if self.out_norm else mixed, kernels)
-        x += self.division.gather(attended, self.config.width)
-        hidden = self._activate(self.up(self.mlp_norm(x, kernels) if self.mlp_norm else normed, kernels), kernels)
-        update = self.down(self.down_norm(hidden, kernels) if self.down_norm else hidden, kernels)
-        return x + self.division.gather(update, self.config.width), cache
+        def normed(norm: Norm | None, x: jax.Array) -> jax.Array:
+            return norm(x, kernels) if norm else x
+
+        inputs = self.attention_norm(x, kernels)
+        heads, cache = self._attend(self.qkv(inputs, kernels), cache, start, rotary[-1 if self.window else 0], kernels)
+        update = self.out(normed(self.out_norm, self.division.gather_heads(heads)), kernels)
+        x += normed(self.post_attention_norm, self.division.gather(update, self.config.width))
+        if self.mlp_norm:
+            inputs = self.mlp_norm(x, kernels)
+        if self.router:
+            update = self._mix_experts(inputs, self.router(inputs, kernels), kernels)
+        else:
+            update = self.down(normed(self.down_norm, self._activate(self.up(inputs, kernels), kernels)), kernels)
+        return x + normed(self.post_mlp_norm, self.division.gather(update, self.config.width)), cache
+
+    def _mix_experts(self, x: jax.Array, router_logits: jax.Array, kernels: Kernels) -> jax.Array:
+        experts = self.config.experts
+        assert experts is not None
+        logits, chosen = jax.lax.top_k(router_logits, experts.chosen)
+        total = jax.nn.logsumexp(logits if experts.normalized else router_logits, axis=-1, keepdims=True)
+        copies = jnp.broadcast_to(x[:, :, None], (*chosen.shape, x.shape[-1]))
+        gates, values = jnp.split(self.up(copies, kernels, chosen), 2, axis=-1)
+        outputs = self.down(ACTIVATIONS[self.config.activation](gates) * values, kernels, chosen)
+        return (outputs * jnp.exp(logits - total)[..., None]).sum(axis=2)
 
     def _activate(self, x: jax.Array, kernels: Kernels) -> jax.Array:
         """Returns all hidden features, from this device's outputs of `up`."""
@@ -60,8 +90,13 @@ class Layer(nnx.Module):
             return activation(gates) * values
         return gather(activation(gates) * values)
 
-    def empty_cache(self, batch: int, slots: int, kernels: Kernels) -> KVCache:
-        """Float activations come with a float32 cache, so that one step of backing off removes both roundings."""
+    def empty_cache(self, batch: int, slots: int, longest_chunk: int, kernels: Kernels) -> KVCache:
+        """Returns a cache for `slots` positions, of which a pass adds up to `longest_chunk`.
+
+        Float activations come with a float32 cache, so that one step of backing off removes both roundings.
+        """
+        if self.window:
+            slots = min(slots, cached_attention.ring_slots(self.window, longest_chunk))
         shape = batch, slots, self.division.kv_heads, self.config.head_size
         if not self.qkv.rounds_activations:
             return KVCache.empty(*shape)
@@ -79,15 +114,17 @@ class Layer(nnx.Module):
         if self.q_norm and self.k_norm:
             q = self.q_norm(q, kernels)
             k = self.k_norm(k, kernels)
+        if self.config.query_scale != 1:
+            q *= self.config.query_scale
+        if self.config.head_norms or self.config.query_scale != 1:
             qkv = jnp.concatenate([q, k, v], axis=2)
         if cache is None:
-            q, k = (cached_attention.rotate(x, rotary) for x in (q, k))
-            mixed = attention(q, k, v, causal=True, implementation=kernels.implementation)
+            attended = cached_attention.attend_without_cache(q, k, v, rotary, kernels.implementation, self.window)
         elif kernels.caches_by_head and self.qkv.rounds_activations:
-            mixed, cache = cached_attention.attend_by_head(qkv, rotary, cache, start)
+            attended, cache = cached_attention.attend_by_head(qkv, rotary, cache, start, self.window)
         else:
-            mixed, cache = cached_attention.attend(qkv, rotary, cache, start, kernels.implementation)
-        return mixed.reshape(batch, count, -1), cache
+            attended, cache = cached_attention.attend(qkv, rotary, cache, start, kernels.implementation, self.window)
+        return attended.reshape(batch, count, -1), cache
 
 
 class Decoder(nnx.Module):
@@ -102,33 +139,42 @@ class Decoder(nnx.Module):
         self.kernels = Kernels()
         self.embedding = Linear(config.width, config.vocabulary)
         self.positions = Linear(config.width, config.positions) if config.positions else None
-        self.layers = nnx.List([Layer(config, self.division) for _ in range(config.layers)])
+        self.layers = nnx.List([Layer(config, self.division, number) for number in range(config.layers)])
         self.norm = Norm(config.width, config.norm_epsilon, config.layer_norm)
         self.head = None if config.tied else Linear(config.width, config.vocabulary, "head" in config.biases)
 
-    def empty_cache(self, batch: int, slots: int) -> list[KVCache]:
-        return [layer.empty_cache(batch, slots, self.kernels) for layer in self.layers]
+    def empty_cache(self, batch: int, slots: int, longest_chunk: int) -> list[KVCache]:
+        return [layer.empty_cache(batch, slots, longest_chunk, self.kernels) for layer in self.layers]
 
-    def embed(self, ids: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The states of `[batch, count]` ids that follow `[batch]` cached positions, and their rotation."""
+    def embed(self, ids: jax.Array, start: jax.Array, lengths: jax.Array) -> tuple[jax.Array, RotaryTables]:
+        """Returns the states that the first layer takes, and the rotation of their positions.
+
+        Args:
+          ids: `[batch, count]`.
+          start: `[batch]`, the position of each row's first id.
+          lengths: `[batch]`, of the whole sequences, which may go on after these ids.
+        """
         x = self.division.rows(self.embedding, ids, self.config.vocabulary)
+        if self.config.embedding_scale != 1:
+            x *= self.config.embedding_scale
         positions = start[:, None] + jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
         if self.positions:  # Only the padding of a prompt can lie past the table.
             count = self.config.positions
             x += self.division.rows(self.positions, jnp.minimum(positions, count - 1), count)
-        frequencies = np.array([[[self.config.rotary_frequencies]]], np.float32)
-        angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies
+        tables = tuple(rotary.tables(positions, lengths) for rotary in self.config.rotaries)
         # The barrier keeps XLA from computing the sines again inside each layer's fusion.
-        return x, jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+        return x, jax.lax.optimization_barrier(tables)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         logits = (self.head or self.embedding)(self.norm(hidden, self.kernels), self.kernels)
+        if cap := self.config.logit_cap:
+            logits = cap * jnp.tanh(logits / cap)
         return self.division.gather(logits, self.config.vocabulary)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        """The logits of whole sequences."""
+        """Returns the logits of whole sequences."""
         start = jnp.zeros(len(ids), jnp.int32)
-        x, rotary = self.embed(ids, start)
+        x, rotary = self.embed(ids, start, start + ids.shape[1])
         for layer in self.layers:
             x, _ = run_layer(layer, x, None, start, rotary, self.kernels)
         return self.logits(x)

@@ -1,4 +1,4 @@
-"""One classifier for BERT, DistilBERT and RoBERTa."""
+"""One encoder for BERT, DistilBERT and RoBERTa, which ends in a classifier or in pooling."""
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,20 @@ from jaxaccel.tracing.fusion.replace import with_fusions
 
 class Layer(nnx.Module):
     def __init__(self, config: EncoderConfig) -> None:
-        self.config = c = config
-        self.qkv, self.out = Linear(c.width, 3 * c.width, True), Linear(c.width, c.width, True)
-        self.up, self.down = Linear(c.width, c.hidden, True), Linear(c.hidden, c.width, True)
-        self.attention_norm, self.mlp_norm = (Norm(c.width, c.norm_epsilon, centred=True) for _ in range(2))
+        self.config = config
+        self.qkv = Linear(config.width, 3 * config.width, bias=True)
+        self.out = Linear(config.width, config.width, bias=True)
+        self.attention_norm = Norm(config.width, config.norm_epsilon, centred=True)
+        self.up = Linear(config.width, config.hidden, bias=True)
+        self.down = Linear(config.hidden, config.width, bias=True)
+        self.mlp_norm = Norm(config.width, config.norm_epsilon, centred=True)
 
     def __call__(self, x: jax.Array, lengths: jax.Array, kernels: Kernels, kept: int) -> jax.Array:
-        """The new states of the first `kept` tokens."""
+        """Returns the new states of the first `kept` tokens."""
         q, k, v = jnp.unstack(self.qkv(x, kernels).reshape(*x.shape[:2], 3, self.config.heads, -1), axis=2)
-        mixed = attention(q[:, :kept], k, v, lengths=lengths, implementation=kernels.implementation)
+        attended = attention(q[:, :kept], k, v, lengths=lengths, implementation=kernels.implementation)
         x = x[:, :kept]
-        x = self.attention_norm(x + self.out(mixed.reshape(x.shape), kernels), kernels)
+        x = self.attention_norm(x + self.out(attended.reshape(x.shape), kernels), kernels)
         hidden = ACTIVATIONS[self.config.activation](self.up(x, kernels))
         return self.mlp_norm(x + self.down(hidden, kernels), kernels)
 
@@ -32,36 +35,47 @@ _run_layer = jax.jit(with_fusions(Layer.__call__), static_argnums=(3, 4))
 
 class Encoder(nnx.Module):
     def __init__(self, config: EncoderConfig) -> None:
-        self.config = c = config
+        self.config = config
         self.kernels = Kernels()
-        self.embedding, self.positions = Linear(c.width, c.vocabulary), Linear(c.width, c.positions)
-        self.token_types = Linear(c.width, c.token_types) if c.token_types else None
-        self.norm = Norm(c.width, c.norm_epsilon, centred=True)
-        self.layers = nnx.List([Layer(c) for _ in range(c.layers)])
-        self.pooler, self.head = Linear(c.width, c.width, True), Linear(c.width, len(c.labels), True)
+        self.embedding = Linear(config.width, config.vocabulary)
+        self.positions = Linear(config.width, config.positions)
+        self.token_types = Linear(config.width, config.token_types) if config.token_types else None
+        self.norm = Norm(config.width, config.norm_epsilon, centred=True)
+        self.layers = nnx.List([Layer(config) for _ in range(config.layers)])
+        if not config.sentence_embedding:
+            self.pooler = Linear(config.width, config.width, bias=True)
+            self.head = Linear(config.width, len(config.labels), bias=True)
 
     @with_fusions
-    def embed(self, ids: jax.Array) -> jax.Array:
+    def embed(self, ids: jax.Array, token_types: jax.Array | None = None) -> jax.Array:
         """Returns the states of `[batch, count]` ids that the first layer takes."""
-        c = self.config
+        config = self.config
         positions = jnp.arange(ids.shape[1])[None]
-        if c.padding is not None:
-            positions = c.padding + jnp.where(ids == c.padding, 0, jnp.cumsum(ids != c.padding, axis=1))
-        x = self.embedding.rows(ids) + self.positions.rows(jnp.minimum(positions, c.positions - 1))
+        if config.padding is not None:
+            is_token = ids != config.padding
+            positions = config.padding + jnp.where(is_token, jnp.cumsum(is_token, axis=1), 0)
+        x = self.embedding.rows(ids) + self.positions.rows(jnp.minimum(positions, config.positions - 1))
         if self.token_types:
-            x += self.token_types.rows(jnp.zeros((1, 1), jnp.int32))
+            x += self.token_types.rows(jnp.zeros((1, 1), jnp.int32) if token_types is None else token_types)
         return self.norm(x, self.kernels)
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        """Returns `[batch, labels]`, from the last layer's state of each text's first token."""
+    def outputs(self, hidden: jax.Array, lengths: jax.Array) -> jax.Array:
+        """Returns each text's logits or its embedding, from the last layer's states."""
+        if self.config.sentence_embedding:
+            return self.config.sentence_embedding.pool(hidden, lengths)
         pooled = ACTIVATIONS[self.config.pooling](self.pooler(hidden[:, :1], self.kernels))
         return self.head(pooled, self.kernels)[:, 0]
 
-    def __call__(self, ids: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
-        """The logits of `[batch, count]` ids, of which each row has `lengths` before its padding."""
+    def __call__(
+        self, ids: jax.Array, lengths: jax.Array | None = None, token_types: jax.Array | None = None
+    ) -> jax.Array:
+        """Returns `outputs` for `[batch, count]` ids, of which each row has `lengths` before its padding."""
         batch, count = ids.shape
         lengths = jnp.full(batch, count) if lengths is None else lengths
-        x = self.embed(ids)
-        for number, layer in enumerate(self.layers, 1):  # The classifier reads the first token alone.
-            x = _run_layer(layer, x, lengths, self.kernels, 1 if number == self.config.layers else count)
-        return self.logits(x)
+        embedding = self.config.sentence_embedding
+        reads_first_token = embedding is None or embedding.modes == ("cls",)
+        x = self.embed(ids, token_types)
+        for number, layer in enumerate(self.layers, 1):
+            is_last = number == self.config.layers
+            x = _run_layer(layer, x, lengths, self.kernels, 1 if is_last and reads_first_token else count)
+        return self.outputs(x, lengths)

@@ -48,11 +48,22 @@ class Kernels:
     cache: str = "float32"
     caches_by_head: bool = False
 
-    def multiply(self, x: jax.Array, w: Any) -> jax.Array:
-        """Returns `x @ w.T`, for a packed or a float weight."""
+    def multiply(self, x: jax.Array, w: Any, experts: jax.Array | None = None) -> jax.Array:
+        """Returns `x @ w.T`, for a packed or a float weight. Of a stack, each row takes its entry in `experts`."""
         if isinstance(w, QuantizedArray):
-            return matmul(x, w, implementation=self.implementation)
-        return jnp.einsum("bti,oi->bto", x.astype(w.dtype), w, precision="highest", preferred_element_type=x.dtype)
+            return matmul(x, w, layer=experts, implementation=self.implementation)
+        einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=x.dtype)
+        if experts is None:
+            return einsum("bti,oi->bto", x.astype(w.dtype), w)
+        # XLA copies the matrix of each row, so a batch of rows takes as much memory as the stack itself.
+        rows = x.astype(w.dtype).reshape(experts.size, -1), experts.ravel()
+        y = lax.map(lambda row: einsum("i,oi->o", row[0], jnp.asarray(w)[row[1]]), rows, batch_size=len(w))
+        return y.reshape(*experts.shape, -1)
+
+
+def output_axis(ndim: int) -> int:
+    """Returns the axis of a parameter's outputs, along which a checkpoint may hold it in pieces."""
+    return max(ndim - 2, 0)
 
 
 def _param(*shape: int) -> nnx.Param[Any]:
@@ -60,30 +71,34 @@ def _param(*shape: int) -> nnx.Param[Any]:
 
 
 class Linear(nnx.Module):
-    """The kernel is `[out, in]`, as checkpoints and embedding tables have it.
+    """The kernel is `[out, in]`, as checkpoints and embedding tables have it, after the axes of any `stack`.
 
     It may be a tuple of kernels with some of the outputs each, since a file may store those in different formats.
     """
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False, rounds: bool = False) -> None:
-        self.kernel, self.rounds = _param(outputs, inputs), rounds
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = False, rounds: bool = False, stack: tuple[int, ...] = ()
+    ) -> None:
+        self.kernel = _param(*stack, outputs, inputs)
         self.bias = _param(outputs) if bias else None
+        self.rounds = rounds
 
     @property
     def rounds_activations(self) -> bool:
         return any(is_packed(w) and w.rounds_activations for w in jax.tree.leaves(self.kernel.get_value(), is_packed))
 
-    def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+    def __call__(self, x: jax.Array, kernels: Kernels, experts: jax.Array | None = None) -> jax.Array:
         w = self.kernel.get_value()
-        y = jnp.concatenate([self._product(x, part, kernels) for part in (w if isinstance(w, tuple) else (w,))], -1)
-        return y if self.bias is None else y + self.bias.get_value()[None, None]
+        pieces = w if isinstance(w, tuple) else (w,)
+        y = jnp.concatenate([self._product(x, piece, kernels, experts) for piece in pieces], axis=-1)
+        return y if self.bias is None else y + lax.broadcast_to_rank(self.bias.get_value(), y.ndim)
 
-    def _product(self, x: jax.Array, w: Any, kernels: Kernels) -> jax.Array:
+    def _product(self, x: jax.Array, w: Any, kernels: Kernels, experts: jax.Array | None) -> jax.Array:
         kernel_rounds = isinstance(w, QuantizedArray) and w.rounds_activations  # and does so more finely
         if self.rounds and not kernel_rounds:
             scale = 127 / jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-5)
             x = jnp.round(x * scale) / scale
-        return kernels.multiply(x, w)
+        return kernels.multiply(x, w, experts)
 
     def rows(self, ids: jax.Array) -> jax.Array:
         w = self.kernel.get_value()
@@ -94,7 +109,8 @@ class Norm(nnx.Module):
     """RMSNorm, or with `centred` LayerNorm."""
 
     def __init__(self, size: int, epsilon: float, centred: bool = False) -> None:
-        self.scale, self.epsilon = _param(size), epsilon
+        self.scale = _param(size)
+        self.epsilon = epsilon
         self.bias = _param(size) if centred else None
 
     def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:

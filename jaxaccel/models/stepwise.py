@@ -48,7 +48,7 @@ def run_stepwise(
         if observe:
             observe(*({f"layers/{number}/{path}": v for path, v in named.items()} for named in (values, inputs)))
         del values, inputs
-    logits, inputs = _end(outside, x)
+    logits, inputs = _end(outside, x, context)
     if observe:
         observe(outer_values, inputs)
     return logits
@@ -60,9 +60,9 @@ class _Recording(Kernels):
 
     inputs: dict[int, jax.Array] = dataclasses.field(default_factory=dict)
 
-    def multiply(self, x: jax.Array, w: Any) -> jax.Array:
+    def multiply(self, x: jax.Array, w: Any, experts: jax.Array | None = None) -> jax.Array:
         self.inputs[id(jax.tree.leaves(w)[0])] = x
-        return super().multiply(x, w)
+        return super().multiply(x, w, experts)
 
     def by_path(self, module: nnx.Module) -> Iterator[tuple[str, jax.Array]]:
         for path, w in trees.arrays_by_path(module).items():
@@ -78,7 +78,7 @@ def _begin(model: Decoder | Encoder, ids: jax.Array) -> tuple[jax.Array, Any]:
     if isinstance(model, Encoder):
         return model.embed(ids), jnp.full(batch, count)
     start = jnp.zeros(batch, jnp.int32)
-    x, rotation = model.embed(ids, start)
+    x, rotation = model.embed(ids, start, start + count)
     return x, (start, rotation)
 
 
@@ -92,7 +92,7 @@ def _layer(
     if not isinstance(layer, decoder.Layer):
         return layer(x, context, kernels, count), dict(kernels.by_path(layer))
     start, rotation = context
-    y, _ = layer(x, layer.empty_cache(batch, count, kernels), start, rotation, kernels)
+    y, _ = layer(x, layer.empty_cache(batch, count, count, kernels), start, rotation, kernels)
     if not is_observed:
         return y, {}
     inputs = dict(kernels.by_path(layer))
@@ -103,6 +103,7 @@ def _layer(
 
 
 @jax.jit
-def _end(model: Decoder | Encoder, x: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+def _end(model: Decoder | Encoder, x: jax.Array, context: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
     model.kernels = kernels = _Recording()
-    return model.logits(x), dict(kernels.by_path(model))
+    outputs = model.outputs(x, context) if isinstance(model, Encoder) else model.logits(x)
+    return outputs, dict(kernels.by_path(model))

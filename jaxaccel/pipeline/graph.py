@@ -39,6 +39,7 @@ class Parameter:
       cast: the dtype that it is stored in, if that is not `dtype`.
       spatial_rank: that of the convolution whose filter it is, or 0.
       taps: the spatial axes of `split`, if the convolution is no plain product.
+      is_router: whether its NNX variable says that it chooses experts. It then keeps 8 bits, as an embedding does.
     """
 
     path: str
@@ -53,6 +54,7 @@ class Parameter:
     cast: str | None = None
     spatial_rank: int = 0
     taps: tuple[int, ...] = ()
+    is_router: bool = False
 
     @property
     def default_format(self) -> str:

@@ -68,8 +68,8 @@ def _decide(
     elif parameter.settled and weights == "auto" and not has_budget:
         is_cast = parameter.cast is not None and parameter.is_weight
         return Decision(parameter.cast) if is_cast else Decision(reason="it was left in float when its tree was packed")
-    elif "lookup" in kinds:
-        # An error in an embedding reaches every later layer.
+    elif "lookup" in kinds or parameter.is_router:
+        # An error in an embedding reaches every later layer, and one in a router changes which experts run.
         weights = _TABLE_FORMATS.get(weights, weights)
     elif parameter.taps and weights == "int8":
         # The kernel would round it to one scale per column at each call.

@@ -3,16 +3,19 @@
 import dataclasses
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
-from jaxaccel.formats.spec import FITTED
+from jaxaccel.formats.spec import FittedFormat
 from jaxaccel.kernels.checks import check_activations, check_count
 from jaxaccel.tracing.fusion.replace import PATTERNS
 from jaxaccel.training.exchange import Method, check_share, compressor_for
 from jaxaccel.training.precision import DTYPES
 
-CASTS = ("float32", "bfloat16", "float16")
-WEIGHTS = ("auto", *FITTED, *CASTS)
+Cast = Literal["float32", "bfloat16", "float16"]
+Weights = Literal["auto", FittedFormat, Cast]
+"""What `weights=` and a rule may name."""
+CASTS: tuple[Cast, ...] = get_args(Cast)
+WEIGHTS: tuple[Weights, ...] = get_args(Weights)
 DECODER = "decoder"
 """The entry of `Graph.settings` that marks the graph of our own decoder."""
 

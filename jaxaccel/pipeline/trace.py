@@ -127,7 +127,12 @@ def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settl
     ranks = (len(step.output_shapes[0]) - 2 for step in steps if step.kind == "convolution")
     is_weight = obstacle is None
     parameter = Parameter(path, tuple(leaf.shape), dtype, is_weight, packed, split, reason, rounded, settled, cast)
-    return dataclasses.replace(parameter, spatial_rank=max(ranks, default=0), taps=_taps(split, steps) if split else ())
+    return dataclasses.replace(
+        parameter,
+        spatial_rank=max(ranks, default=0),
+        taps=_taps(split, steps) if split else (),
+        is_router=getattr(variable, "is_router", False),
+    )
 
 
 def _taps(split: Split, steps: Sequence[Step]) -> tuple[int, ...]:

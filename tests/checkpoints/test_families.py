@@ -1,10 +1,13 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxaccel as ja
+from jaxaccel.checkpoints.loading import open_checkpoint
+from jaxaccel.checkpoints.source import abstract_model
 from jaxaccel.cli import DEFAULT_CLASSIFIER
 from tests import families
 from tests.make_reference import GPT2, PATH, REAL_ENCODERS, TEXTS, VOCABULARY_STEP
@@ -21,8 +24,60 @@ def test_decoders_match_transformers_in_a_prompt_and_from_the_cache(tmp_path, na
     # At position 31 a BitNet activation lies on a tie, which transformers' own two linear classes round differently.
     count = 31 if "bitlinear" in name else 40
     np.testing.assert_allclose(generate.logits(IDS[:count]), expected[:count], rtol=0, atol=1e-3)
-    new = generate.tokens(IDS[:30], 8, ignore_eos=True)
-    assert generate.logits([*IDS[:30], *new[:-1]])[29:].argmax(-1).tolist() == new
+    if name not in families.LONG:
+        new = generate.tokens(IDS[:30], 8, ignore_eos=True)
+        assert generate.logits([*IDS[:30], *new[:-1]])[29:].argmax(-1).tolist() == new
+        return
+    assert generate.tokens(IDS[:30], 24, ignore_eos=True) == REFERENCE[f"tokens_{name}"].tolist()
+    logits = generate.logits(families.LONG_IDS)[:: families.LONG_STEP]
+    np.testing.assert_allclose(logits, REFERENCE[f"long_{name}"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe"])
+def test_packed_decoders_stay_near_transformers_past_their_window(tmp_path, name):
+    generate = ja.text_generation(families.write(tmp_path, name), "int8")
+    errors = list(map(error, generate.logits(families.LONG_IDS)[:: families.LONG_STEP], REFERENCE[f"long_{name}"]))
+    assert np.median(errors) < 0.05  # Rounding gives a few tokens other experts.
+    assert {w.format for w in generate.report.weights if len(w.shape) > 1} == {"int8"}
+
+
+def test_rows_of_a_batch_pass_the_original_length_of_longrope_each_at_its_own_step(tmp_path):
+    generate = ja.text_generation(families.write(tmp_path, "longrope"), "float32")
+    prompts = [IDS[:30], IDS[5:32], IDS[:50]]
+    together = generate.tokens(prompts, 24, ignore_eos=True)
+    assert together[0] == REFERENCE["tokens_longrope"].tolist()
+    assert together[1:] == [generate.tokens(prompt, 24, ignore_eos=True) for prompt in prompts[1:]]
+
+
+def test_without_a_cache_the_window_holds_too(tmp_path):
+    generate = ja.text_generation(families.write(tmp_path, "mistral"), "float32", kv_cache=False)
+    assert generate.tokens(IDS[:30], 3, ignore_eos=True) == REFERENCE["tokens_mistral"][:3].tolist()
+
+
+def test_the_cache_of_a_sliding_layer_does_not_grow_with_the_sequence(tmp_path):
+    model = abstract_model(open_checkpoint(families.write(tmp_path, "gemma3")).config)
+    caches = jax.eval_shape(lambda: model.empty_cache(1, 100_000, 256))
+    assert [cache.keys.shape[1] for cache in caches] == [320, 100_000, 320]
+
+
+def test_experts_that_are_stored_as_stacks_are_the_same_model(tmp_path):
+    tensors = families.tensors("qwen3_moe")
+    for layer in (f"model.layers.{number}.mlp.experts" for number in range(2)):
+        gate, up, down = (
+            np.stack([tensors.pop(f"{layer}.{expert}.{name}_proj.weight") for expert in range(6)])
+            for name in ("gate", "up", "down")
+        )
+        tensors |= {f"{layer}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{layer}.down_proj": down}
+    apart = open_checkpoint(families.write(tmp_path, "qwen3_moe")).read("layers/1/up/kernel", (6, 128, 64))
+    save_file(tensors, tmp_path / "model.safetensors")
+    (stacked,) = open_checkpoint(tmp_path).read("layers/1/up/kernel", (6, 128, 64))
+    np.testing.assert_array_equal(stacked, np.concatenate(apart, axis=1))
+
+
+def test_a_router_keeps_8_bits(tmp_path):
+    report = ja.text_generation(families.write(tmp_path, "qwen3_moe"), "int4").report
+    formats = {w.path: w.format for w in report.weights}
+    assert [formats[f"layers/0/{name}/kernel"] for name in ("router", "up", "down")] == ["int8", "int4", "int4"]
 
 
 @pytest.mark.parametrize("name", ["bitlinear", "online"])
@@ -82,11 +137,12 @@ def test_several_labels_are_scored_apart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"), [("gpt2", "41; the model has no more positions"), ("mistral", "48; .*window")]
+    ("name", "settings", "limit"),
+    [("gpt2", {}, "41; the model has no more positions"), ("phi", {"sliding_window": 48}, "48; .*which layers")],
 )
-def test_a_sequence_past_the_models_own_limit_is_refused(tmp_path, name, limit):
+def test_a_sequence_past_the_models_own_limit_is_refused(tmp_path, name, settings, limit):
     with pytest.raises(ValueError, match=f"prompt of 40 tokens and 9 new ones do not fit a cache of {limit}"):
-        ja.text_generation(families.write(tmp_path, name), "float32").tokens(IDS[:40], 9)
+        ja.text_generation(families.write(tmp_path, name, **settings), "float32").tokens(IDS[:40], 9)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +156,12 @@ def test_a_sequence_past_the_models_own_limit_is_refused(tmp_path, name, limit):
         ("bitlinear", {"quantization_config": None}, "no place for .*weight_scale"),
         ("online", {"quantization_config": {"quant_method": "bitnet", "use_rms_norm": True}}, "use_rms_norm"),
         ("bert", {}, "is a classifier"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3_moe", {"num_experts": 7}, r"lacks the tensor layers.0.mlp.experts.6"),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "cannot take 7 of 6 experts"),
+        ("yarn", {"rope_scaling": families.YARN | {"factor": -1.0}}, "factor must be finite and above 0"),
+        ("dynamic", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type='proportional' is not supported"),
     ],
 )
 def test_what_would_change_the_result_is_refused(tmp_path, name, settings, message):

@@ -126,7 +126,7 @@ def test_generation_settings_come_from_the_configuration_only_without_a_file_of_
 
 def test_the_original_context_counts_outside_the_rotary_settings_too(tmp_path):
     def frequencies(**settings):
-        return open_checkpoint(write_checkpoint(tmp_path, "llama3", **settings)).config.rotary_frequencies
+        return open_checkpoint(write_checkpoint(tmp_path, "llama3", **settings)).config.rotary.frequencies
 
     inside = frequencies(rope_scaling=LLAMA3_ROPE | {"original_max_position_embeddings": 16})
     assert frequencies(original_max_position_embeddings=16) == inside != frequencies()

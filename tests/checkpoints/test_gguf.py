@@ -100,7 +100,7 @@ def test_a_damaged_file_is_refused_with_the_cause(tmp_path, edit, message):
     ("more", "message"),
     [
         (lambda writer: writer.add_expert_count(8), "expert_count=8"),
-        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN), "'yarn'"),
+        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "short_factor must be 8 numbers"),
         (lambda writer: writer.add_rope_dimension_count(8), "rotating 8 of a head's 16"),
         (lambda writer: writer.add_uint16("split.count", 3), "split model"),
         (lambda writer: writer.add_logit_scale(0.5), "'logit_scale' is unknown"),
@@ -119,7 +119,7 @@ def test_settings_that_would_change_the_result_are_refused(tmp_path, more, messa
     ("changes", "message"),
     [
         ({"llama.attention.sliding_window": "x"}, "sliding_window must be one int, not 'x'"),
-        ({"llama.attention.sliding_window": -1}, "window must be above 0"),
+        ({"llama.attention.sliding_window": -1}, "sliding_window must be above 0"),
         ({"llama.attention.head_count": 0}, "heads must be a whole number"),
         ({"llama.attention.head_count_kv": [1, 1]}, "head_count_kv must be one int"),
         ({"llama.rope.scaling.factor": np.nan}, "factor must be finite"),

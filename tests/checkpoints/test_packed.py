@@ -31,8 +31,25 @@ def test_a_folder_of_version_2_opens_with_its_generation_settings():
     assert open_checkpoint(SAVED_2).decoding == Decoding(**CASES["several"])
 
 
+def test_the_window_of_an_earlier_version_stays_a_limit(tmp_path):
+    file = Path(shutil.copytree(SAVED, tmp_path / "copy")) / "jaxaccel.json"
+    index = json.loads(file.read_text())
+    index["decoder"]["window"] = 20
+    file.write_text(json.dumps(index))
+    assert open_checkpoint(file.parent).config.token_limit == 20
+
+
 @pytest.mark.parametrize(
-    ("name", "weights"), [("phi", "int4"), ("gpt2", "bfloat16"), ("roberta", "auto"), ("roberta", "int8_channel")]
+    ("name", "weights"),
+    [
+        ("gemma3", "int8"),
+        ("qwen3_moe", "auto"),
+        ("longrope", "int8"),
+        ("phi", "int4"),
+        ("gpt2", "bfloat16"),
+        ("roberta", "auto"),
+        ("roberta", "int8_channel"),
+    ],
 )
 @pytest.mark.slow
 def test_a_packed_folder_gives_the_same_bits(tmp_path, name, weights):
@@ -63,8 +80,8 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, capsys):
         (lambda index: index["decoder"].update(layers=1), "more layers"),
         (lambda index: index["decoder"].update(hidden=81), r"calls for \[48, 81\]"),
         (lambda index: index["decoder"].pop("tied"), "is damaged"),
-        (lambda index: index["decoder"].update(window=[0]), "window must be above 0"),
-        (lambda index: index["decoder"].update(rotary_frequencies=["x"]), "rotary_frequencies must be finite"),
+        (lambda index: index["decoder"].update(window=[0]), "token_limit must be above 0"),
+        (lambda index: index["decoder"].update(rotary_frequencies=["x"]), "frequencies must be finite"),
         (lambda index: index["decoder"].update(gated="no"), "gated must be true or false"),
         (lambda index: index["decoder"].update(activation="mish"), "activation must be one of"),
         (lambda index: index.update(end_tokens="2"), "end_tokens must be a token's id"),
