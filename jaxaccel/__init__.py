@@ -31,6 +31,7 @@ from jaxaccel.runtime.prefetch import prefetch
 from jaxaccel.tape.tape import Tape
 from jaxaccel.tape.trace import trace_tape
 from jaxaccel.text.classification import text_classification
+from jaxaccel.text.embedding import text_embedding
 from jaxaccel.text.generation import text_generation
 from jaxaccel.tracing.function import with_packed_weights
 from jaxaccel.training.compress import compress_gradients
@@ -84,6 +85,7 @@ __all__ = [
     "stages",
     "ternary_aware",
     "text_classification",
+    "text_embedding",
     "text_generation",
     "trace_graph",
     "trace_tape",

@@ -22,7 +22,7 @@ from jaxaccel.command import check
 from jaxaccel.command.caches import keeping_programs, packed_once
 from jaxaccel.command.process import escape_what_stdout_lacks, is_terminal, stop_cleanly_on_signals, tell, write
 from jaxaccel.command.tables import DEFAULT_COLUMN
-from jaxaccel.command.texts import Text, batches, describe, read_texts
+from jaxaccel.command.texts import Text, batches, describe, read_prompt, read_texts
 from jaxaccel.display.table import Table
 from jaxaccel.display.terminal import printable, printable_prose
 from jaxaccel.display.units import format_bytes, parse_bytes
@@ -36,8 +36,9 @@ from jaxaccel.text.sampling import Sampling
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "repetition_penalty": float, "seed": int}
+_SAMPLING = dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), float) | {"top_k": int, "seed": int}
 _AUTO = "auto keeps the types of a GGUF file, and packs other models safely"
+_MODEL = "a Hub name, for GGUF with a tag as in OWNER/REPOSITORY:Q4_K_M; a folder; or a .gguf file"
 _DEFAULT = "(default: %(default)s)"
 
 
@@ -55,13 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     runs = _generate, _classify, _quantize, _devices
     generate, classify, quantize, show_devices = (_command(commands, run) for run in runs)
     for command, model in ((generate, DEFAULT_MODEL), (classify, DEFAULT_CLASSIFIER)):
-        command.add_argument("-m", "--model", default=model, help=f"a Hub name, a folder or a .gguf file {_DEFAULT}")
+        command.add_argument("-m", "--model", default=model, help=f"{_MODEL} {_DEFAULT}")
         command.add_argument("--device", default="auto", help=f"cpu, cuda:N, tpu:N or metal {_DEFAULT}")
     for command in (generate, classify, quantize):
         command.add_argument("--weights", default="auto", choices=WEIGHTS, help=f"{_AUTO} {_DEFAULT}")
 
     generate.usage = "%(prog)s [options] PROMPT"  # Further words are taken only to say what to do with them.
-    generate.add_argument("prompt", nargs="+", metavar="PROMPT", help="one argument, so in quotes")
+    generate.add_argument(
+        "prompt", nargs="+", metavar="PROMPT", help="one argument, so in quotes; - for standard input"
+    )
+    generate.add_argument("--system", metavar="TEXT", help="a system message before the prompt")
     generate.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: 256, or as many as fit)")
     generate.add_argument("--max-seq-len", type=int, default=2048, metavar="N", help=_DEFAULT)
     generate.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
@@ -81,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     classify.add_argument("--json", action="store_true", help="write JSON Lines with every label, and no table")
     classify.add_argument("--truncate", action="store_true", help="cut texts that are too long for the model")
 
-    quantize.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
+    quantize.add_argument("model", metavar="MODEL", help=_MODEL)
     quantize.add_argument("out", metavar="OUT", type=Path, help="a folder that is new or empty")
     quantize.add_argument("--max-bytes", metavar="SIZE", help="choose the best formats within this, such as 100MB")
 
@@ -100,16 +104,21 @@ def _generate(args: argparse.Namespace) -> None:
     text, *more = args.prompt
     if more or (text.lower().endswith(".gguf") and os.path.exists(text)):
         raise ValueError('give one prompt, in quotes, and any model by its option: generate "PROMPT" --model MODEL')
+    if args.system is not None and args.raw:
+        raise ValueError("--system goes through the chat template, and --raw leaves that out")
     sampling = {name: getattr(args, name) for name in _SAMPLING}
     runtime = Runtime(args.device, placement=args.placement)
     # A mistake is named before the model is loaded.
     Sampling(**sampling)
     device = Executor(runtime).device
+    if text == "-":
+        text = read_prompt()
     stays_in_float = args.weights == "auto" and lacks_kernels(device)
     model, weights = (args.model, args.weights) if stays_in_float else packed_once(args.model, args.weights)
     generate = text_generation(model, weights, args.max_seq_len, runtime=runtime, progress=True)
-    chat = generate.tokenizer.chat_template and not args.raw
-    prompt = [{"role": "user", "content": text}] if chat else text
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    is_chat = system or (generate.tokenizer.chat_template and not args.raw)
+    prompt = [*system, {"role": "user", "content": text}] if is_chat else text
     stream = generate.stream(prompt, args.max_new_tokens, stop=args.stop or (), **sampling)
     start = time.perf_counter()
     first = None

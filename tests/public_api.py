@@ -20,7 +20,7 @@ TOPICS = {
     "[The tape](tape.md)": "trace_tape Tape",
     "[Profiling](profile.md)": "profile Profile",
     "[Memory](memory.md)": "fit_memory FittedFunction",
-    "[Text](text.md)": "text_generation text_classification",
+    "[Text](text.md)": "text_generation text_classification text_embedding",
     "[Saving](saving.md)": "save_params load_params",
     "[Shipping](shipping.md)": "export load export_program",
     "[The pipeline](pipeline.md)": "trace_graph Graph chain stages inference_pipeline training_pipeline "

@@ -11,6 +11,7 @@ import jaxaccel as ja
 from jaxaccel import cli
 from jaxaccel.cli import DEFAULT_CLASSIFIER, main
 from jaxaccel.command import texts
+from tests import one_word
 from tests.command.models import write_classifier, write_generator
 
 
@@ -39,6 +40,20 @@ def test_generate_answers_on_stdout_and_reports_on_stderr(hub_model):
 def test_raw_continues_the_text(hub_model, capsys):
     assert main(["generate", "1, 2, 3,", "--raw", "--weights", "float32", "--max-new-tokens", "3"]) == 0
     assert capsys.readouterr().out == " 4,\n"
+
+
+def test_generate_takes_a_system_message_and_a_prompt_from_standard_input(tmp_path, monkeypatch, capsys):
+    def run(data, *options):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        assert main(["generate", "-", "-m", str(tmp_path), "--weights", "float32", *options]) == 1
+        return capsys.readouterr().err
+
+    one_word.write(tmp_path, "yes", template="{{ raise_exception(messages | tojson) }}")
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "one\n\ntwo"}]
+    assert json.dumps(chat) in run("one\r\n\r\ntwo\r\n".encode("utf-8-sig"), "--system", "Be brief.")
+    assert "standard input: line 1 is not UTF-8" in run("one".encode("utf-16"))
+    assert "standard input: it holds no prompt" in run(b" \n")
+    assert "--raw leaves that out" in run(b"one", "--system", "Be brief.", "--raw")
 
 
 def test_an_error_is_one_line_and_a_failure(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Streaming the texts of `classify --file` and `quantize --calibration`, from lines or from a column of a table."""
+"""The texts that the command reads: a prompt, or those of a file, from its lines or from a column of a table."""
 
 import contextlib
 import io
@@ -14,6 +14,7 @@ Text = tuple[int, str]
 """The number of the line on which a text starts, and the text."""
 _BATCH_TEXTS = 2048
 _BATCH_CHARACTERS = 1 << 18
+MOST_PROMPT_CHARACTERS = 1 << 24
 _HEAD_LINES = 20
 """So many lines show whether a file is a table, and where its header is."""
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -49,6 +50,21 @@ def read_texts(name: str, column: str | None, has_header: bool, as_lines: bool) 
                 yield from _line_texts(lines)
     except ValueError as error:
         raise ValueError(f"{describe(name)}: {error}") from None
+
+
+def read_prompt() -> str:
+    """Returns the text on standard input, with plain line breaks and without those at its end."""
+    prompt = io.StringIO(newline=None)
+    try:
+        for line in _read_lines("-"):
+            prompt.write(line)
+            if prompt.tell() > MOST_PROMPT_CHARACTERS:
+                raise ValueError(f"it is over the limit of {MOST_PROMPT_CHARACTERS:,} characters")
+        if not prompt.getvalue().strip():
+            raise ValueError("it holds no prompt")
+    except ValueError as error:
+        raise ValueError(f"{describe('-')}: {error}") from None
+    return prompt.getvalue().rstrip("\n")
 
 
 def describe(name: str) -> str:

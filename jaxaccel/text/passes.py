@@ -30,8 +30,10 @@ class State(NamedTuple):
 
 
 class Passes:
-    """Attributes:
-    burst: the most tokens that one call of `advance` gives.
+    """The programs that generate tokens.
+
+    Attributes:
+      burst: the most tokens that one call of `advance` gives.
     """
 
     burst = 1
@@ -39,13 +41,13 @@ class Passes:
     def __init__(self, executor: Executor) -> None:
         self.choose = executor.jit(choose, static_argnums=(0,))
 
-    def read(self, cache: Any, ids: Any, start: Any, last: Any) -> tuple[jax.Array, Any]:
-        """Logits and the new cache. With `last`, only that position has logits."""
+    def read(self, cache: Any, ids: Any, start: Any, lengths: Any, last: Any) -> tuple[jax.Array, Any]:
+        """Returns logits and the new cache, for the arguments of `Decoder.embed`. With `last`, only it has logits."""
         raise NotImplementedError
 
     def advance(self, steps: frozenset[str], state: State, starts: Any, numbers: Any, draws: Any, count: Any) -> Any:
         """The state after `count` more tokens, and those and their log-probabilities, shaped like `starts`."""
-        logits, cache = self.read(state.cache, state.tokens, starts[0], None)
+        logits, cache = self.read(state.cache, state.tokens, starts[0], starts[0] + 1, None)
         tokens, logprobs, seen = self.choose(steps, logits, state.seen, numbers, draws[0])
         return State(cache, tokens, seen), tokens.T, logprobs.T
 
@@ -84,9 +86,12 @@ class Resident(Passes):
         return self._advance(self._leaves, steps, state.cache, state.tokens, state.seen, *args)
 
 
-def _read(tree: Any, leaves: Any, cache: Any, ids: jax.Array, start: jax.Array, last: jax.Array | None) -> Any:
-    model, written = jax.tree.unflatten(tree, leaves), []
-    x, rotary = model.embed(ids, start)
+def _read(
+    tree: Any, leaves: Any, cache: Any, ids: jax.Array, start: jax.Array, lengths: jax.Array, last: jax.Array | None
+) -> Any:
+    model = jax.tree.unflatten(tree, leaves)
+    x, rotary = model.embed(ids, start, lengths)
+    written = []
     for number, layer in enumerate(model.layers):
         x, own = run_layer(layer, x, cache and cache[number], start, rotary, model.kernels)
         written.append(own)
@@ -97,27 +102,31 @@ def _advance(tree: Any, leaves: Any, steps: frozenset[str], cache: Any, tokens: 
     starts, numbers, draws, count = rest
 
     def step(number: jax.Array, carry: tuple[State, jax.Array, jax.Array]) -> Any:
-        state, *given = carry
-        logits, cache = _read(tree, leaves, state.cache, state.tokens, starts[number], None)
-        *new, seen = choose(steps, logits, state.seen, numbers, draws[number])
-        return State(cache, new[0], seen), *(old.at[number].set(x[:, 0]) for old, x in zip(given, new, strict=True))
+        state, all_tokens, all_logprobs = carry
+        logits, cache = _read(tree, leaves, state.cache, state.tokens, starts[number], starts[number] + 1, None)
+        tokens, logprobs, seen = choose(steps, logits, state.seen, numbers, draws[number])
+        all_tokens = all_tokens.at[number].set(tokens[:, 0])
+        return State(cache, tokens, seen), all_tokens, all_logprobs.at[number].set(logprobs[:, 0])
 
-    return jax.lax.fori_loop(
-        0, count, step, (State(cache, tokens, seen), jnp.zeros_like(starts), jnp.zeros_like(draws))
-    )
+    first = State(cache, tokens, seen), jnp.zeros_like(starts), jnp.zeros_like(draws)
+    return jax.lax.fori_loop(0, count, step, first)
 
 
 class Streamed(Passes):
     def __init__(self, model: Decoder, executor: Executor, shelf: Shelf) -> None:
         super().__init__(executor)
-        self._shelf, self._device = shelf, executor.device
-        self._layers, self._rest = list(model.layers), copy.copy(model)
+        self._shelf = shelf
+        self._device = executor.device
+        self._layers = list(model.layers)
+        self._rest = copy.copy(model)
         self._rest.layers = nnx.List()
-        self._embed, self._logits = executor.jit(Decoder.embed), executor.jit(_logits)
+        self._embed = executor.jit(Decoder.embed)
+        self._logits = executor.jit(_logits)
         self._step = executor.jit(run_layer, static_argnums=(5,), donate_argnums=(2,))
 
-    def read(self, cache: Any, ids: Any, start: Any, last: Any) -> tuple[jax.Array, Any]:
-        (x, rotary), written = self._embed(self._rest, ids, start), []
+    def read(self, cache: Any, ids: Any, start: Any, lengths: Any, last: Any) -> tuple[jax.Array, Any]:
+        x, rotary = self._embed(self._rest, ids, start, lengths)
+        written = []
         with contextlib.closing(prefetch(map(self._shelf.fetch, self._layers), self._device, depth=1)) as arriving:
             for number in range(len(self._layers)):
                 x, own = self._step(next(arriving), x, cache and cache[number], start, rotary, self._rest.kernels)

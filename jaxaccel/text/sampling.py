@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ class Sampling:
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
 
@@ -29,6 +29,7 @@ class Sampling:
         for name, rule, holds in (
             ("temperature", "0 or more", lambda x: 0 <= x < 1e30),
             ("top_p", "above 0 and at most 1", lambda x: 0 < x <= 1),
+            ("min_p", "from 0 to 1", lambda x: 0 <= x <= 1),
             ("repetition_penalty", "above 0", lambda x: 1e-30 < x < 1e30),
         ):
             value = getattr(self, name)
@@ -38,25 +39,26 @@ class Sampling:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
 
-    @classmethod
-    def of(cls, options: dict[str, Any]) -> "Sampling":
-        known = [field.name for field in dataclasses.fields(cls)]
-        if unknown := options.keys() - known:
-            raise TypeError(f"there is no option {min(unknown)!r}; beside max_new_tokens and stop: {', '.join(known)}")
-        return cls(**options)
-
     @property
     def steps(self) -> frozenset[str]:
         """What `choose` has to do. Only this shapes its program."""
-        random = (self.top_k or self.top_p) if self.temperature is None else self.temperature
-        wanted = {"draw": random, "top_k": random and self.top_k, "top_p": random and (self.top_p or 1) < 1}
-        wanted["penalty"] = self.repetition_penalty not in (None, 1)
-        return frozenset(name for name, on in wanted.items() if on)
+        is_random = (self.top_k or self.top_p or self.min_p) if self.temperature is None else self.temperature
+        wanted = {
+            "draw": is_random,
+            "top_k": is_random and self.top_k,
+            "top_p": is_random and (self.top_p or 1) < 1,
+            "penalty": self.repetition_penalty not in (None, 1),
+        }
+        return frozenset(name for name, is_wanted in wanted.items() if is_wanted)
 
     @property
     def numbers(self) -> np.ndarray:
-        temperature, top_k = max(self.temperature or 1, 1e-30), min(self.top_k or math.inf, 1 << 24)
-        return np.array([temperature, top_k, self.top_p or 1, self.repetition_penalty or 1], np.float32)
+        """The values that `choose` takes."""
+        temperature = max(self.temperature or 1, 1e-30)
+        top_k = min(self.top_k or math.inf, 1 << 24)
+        return np.array(
+            [temperature, top_k, self.top_p or 1, self.min_p or 0, self.repetition_penalty or 1], np.float32
+        )
 
     def draws(self, steps: int, rows: int) -> np.ndarray:
         """`[steps, rows]` in [0, 1). With a seed all rows draw alike, so a batch changes no prompt's answer."""
@@ -75,7 +77,7 @@ def choose(
 
     `bias` is added first. A row in which it forbids every token gets a log-probability of NaN.
     """
-    temperature, top_k, top_p, penalty = numbers
+    temperature, top_k, top_p, min_p, penalty = numbers
     scores = logits[:, 0] if bias is None else logits[:, 0] + bias
     ids = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
     if seen is not None:
@@ -91,6 +93,7 @@ def choose(
             weights = _largest(
                 weights, lambda kept, w=weights: jnp.where(kept, w, 0).sum(axis=1, keepdims=True) >= mass
             )
+        weights = jnp.where(weights >= min_p, weights, 0)  # The likeliest token has a weight of 1.
         sums = jnp.where(weights > 0, jnp.cumsum(weights, axis=1), 0)
         chosen = (weights > 0) & (sums >= draws[:, None] * sums.max(axis=1, keepdims=True))
     tokens = jnp.where(chosen, ids, scores.shape[1] - 1).min(axis=1, keepdims=True)

@@ -8,7 +8,7 @@ import pytest
 import jaxaccel as ja
 from jaxaccel.checkpoints.gguf import GGUF
 from jaxaccel.checkpoints.loading import open_checkpoint, write_packed
-from jaxaccel.text.chat import encode_chat
+from jaxaccel.text.chat import encode_chat, template_arguments
 from jaxaccel.text.templates import RENDERER
 from tests import one_word, raw_gguf
 from tests.one_word import WORDS
@@ -17,8 +17,8 @@ QUESTION = {"role": "user", "content": "yes no"}
 CONTENTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
-def words(chat, template=one_word.TEMPLATE, **options):
-    ids = encode_chat(one_word.tokenizer(template, **options), chat, starts_with_bos=False)
+def words(chat, template=one_word.TEMPLATE, arguments=None, **options):
+    ids = encode_chat(one_word.tokenizer(template, **options), chat, False, arguments or {})
     return " ".join(WORDS[id] for id in ids)
 
 
@@ -32,7 +32,7 @@ def gguf(folder, architecture="llama", **changes):
 def chat_ids(model):
     checkpoint = open_checkpoint(model)
     chat = [{"role": "user", "content": "c"}]
-    return encode_chat(checkpoint.tokenizer(), chat, checkpoint.decoding.chat_starts_with_bos)
+    return encode_chat(checkpoint.tokenizer(), chat, checkpoint.decoding.chat_starts_with_bos, {})
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,50 @@ def test_a_template_gets_special_tokens_and_the_objects_in_a_message():
     assert words(chat, "{{ bos_token }} {{ messages[0].calls[0].name }}") == "<s> yes"
     with pytest.raises(TypeError, match="only text, numbers, lists and dicts, not object"):
         words([QUESTION | {"calls": object()}])
+
+
+def test_a_template_gets_tools_and_its_other_variables():
+    def yes(city: str):
+        """Finds the weather.
+
+        Args:
+            city: where.
+        """
+
+    template = "{% for t in tools %}{{ t.function.name }} {% endfor %}{{ 'user' if enable_thinking else mood }}"
+    tools = [yes, {"type": "function", "function": {"name": "no"}}]
+    assert words([QUESTION], template, template_arguments(tools, True, None)) == "yes no user"
+    assert words([QUESTION], template, template_arguments(tools[:1], False, {"mood": "no"})) == "yes no"
+    assert words([QUESTION], {"default": "user", "tool_use": template}, template_arguments(tools, None, {})) == "yes no"
+    with pytest.warns(UserWarning, match="does not read 'tools'"):
+        words([QUESTION], arguments=template_arguments(tools, None, None))
+    with pytest.raises(ValueError, match="'tokenize' is an option of transformers"):
+        words([QUESTION], arguments={"tokenize": True})
+    with pytest.raises(ValueError, match="needs type hints and a Google-style docstring"):
+        template_arguments([lambda city: None], None, None)
+    with pytest.raises(TypeError, match="tools must be a list, not dict"):
+        template_arguments(tools[1], None, None)
+
+
+def test_content_may_be_a_list_of_text_parts():
+    parts = [{"type": "text", "text": "yes n"}, {"type": "text", "text": "o"}]
+    assert words([QUESTION | {"content": parts}]) == words([QUESTION])
+    with pytest.raises(ValueError, match="the type 'image_url'; only 'text'"):
+        words([QUESTION | {"content": [*parts, {"type": "image_url", "image_url": "cat.png"}]}])
+
+
+def test_a_call_takes_template_arguments_and_end_tokens_of_its_own(tmp_path):
+    template = "{{ raise_exception('thinks') if enable_thinking }}" + one_word.TEMPLATE
+    generate = ja.text_generation(one_word.write(tmp_path, "<|im_end|>", template=template), "float32")
+    assert generate([QUESTION], 2, enable_thinking=False).finish_reason == "end"
+    assert generate([QUESTION], 2, end_tokens=[WORDS.index("no")]).tokens == [3, 3] == generate.tokens([1], 2)
+    assert generate.tokens([1], 2, end_tokens=3) == []
+    with pytest.raises(ValueError, match="thinks"):
+        generate.stream([QUESTION], enable_thinking=True)
+    with pytest.raises(ValueError, match="enable_thinking is for a chat"):
+        generate("yes", enable_thinking=False)
+    with pytest.raises(ValueError, match="end_tokens: token ids must lie from 0 to 8"):
+        generate("yes", end_tokens=9)
 
 
 def test_a_tokenizer_that_sanitizes_messages_still_does():

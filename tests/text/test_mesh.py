@@ -16,6 +16,7 @@ from benchmarks.gguf_files import Type
 from jaxaccel.checkpoints.dividing import Divider
 from jaxaccel.models.config import DecoderConfig
 from jaxaccel.models.division import Division
+from jaxaccel.models.rotary import Rotary
 from jaxaccel.runtime.mesh import AXIS, DeviceGroup
 from tests import families, generation_settings
 from tests.generation_settings import CASES, NEW_TOKENS, PROMPTS
@@ -34,7 +35,7 @@ def on(*sizes, kind=AxisType.Auto):
 
 
 def config_of(heads, kv_heads):
-    return DecoderConfig(50, 16, 43, 1, heads, kv_heads, 2, (), 1e-5, True)
+    return DecoderConfig(50, 16, 43, 1, heads, kv_heads, 2, Rotary(), 1e-5, True)
 
 
 def test_packed_weights_give_the_bits_and_the_draws_of_one_device(tiny_model):

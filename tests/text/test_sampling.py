@@ -18,6 +18,9 @@ LOGITS, DRAWS = normal(50) * 2, 4000
         {"top_k": 1, "top_p": 0.5},
         {"top_k": 10**12, "top_p": 1e-9},
         {"temperature": 1e-40},
+        {"min_p": 0.1},
+        {"min_p": 0.3, "top_p": 0.9, "temperature": 2.0},
+        {"min_p": 1},
     ],
     ids=str,
 )
@@ -25,6 +28,7 @@ def test_even_draws_give_the_distribution_that_sorting_does(options):
     order = np.argsort(-LOGITS)[: options.get("top_k")]
     p = np.exp(np.float64(LOGITS[order] - LOGITS.max()) / options.get("temperature", 1))
     p *= np.cumsum(p) - p < options.get("top_p", 1) * p.sum()
+    p *= p >= options.get("min_p", 0) * p.max()
     expected = np.bincount(order, p / p.sum(), 50)
 
     sampling, draws = Sampling(**options), np.linspace(0, 1 - 2**-24, DRAWS, dtype=np.float32)
