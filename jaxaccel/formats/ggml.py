@@ -26,6 +26,8 @@ class TensorType:
     block: int
     block_bytes: int
     read: Callable[[np.ndarray], Parts] | None = None
+    is_exact: bool = True
+    """Whether `format` holds this type's values as they are. If not, `repack` cannot take it."""
 
 
 def _field(blocks: np.ndarray, start: int, end: int, dtype: str = "<u4") -> np.ndarray:
