@@ -3,26 +3,28 @@
 import dataclasses
 import math
 import mmap
+import re
 import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxaccel.checkpoints.gguf_types import tensor_type
 from jaxaccel.display.terminal import printable
-from jaxaccel.formats.ggml import TYPES, TensorType
+from jaxaccel.formats.ggml import TensorType
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 MOST_ENTRIES, MOST_ITEMS, MOST_HEADER_BYTES = 1 << 16, 1 << 22, 1 << 26
-_OTHER_TYPES = {9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S"}
-_OTHER_TYPES |= {20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 36: "I2_S", 39: "MXFP4"}
+_PART_NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
+_SPLIT_KINDS = dict.fromkeys(("no", "count", "tensors.count"), int)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """`shape` is in NumPy's order, and `offset` counts from the start of the data."""
+    """`shape` is in NumPy's order, and `offset` counts from the start of the data in the tensor's own file."""
 
     shape: tuple[int, ...]
     kind: TensorType
@@ -49,9 +51,99 @@ def _is_of(value: Any, kind: Any) -> bool:
     return type(value) is kind or (kind is float and type(value) is int)
 
 
+def part_names(name: str) -> list[str]:
+    """Returns the names of all parts, in order, from one like `model-00002-of-00003.gguf`. Any other is alone."""
+    match = _PART_NAME.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
 class GGUFFile:
+    """A model in one GGUF file, or in the parts of a split one. Only headers are read at first.
+
+    Args:
+      path: the file, or any of the parts. The others must lie beside it.
+
+    Attributes:
+      metadata: the settings, which a split model has in its first part.
+      tensors: those of all parts, by name.
+    """
+
     def __init__(self, path: Path) -> None:
-        self.path, self._at = path, 4
+        self.path = path
+        parts = _all_parts(_Part(path))
+        self.metadata = parts[0].metadata
+        self.tensors: dict[str, Tensor] = {}
+        self._part_of: dict[str, _Part] = {}
+        for part in parts:
+            self.tensors |= part.tensors
+            self._part_of |= dict.fromkeys(part.tensors, part)
+
+    def rows(self, name: str) -> np.ndarray:
+        """Returns a tensor's bytes, with a row for each of its rows."""
+        return self._part_of[name].rows(name)
+
+
+def _all_parts(named: "_Part") -> list["_Part"]:
+    """Returns the parts of the model in order, once it is seen that they belong together."""
+    count = named.split.get("count", 0)
+    if count in (0, 1):  # Merging leaves a count of 0.
+        return [named]
+    # The path is not resolved: in the Hub's cache it links to a file that is named by its hash.
+    paths = [named.path.with_name(name) for name in part_names(named.path.name)]
+    if len(paths) != count:
+        raise ValueError(
+            f"{named.path} is one of {count} parts of a split model, so its name must end like "
+            f"-00001-of-{count:05}.gguf for the others to be found"
+        )
+    parts: list[_Part] = []
+    for index, path in enumerate(paths):
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no file {path}, which is part {index + 1} of {count} of a split model")
+        parts.append(named if path == named.path else _Part(path))
+        _check_place(parts[-1], index, count, parts[0])
+    _check_tensors(parts)
+    return parts
+
+
+def _check_place(part: "_Part", index: int, count: int, first: "_Part") -> None:
+    """Raises unless `part` is the one at `index` of the `count` parts that begin with `first`."""
+    for key in _SPLIT_KINDS:
+        if key not in part.split:
+            raise ValueError(f"{part.path} is no part of a split model, since it lacks split.{key}")
+    if (part.split["no"], part.split["count"]) != (index, count):
+        raise ValueError(
+            f"{part.path} should be part {index + 1} of {count}, "
+            f"and holds part {part.split['no'] + 1} of {part.split['count']}"
+        )
+    if part.split["tensors.count"] != first.split["tensors.count"]:
+        raise ValueError(
+            f"{part.path} is part of a model of {part.split['tensors.count']} tensors, "
+            f"and {first.path.name} of one of {first.split['tensors.count']}"
+        )
+
+
+def _check_tensors(parts: list["_Part"]) -> None:
+    """Raises unless the parts hold each of the model's tensors once."""
+    paths: dict[str, Path] = {}
+    for part in parts:
+        for name in part.tensors:
+            if paths.setdefault(name, part.path) != part.path:
+                raise ValueError(f"{part.path} holds {printable(name)}, and so does {paths[name].name}")
+    expected = parts[0].split["tensors.count"]
+    if len(paths) != expected:
+        counts = ", ".join(f"{len(part.tensors)} in {part.path.name}" for part in parts)
+        raise ValueError(f"{parts[0].path} begins a model of {expected} tensors, and its parts hold {counts}")
+
+
+class _Part:
+    """The header of one file. `split` holds its settings under `split.`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._at = 4
         with path.open("rb") as file:
             if not (start := file.read(24)).startswith(b"GGUF"):
                 raise ValueError(
@@ -65,7 +157,6 @@ class GGUFFile:
                     raise ValueError(f"{path} cannot be read: {printable(str(error))}") from error
 
     def rows(self, name: str) -> np.ndarray:
-        """A tensor's bytes, with a row for each of its rows."""
         tensor = self.tensors[name]
         data = np.fromfile(self.path, np.uint8, tensor.nbytes, offset=self._data + tensor.offset)
         return data.reshape(math.prod(tensor.shape[:-1]), -1)
@@ -78,6 +169,7 @@ class GGUFFile:
         self.tensors: dict[str, Tensor] = dict(self._tensor() for _ in range(tensors))
         if len(self.tensors) < tensors or len(self.metadata) < entries:
             raise ValueError(f"two of its {'tensors' if len(self.tensors) < tensors else 'settings'} have one name")
+        self.split = settings(self.metadata, "split.", _SPLIT_KINDS)
         if not isinstance(alignment := self.metadata.get("general.alignment", 32), int) or alignment < 1:
             raise ValueError(f"its alignment is {alignment!r}")
         self._data = end = self._at + -self._at % alignment
@@ -91,13 +183,15 @@ class GGUFFile:
         name = self._string()
         if not 1 <= (axes := self._number("I")) <= 4:
             raise ValueError(f"the tensor {name!r:.80} claims {axes} axes")
-        shape, number = tuple(self._number("Q") for _ in range(axes))[::-1], self._number("I")
-        if number not in TYPES:
-            known = ", ".join(kind.name for kind in TYPES.values())
-            raise ValueError(f"{name} has the type {_OTHER_TYPES.get(number, number)}, and the supported are {known}")
-        if 0 in shape or shape[-1] % TYPES[number].block:
-            raise ValueError(f"{name} cannot be {TYPES[number].name} of the shape {list(shape)}")
-        return name, Tensor(shape, TYPES[number], self._number("Q"))
+        shape = tuple(self._number("Q") for _ in range(axes))[::-1]
+        number = self._number("I")
+        try:
+            kind = tensor_type(number)
+        except ValueError as error:
+            raise ValueError(f"in {name}, {error}") from error
+        if 0 in shape or shape[-1] % kind.block:
+            raise ValueError(f"{name} cannot be {kind.name} of the shape {list(shape)}")
+        return name, Tensor(shape, kind, self._number("Q"))
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
@@ -118,6 +212,23 @@ class GGUFFile:
     def _string(self) -> str:
         return self._take(_LENGTH.unpack(self._take(8))[0]).decode()
 
+    def _strings(self, count: int) -> list[str]:
+        """Returns a list of strings. A vocabulary has so many that a call of `_string` for each would be felt."""
+        data = self._bytes
+        limit = min(len(data), MOST_HEADER_BYTES)
+        unpack = _LENGTH.unpack_from
+        at = self._at
+        strings = []
+        for _ in range(count):
+            start = at + 8
+            if start > limit or (end := start + unpack(data, at)[0]) > limit:
+                break
+            strings.append(data[start:end].decode())
+            at = end
+        self._at = at
+        # Any string that is left passes the limit, and `_string` says how.
+        return strings + [self._string() for _ in range(count - len(strings))]
+
     def _value(self, kind: int) -> Any:
         if kind in _NUMBERS:
             return self._number(_NUMBERS[kind])
@@ -126,7 +237,7 @@ class GGUFFile:
         if kind == _ARRAY:
             kind, count = self._number("I"), self._count("items in a list", MOST_ITEMS)
             if kind == _STRING:
-                return [self._string() for _ in range(count)]
+                return self._strings(count)
             if kind in _NUMBERS:
                 code = f"<{count}{_NUMBERS[kind]}"
                 return list(struct.unpack(code, self._take(struct.calcsize(code))))
