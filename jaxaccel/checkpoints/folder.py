@@ -10,36 +10,32 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from jaxaccel.checkpoints.hub import GGUF_HINT, download_folder, download_gguf, no_safetensors
 from jaxaccel.checkpoints.source import require
 from jaxaccel.display.terminal import printable
 
-# Weights in subfolders and other files, such as ONNX exports, are copies that we do not need.
-_DOWNLOADS = ["model*.safetensors", "*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-_HUB_GGUF = "a GGUF file on the Hub must be downloaded first, as by: hf download REPOSITORY FILE --local-dir ."
 MOST_JSON_BYTES = 1 << 26
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
-    """The file or folder of a checkpoint, downloaded first if `model` is a name on the Hub."""
-    path = Path(model).expanduser()
+    """Returns the file or folder of a checkpoint, downloaded first if `model` is a name on the Hub."""
+    name = os.fspath(model)
+    path = Path(name).expanduser()
     if path.exists():
         return path.absolute()
+    is_local = path.is_absolute() or name.startswith(".")
+    if ":" in name and not is_local:
+        return download_gguf(name)
     if path.suffix.lower() == ".gguf":
-        hint = _nearest(path) if path.parent.is_dir() else f"; {_HUB_GGUF}"
-        raise FileNotFoundError(f"there is no file {model}{hint}")
-    if path.is_absolute() or os.fspath(model).startswith("."):
-        raise ValueError(f"unknown model {str(model)!r}: there is no such file or folder{_nearest(path)}")
-    hub = require("huggingface_hub")
-    try:
-        folder = Path(hub.snapshot_download(os.fspath(model), allow_patterns=_DOWNLOADS, ignore_patterns="*/*"))
-    except (OSError, ValueError) as error:
-        reason = " ".join(str(error).split()) + (f" Note that {_HUB_GGUF}" if "gguf" in path.name.lower() else "")
-        message = f"unknown model {str(model)!r}: it is no folder, and the Hub gave: {printable(reason)}"
-        raise ValueError(message) from error
+        hint = _nearest(path) if path.parent.is_dir() else f"; {GGUF_HINT}"
+        raise FileNotFoundError(f"there is no file {name}{hint}")
+    if is_local:
+        raise ValueError(f"unknown model {name!r}: there is no such file or folder{_nearest(path)}")
+    folder = download_folder(name)
     if not has_safetensors(folder):
-        raise ValueError(f"{model} has no model.safetensors; .bin files are not read, and {_HUB_GGUF}")
+        raise no_safetensors(name)
     return folder
 
 

@@ -67,11 +67,13 @@ def _remove_programs(folder: Path, name: str) -> None:
 
 
 def packed_once(model: str, weights: str) -> tuple[str | Path, str]:
-    """Returns the model and the weights to load: for a Hub name, a copy that is packed once and then kept."""
+    """Returns the model and the weights to load: for safetensors on the Hub, a copy that is packed once and kept."""
     # Casting is quick, and rounding to ternary has a warning to give.
     if os.path.exists(os.path.expanduser(model)) or weights in (*CASTS, "ternary"):
         return model, weights
     snapshot = locate(model)  # named by its commit
+    if snapshot.is_file():  # A GGUF file is packed already.
+        return snapshot, weights
     entry = cache_folder("models") / f"{model.replace('/', '--')}-{snapshot.name[:12]}-{weights}-{packed.VERSION}"
     if not _is_intact(entry):
         shutil.rmtree(entry, ignore_errors=True)
