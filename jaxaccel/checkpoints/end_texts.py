@@ -21,6 +21,6 @@ def end_texts(vocabulary: Collection[str]) -> set[str]:
     found = _ENDS.intersection(vocabulary)
     if found & {"<|call|>", "<|calls|>"} and found & {"<|return|>", "<|flush|>"}:
         found.discard("<|end|>")  # There it ends one channel of an answer.
-    if "<|tool_response>" in found:
-        found.discard("</s>")  # There it is the HTML tag.
+    if "<|tool_response>" in found or found >= {"<eos>", "<end_of_turn>"}:
+        found.discard("</s>")  # For Gemma it is the HTML tag, though llama.cpp knows that only of Gemma 4.
     return found
