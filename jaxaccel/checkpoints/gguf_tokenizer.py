@@ -1,19 +1,22 @@
 """A tokenizer of transformers, from the metadata of a GGUF file."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxaccel.checkpoints.end_texts import CODE_ENDS, end_texts
 from jaxaccel.checkpoints.gguf_file import settings
+from jaxaccel.checkpoints.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer
 from jaxaccel.checkpoints.source import require
 from jaxaccel.display.terminal import printable
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = ("llama-bpe", "llama3", "llama-v3")
-_QWEN = ("qwen2", "deepseek-r1-qwen")
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_LONGEST_PIECE = 256
+_QWEN_ARCHITECTURES = ("qwen2", "qwen3", "qwen3moe")
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _END_ROLES = ("eos", "eot", "eom", *CODE_ENDS)
 _SENTENCE_PIECE_IDS = {"bos_token_id": 1, "eos_token_id": 2}
 KINDS = {
@@ -33,7 +36,9 @@ def _settings(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def adds_bos(own: dict[str, Any]) -> bool:
     """Returns whether every text begins with the BOS token, from the settings under `tokenizer.ggml.`."""
-    return bool(own.get("add_bos_token", own.get("model") == "llama" or own.get("pre") in _LLAMA3))
+    kind = PRE_TOKENIZERS.get(own.get("pre", ""))
+    by_default = own.get("model") == "llama" or (kind is not None and kind.adds_bos)
+    return bool(own.get("add_bos_token", by_default))
 
 
 def end_tokens(metadata: dict[str, Any]) -> frozenset[int]:
@@ -47,77 +52,135 @@ def end_tokens(metadata: dict[str, Any]) -> frozenset[int]:
 
 
 def build(path: Path, metadata: dict[str, Any]) -> Any:
+    """Builds the tokenizer that a GGUF file describes.
+
+    Args:
+      path: of the file, for errors.
+      metadata: all its settings.
+
+    Returns:
+      A tokenizer of transformers with the file's chat template, or None if the file has no vocabulary.
+
+    Raises:
+      ValueError: if the tokenizer is damaged or of an unsupported kind.
+    """
     own = _settings(metadata)
     template = settings(metadata, "tokenizer.", {"chat_template": str}).get("chat_template")
     if not own.get("tokens") or own.get("model") in ("none", "no_vocab"):
         return None
-    if metadata.get("general.architecture") in ("qwen2", "qwen3"):
+    if metadata.get("general.architecture") in _QWEN_ARCHITECTURES:
         own.setdefault("pre", "qwen2")
-    library, wrapper = require("tokenizers"), require("transformers").PreTrainedTokenizerFast
+    library = require("tokenizers")
+    # transformers copies the tokenizer that it is given through JSON, which takes longer than building it. So it is
+    # given an empty one, and its copy is filled.
+    empty = library.Tokenizer(library.models.BPE())
+    tokenizer = require("transformers").PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=template)
     try:
-        tokenizer, roles = _build(library, own)
+        _fill(library, tokenizer.backend_tokenizer, own, _is_phi3(metadata))
     except Exception as error:  # tokenizers raises plain exceptions.
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"the tokenizer of {path} cannot be used: {printable(str(reason))}") from error
-    return wrapper(tokenizer_object=tokenizer, chat_template=template, **roles)
+    for role, text in _role_tokens(own).items():
+        setattr(tokenizer, f"{role}_token", text)
+    return tokenizer
 
 
-def _build(library: Any, own: dict[str, Any]) -> tuple[Any, dict[str, str]]:
-    builders = {"gpt2": _byte_pairs, "llama": _sentence_pieces}
-    if own["model"] not in builders:
-        raise ValueError(f"its model is {own['model']!r}, and the supported are {', '.join(builders)}")
+def _is_phi3(metadata: dict[str, Any]) -> bool:
+    """Returns whether the tokenizer is that of Phi-3, which no setting says.
+
+    llama.cpp goes by the model's name alone, which a fine-tuned model changes. Phi-4 has the same architecture, with
+    byte pairs.
+    """
+    is_named = re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE) is not None
+    is_phi = is_named or metadata.get("general.architecture") == "phi3"
+    return is_phi and metadata.get("tokenizer.ggml.model") == "llama"
+
+
+def _role_tokens(own: dict[str, Any]) -> dict[str, str]:
+    """Returns the texts of the BOS and EOS tokens, where the file has them."""
+    return {role: own["tokens"][own[f"{role}_token_id"]] for role in ("bos", "eos") if f"{role}_token_id" in own}
+
+
+def _fill(library: Any, backend: Any, own: dict[str, Any], is_phi3: bool) -> None:
+    """Makes an empty tokenizer of the `tokenizers` library the one that the settings describe."""
+    fillers = {"gpt2": _fill_byte_pairs, "llama": _fill_sentence_pieces}
+    if own["model"] not in fillers:
+        raise ValueError(f"its model is {own['model']!r}, and the supported are {', '.join(fillers)}")
     tokens = own["tokens"]
     for key in ("bos_token_id", "eos_token_id", "unknown_token_id"):
         if not 0 <= own.get(key, 0) < len(tokens):
             raise ValueError(f"its {key} is {own[key]}, and it has {len(tokens)} tokens")
-    tokenizer = builders[own["model"]](library, own, {text: id for id, text in enumerate(tokens)})
-    kinds = dict(zip(tokens, own.get("token_type", ()), strict=False))
-    # Converters have marked such tokens as plain text, and the template's end of a turn would then be cut into pieces.
-    # `</s>` is left as it is marked, since it is also an HTML tag.
-    kinds |= dict.fromkeys(sorted(end_texts(tokens) - {"</s>"}), _CONTROL)
-    tokenizer.add_tokens(
+    fillers[own["model"]](library, backend, own, {text: id for id, text in enumerate(tokens)})
+    backend.add_tokens(
         [
-            library.AddedToken(text, special=kind != _USER_DEFINED, normalized=False)
-            for text, kind in kinds.items()
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            library.AddedToken(
+                text,
+                special=kind != _USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACE_AFTER,
+            )
+            for text, kind in _added_tokens(own).items()
         ]
     )
-    ids = {role: own[f"{role}_token_id"] for role in ("bos", "eos") if f"{role}_token_id" in own}
     before = ["bos"] * adds_bos(own)
     after = ["eos"] * own.get("add_eos_token", False)
-    specials = [{"id": role, "ids": [ids[role]], "tokens": [tokens[ids[role]]]} for role in before + after]
-    tokenizer.post_processor = library.processors.TemplateProcessing([*before, "$A", *after], special_tokens=specials)
-    return tokenizer, {f"{role}_token": tokens[id] for role, id in ids.items()}
+    ids = {role: own[f"{role}_token_id"] for role in before + after}
+    specials = [{"id": role, "ids": [id], "tokens": [tokens[id]]} for role, id in ids.items()]
+    backend.post_processor = library.processors.TemplateProcessing([*before, "$A", *after], special_tokens=specials)
 
 
-def _byte_pairs(library: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> Any:
+def _added_tokens(own: dict[str, Any]) -> dict[str, int]:
+    """Returns the type of each token that is found in a text before the rest is cut."""
+    typed = zip(own["tokens"], own.get("token_type", ()), strict=False)
+    kinds = {text: kind for text, kind in typed if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+    # Converters have marked such tokens as plain text, and the template's end of a turn would then be cut into pieces.
+    # `</s>` is left as it is marked, since it is also an HTML tag.
+    kinds |= dict.fromkeys(sorted(end_texts(own["tokens"]) - {"</s>"}), _CONTROL)
+    return dict.fromkeys(_role_tokens(own).values(), _CONTROL) | kinds
+
+
+def _fill_byte_pairs(library: Any, backend: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> None:
     if "pre" not in own:
         raise ValueError("the file is too old to say how words are cut (tokenizer.ggml.pre); convert the model again")
-    name, cut = own["pre"], library.pre_tokenizers
-    if name in (*_LLAMA3, *_QWEN):
-        words = library.Regex(_WORDS.replace("DIGITS", r"\p{N}" if name in _QWEN else r"\p{N}{1,3}"))
-        steps = [cut.Split(words, "isolated"), cut.ByteLevel(add_prefix_space=False, use_regex=False)]
-    elif name in ("gpt-2", "smollm"):
-        steps = [cut.Digits(individual_digits=True)] * (name == "smollm") + [cut.ByteLevel(add_prefix_space=False)]
-    else:
-        raise ValueError(f"it cuts words as {name!r}, and the supported are gpt-2, smollm, llama-bpe and qwen2")
+    kind = pre_tokenizer(own["pre"])
     merges = [tuple(merge.split(" ")) for merge in own["merges"]]
-    tokenizer = library.Tokenizer(library.models.BPE(vocabulary, merges, ignore_merges=name in _LLAMA3))
-    if own.get("normalizer.nfc", name in _QWEN):
-        tokenizer.normalizer = library.normalizers.NFC()
-    tokenizer.pre_tokenizer, tokenizer.decoder = cut.Sequence(steps), library.decoders.ByteLevel()
-    return tokenizer
+    backend.model = library.models.BPE(vocabulary, merges, ignore_merges=kind.ignore_merges)
+    if own.get("normalizer.nfc", kind.nfc):
+        backend.normalizer = library.normalizers.NFC()
+    steps = library.pre_tokenizers
+    splits = [steps.Split(library.Regex(pattern), "isolated") for pattern in kind.patterns]
+    backend.pre_tokenizer = steps.Sequence([*splits, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    backend.decoder = library.decoders.ByteLevel()
 
 
-def _sentence_pieces(library: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> Any:
-    """SentencePiece joins the neighbours whose union scores best, which is a list of merges in that order."""
-    ranked = sorted(zip(own["tokens"], own["scores"], strict=True), key=lambda pair: -pair[1])
-    cuts = ((text[:at], text[at:]) for text, _ in ranked for at in range(1, min(len(text), 256)))
-    merges = [pair for pair in cuts if pair[0] in vocabulary and pair[1] in vocabulary]
-    unknown, space = own["tokens"][own.get("unknown_token_id", 0)], "\N{LOWER ONE EIGHTH BLOCK}"
-    tokenizer = library.Tokenizer(library.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    prefixed, norms, decoders = own.get("add_space_prefix", True), library.normalizers, library.decoders
-    tokenizer.normalizer = norms.Sequence([norms.Prepend(space)] * prefixed + [norms.Replace(" ", space)])
-    joined = [decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(joined + [decoders.Strip(" ", 1, 0)] * prefixed)
-    return tokenizer
+def _fill_sentence_pieces(library: Any, backend: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> None:
+    unknown = own["tokens"][own.get("unknown_token_id", 0)]
+    merges = _sentence_piece_merges(own["tokens"], own["scores"])
+    backend.model = library.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
+    normalizers = [library.normalizers.Replace(" ", _SPACE)]
+    decoders = [library.decoders.Replace(_SPACE, " "), library.decoders.ByteFallback(), library.decoders.Fuse()]
+    if own.get("add_space_prefix", True):
+        normalizers.insert(0, library.normalizers.Prepend(_SPACE))
+        decoders.append(library.decoders.Strip(" ", 1, 0))
+    backend.normalizer = library.normalizers.Sequence(normalizers)
+    backend.decoder = library.decoders.Sequence(decoders)
+
+
+def _sentence_piece_merges(tokens: list[str], scores: list[float]) -> list[tuple[str, str]]:
+    """Returns the merges that act as SentencePiece does, which joins the neighbours whose union scores best.
+
+    Of equal scores it takes the leftmost, so that in a run of spaces the first piece grows as far as it can. Here the
+    longer token, and then the longer left half, comes first to the same effect.
+    """
+    if len(scores) != len(tokens):
+        raise ValueError(f"it has {len(scores)} scores for {len(tokens)} tokens")
+    lengths = np.fromiter(map(len, tokens), np.int64, len(tokens))
+    ranked = [tokens[id] for id in np.lexsort((-lengths, -np.array(scores, np.float64))).tolist()]
+    # Taking each half from here lets the merges share their strings, and not hold a million of their own.
+    known = dict(zip(tokens, tokens, strict=True)).get
+    return [
+        (left, right)
+        for text in ranked
+        for at in range(min(len(text), _LONGEST_PIECE) - 1, 0, -1)
+        if (left := known(text[:at])) and (right := known(text[at:]))
+    ]
