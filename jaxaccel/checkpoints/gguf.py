@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxaccel.checkpoints import gguf_fields, gguf_tokenizer
 from jaxaccel.checkpoints.gguf_file import GGUFFile, settings
+from jaxaccel.checkpoints.gguf_types import read_matrix
 from jaxaccel.checkpoints.names import Names, check_pieces
 from jaxaccel.checkpoints.rotary import rotary_frequencies
 from jaxaccel.checkpoints.source import Checkpoint
-from jaxaccel.formats.ggml import repack
 from jaxaccel.formats.spec import FORMATS
 from jaxaccel.models.config import DecoderConfig
 
@@ -46,8 +46,6 @@ class GGUF(Checkpoint):
             raise ValueError(
                 f"the architecture {self._architecture!r} is not supported in GGUF; {', '.join(ARCHITECTURES)} are"
             )
-        if file.metadata.get("split.count", 0) not in (0, 1):
-            raise ValueError(f"{path} is one part of a split model; join the parts with llama-gguf-split --merge")
         try:
             gguf_fields.check_metadata(file.metadata, self._architecture)
             self.config = self._decoder_config()
@@ -105,7 +103,7 @@ class GGUF(Checkpoint):
         pieces = []
         for kind, run in itertools.groupby(names, lambda name: tensors[name].kind):
             rows = [self._in_our_order(name, self._file.rows(name)) for name in run]
-            pieces.append(repack(rows[0] if len(rows) == 1 else np.concatenate(rows), kind))
+            pieces.append(read_matrix(rows[0] if len(rows) == 1 else np.concatenate(rows), kind))
         return pieces
 
     def _vector(self, name: str) -> np.ndarray:

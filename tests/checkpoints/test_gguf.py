@@ -85,7 +85,7 @@ def test_mixed_types_keep_their_values_through_a_request_and_a_packed_folder(tmp
         (lambda data: data[:24] + struct.pack("<Q", 1 << 40) + data[32:], "claims 1,099,511,627,776 bytes"),
         (lambda data: data.replace(b"qwen2", b"gemma"), "'gemma' is not supported"),
         (lambda data: data.replace(b"qwen2.block_count", b"other.block_count"), "lacks 'block_count'"),
-        (lambda data: data.replace(struct.pack("<QQI", 64, 96, 0), struct.pack("<QQI", 64, 96, 10), 1), "type Q2_K"),
+        (lambda data: data.replace(struct.pack("<QQI", 64, 96, 0), struct.pack("<QQI", 64, 96, 15), 1), "type Q8_K"),
         (lambda data: data.replace(struct.pack("<QQI", 64, 96, 0), struct.pack("<QQI", 64, 96, 1), 1), "type or size"),
     ],
 )

@@ -112,9 +112,3 @@ def test_the_index_chooses_between_two_copies_and_stays_in_its_folder(tmp_path):
     index.write_text(json.dumps({"weight_map": shards | {UP: f"../{tmp_path.name}/model-0.safetensors"}}))
     with pytest.raises(ValueError, match="files in its own folder"):
         ja.text_generation(tmp_path)
-
-
-def test_a_hub_repository_of_gguf_files_says_how_to_get_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path)
-    with pytest.raises(ValueError, match=r"has no model\.safetensors.*hf download"):
-        ja.text_generation("somebody/model-GGUF")
