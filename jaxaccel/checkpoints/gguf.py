@@ -11,9 +11,11 @@ import numpy as np
 from jaxaccel.checkpoints import gguf_fields, gguf_tokenizer
 from jaxaccel.checkpoints.gguf_families import ARCHITECTURES, ROTARY_TENSORS, decoder_config, tensor_names
 from jaxaccel.checkpoints.gguf_file import GGUFFile
+from jaxaccel.checkpoints.gguf_types import read_matrix
 from jaxaccel.checkpoints.names import check_pieces, is_in_layer_with_experts
 from jaxaccel.checkpoints.source import Checkpoint
-from jaxaccel.formats.ggml import repack as read_matrix
+from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.formats.ggml import TensorType
 from jaxaccel.formats.spec import FORMATS
 from jaxaccel.models.config import DecoderConfig
 
@@ -48,24 +50,26 @@ class GGUF(Checkpoint):
         check_pieces(shape, {name: tensors[name].shape for name in names})
         if len(shape) == 1:
             return [self._in_our_order(name, self._vector(name)) for name in names]
-        pieces = []
-        for kind, run in itertools.groupby(names, lambda name: tensors[name].kind):
-            rows = [self._rows(name) for name in run]
-            joined = rows[0] if len(rows) == 1 else np.concatenate(rows, axis=-2)
-            if joined.ndim == 2:
-                pieces.append(read_matrix(joined, kind))
-            else:
-                experts = [read_matrix(expert, kind) for expert in joined]
-                pieces.append(jax.tree.map(lambda *leaves: np.stack(leaves), *experts))
-        return pieces
+        runs = itertools.groupby(names, lambda name: tensors[name].kind)
+        return [self._packed(list(run), kind) for kind, run in runs]
 
     def note(self, path: str) -> str:
         kinds = (self._file.tensors[name].kind for name in self._names_of(path))
-        converted = sorted({kind.name for kind in kinds if not getattr(kind, "is_exact", True)})
+        converted = sorted({kind.name for kind in kinds if not kind.is_exact})
         return f"converted from {' and '.join(converted)}" if converted else ""
 
     def _names_of(self, path: str) -> list[str]:
         return self._names.of(path, is_in_layer_with_experts(self.config, path))
+
+    def _packed(self, names: list[str], kind: TensorType) -> QuantizedArray:
+        """Returns tensors of one type, joined along their outputs."""
+        parts = [self._rows(name) for name in names]
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-2)
+        try:
+            matrices = [read_matrix(matrix, kind) for matrix in rows.reshape(-1, *rows.shape[-2:])]
+        except ValueError as error:
+            raise ValueError(f"{' or '.join(names)} of {self.path} cannot be used: {error}") from error
+        return matrices[0] if rows.ndim == 2 else jax.tree.map(lambda *leaves: np.stack(leaves), *matrices)
 
     def _rows(self, name: str) -> np.ndarray:
         """Returns a tensor's bytes in its own shape, with the bytes of a row as the last axis."""
@@ -86,5 +90,5 @@ class GGUF(Checkpoint):
             raise ValueError(f"{name} has {len(rows)} rows, which are no whole heads of {self.config.head_size}")
         return rows[np.arange(len(rows)).reshape(-1, self.config.head_size // 2, 2).swapaxes(1, 2).ravel()]
 
-    def tokenizer(self) -> Any:
+    def _read_tokenizer(self) -> Any:
         return gguf_tokenizer.build(self.path, self._file.metadata)

@@ -97,5 +97,5 @@ class HuggingFace(Checkpoint):
         check_pieces(shape, {name: piece.shape for name, piece in pieces.items()})
         return list(pieces.values())
 
-    def tokenizer(self) -> Any:
+    def _read_tokenizer(self) -> Any:
         return read_tokenizer(self.path)

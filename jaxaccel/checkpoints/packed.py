@@ -124,5 +124,5 @@ class PackedFolder(Checkpoint):
         check_pieces(shape, {f"{path}/{number}": piece.shape for number, piece in enumerate(pieces)})
         return pieces
 
-    def tokenizer(self) -> Any:
+    def _read_tokenizer(self) -> Any:
         return read_tokenizer(self.path)

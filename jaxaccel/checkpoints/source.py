@@ -1,5 +1,6 @@
 """What every kind of checkpoint offers."""
 
+import functools
 import importlib
 from pathlib import Path
 from types import ModuleType
@@ -31,7 +32,14 @@ class Checkpoint:
         return ""
 
     def tokenizer(self) -> Any:
-        """One of transformers', or None if there is none."""
+        """Returns one of transformers', or None if there is none. It is read once."""
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return self._read_tokenizer()
+
+    def _read_tokenizer(self) -> Any:
         raise NotImplementedError
 
 

@@ -79,3 +79,9 @@ def test_experts_of_several_types_keep_their_values(tmp_path):
     generate = ja.text_generation(file, activations="float")
     assert {w.format for w in generate.report.weights if len(w.shape) == 3} == {"int4", "q5_0", "int8"}
     assert error(generate.logits(IDS[:9]), ja.text_generation(floats).logits(IDS[:9])) < 1e-5
+
+
+def test_a_type_without_a_format_of_its_own_is_named_in_the_report(tmp_path):
+    file = write(tmp_path / "m.gguf", "qwen3_moe", lambda name: Type.MXFP4 if "down_exps" in name else Type.F32)
+    converted = [(w.path, w.format, w.note) for w in ja.text_generation(file).report.weights if "MXFP4" in w.note]
+    assert converted == [(f"layers/{number}/down/kernel", "int8", "converted from MXFP4") for number in range(2)]
