@@ -85,9 +85,21 @@ def tensors(name):
     return found
 
 
+def with_experts_apart(stacked):
+    """Returns the tensors as the Hub has them, from those of transformers' modules."""
+    apart = {key: w for key, w in stacked.items() if w.ndim < 3}
+    for key in stacked.keys() - apart:
+        prefix, _, joined = key.rpartition(".")
+        names = joined.split("_")[:-1]
+        for number, expert in enumerate(stacked[key]):
+            parts = zip(names, np.split(expert, len(names)), strict=True)
+            apart |= {f"{prefix}.{number}.{name}_proj.weight": w for name, w in parts}
+    return apart
+
+
 def write(folder, name, **settings):
     (folder / "config.json").write_text(json.dumps(SETTINGS[name] | settings))
-    save_file(tensors(name), folder / "model.safetensors", {"format": "pt"})
+    save_file(with_experts_apart(tensors(name)), folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -107,7 +107,7 @@ def decoder_config(file: GGUFFile, own: Settings, read_vector: VectorReader) -> 
     """Returns the configuration of a file's model, from the settings under its architecture's name."""
     architecture = file.metadata["general.architecture"]
     width = own["embedding_length"]
-    heads = own["attention.head_count"]
+    heads: int = own["attention.head_count"]
     head_size = own.get("attention.key_length", width // (heads or 1))  # The configuration refuses 0 heads.
     if own.get("attention.value_length", head_size) != head_size:
         raise ValueError(f"attention.value_length={own['attention.value_length']} is not that of keys, {head_size}")

@@ -79,9 +79,7 @@ def _from_json(kind: Any, fields: Any) -> Any:
 def _is_piece(value: Any) -> bool:
     """Returns whether it is floats, or a matrix or a stack of them that is packed as our layers multiply it."""
     if is_packed(value):
-        return bool(
-            value.ndim in (2, 3) and value.split == Split(value.shape, (value.ndim - 1,), (0,)[: value.ndim - 2])
-        )
+        return bool(value.split == (Split(value.shape, (1,)) if value.ndim == 2 else Split(value.shape, (2,), (0,))))
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
 
 

@@ -20,7 +20,7 @@ from jaxaccel.checkpoints.loading import write_packed
 from jaxaccel.display.terminal import warn
 from jaxaccel.formats.cache import cache_folder, make_cache_folder
 from jaxaccel.formats.draft import draft_folder
-from jaxaccel.pipeline.settings import CASTS
+from jaxaccel.pipeline.settings import CASTS, Weights
 
 _CACHE_FAILURE = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.*?)': ")
 _CHECKSUMS = "checksums.json"
@@ -66,7 +66,7 @@ def _remove_programs(folder: Path, name: str) -> None:
             entry.unlink()
 
 
-def packed_once(model: str, weights: str) -> tuple[str | Path, str]:
+def packed_once(model: str, weights: Weights) -> tuple[str | Path, Weights]:
     """Returns the model and the weights to load: for safetensors on the Hub, a copy that is packed once and kept."""
     # Casting is quick, and rounding to ternary has a warning to give.
     if os.path.exists(os.path.expanduser(model)) or weights in (*CASTS, "ternary"):

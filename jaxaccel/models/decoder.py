@@ -30,8 +30,8 @@ class Layer(nnx.Module):
         attended = config.heads * config.head_size
         self.attention_norm = norm(width)
         self.qkv = linear(width, attended + 2 * config.kv_heads * config.head_size, "qkv" in config.biases)
-        self.q_norm = norm(config.head_size) if config.head_norms else None
-        self.k_norm = norm(config.head_size) if config.head_norms else None
+        self.q_norm = norm(config.head_size, stands_alone=True) if config.head_norms else None
+        self.k_norm = norm(config.head_size, stands_alone=True) if config.head_norms else None
         self.out_norm = norm(attended) if config.inner_norms else None
         self.out = linear(attended, width, "out" in config.biases)
         self.post_attention_norm = norm(width) if config.post_norms else None
@@ -46,7 +46,7 @@ class Layer(nnx.Module):
         self.up = linear(width, hidden * (1 + config.gated), "up" in config.biases, stack=stack)
         self.down_norm = norm(hidden) if config.inner_norms else None
         self.down = linear(hidden, width, "down" in config.biases, stack=stack)
-        self.post_mlp_norm = norm(width) if config.post_norms else None
+        self.post_mlp_norm = norm(width, stands_alone=True) if config.post_norms else None
 
     def __call__(
         self, x: jax.Array, cache: KVCache | None, start: jax.Array, rotary: RotaryTables, kernels: Kernels

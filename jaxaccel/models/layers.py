@@ -106,18 +106,23 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMSNorm, or with `centred` LayerNorm."""
+    """RMSNorm, or with `centred` LayerNorm.
 
-    def __init__(self, size: int, epsilon: float, centred: bool = False) -> None:
+    One that `stands_alone` feeds no product, and is a kernel call of its own. XLA would sum a row in an order that
+    depends on the number of rows, and a cache would then depend on how its tokens were read.
+    """
+
+    def __init__(self, size: int, epsilon: float, centred: bool = False, stands_alone: bool = False) -> None:
         self.scale = _param(size)
         self.epsilon = epsilon
+        self.stands_alone = stands_alone
         self.bias = _param(size) if centred else None
 
     def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
         if self.bias is not None:
             x -= x.mean(axis=-1, keepdims=True)
         scale = self.scale.get_value()
-        if kernels.implementation in (None, "cpu"):  # These equations become part of the next product.
+        if kernels.implementation in (None, "cpu") and not self.stands_alone:  # This joins the next product.
             inverse = lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
             y = x * inverse * lax.broadcast_to_rank(scale, x.ndim)
         else:

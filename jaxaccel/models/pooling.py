@@ -25,7 +25,7 @@ MODES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "weightedmean": _weighted_mean,
     "lasttoken": lambda states, ranks: _weighted_sum(states, ranks == ranks.max(axis=1, keepdims=True)),
 }
-"""Each takes `[batch, count, width]` states, and `[batch, count, 1]` ranks: a token's place from 1, or 0 for padding."""
+"""Each takes `[batch, count, width]` states, and `[batch, count, 1]` ranks: each token's place, or 0 for padding."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -157,7 +157,7 @@ class TextGenerator(Tokenizing):
         self._engine = Engine(model, run, self.max_seq_len, loader.settings.kv_cache is not False, executor)
 
     @overload
-    def __call__(
+    def __call__(  # type: ignore[overload-overlap]  # A string is an iterable of strings.
         self,
         prompt: Prompt,
         max_new_tokens: int | None = ...,
@@ -377,7 +377,9 @@ class TextGenerator(Tokenizing):
         self, sampling: Sampling, stops: list[str], end_tokens: Any, template_arguments: dict[str, Any]
     ) -> _Request:
         if end_tokens is not None:
-            given = end_tokens if isinstance(end_tokens, Iterable) and getattr(end_tokens, "ndim", 1) else [end_tokens]
+            given = (
+                end_tokens if isinstance(end_tokens, Iterable) and getattr(end_tokens, "ndim", 1) > 0 else [end_tokens]
+            )
             end_tokens = frozenset(token_ids("end_tokens", given, self._vocabulary).tolist())
         constraints = Constraints(
             self._decoding, self._end_tokens if end_tokens is None else end_tokens, self._vocabulary

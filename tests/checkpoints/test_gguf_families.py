@@ -58,7 +58,7 @@ CASES = {
 def write(path, name, kind=lambda name: Type.F32):
     settings, more = CASES[name]
     parts = collections.defaultdict(list)
-    for key, w in families.tensors(name).items():
+    for key, w in families.with_experts_apart(families.tensors(name)).items():
         parts[re.sub(r"experts\.\d+", "experts", key)].append(w + ("gemma" in name and "norm" in key))
     tensors = [(key, np.stack(own) if "experts" in key else own[0]) for key, own in parts.items()]
     return gguf_files.write(path, families.SETTINGS[name] | settings, tensors, kind, more)

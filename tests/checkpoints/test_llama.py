@@ -19,7 +19,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type='yarn'"),
+        ({"rope_scaling": {"rope_type": "axial", "factor": 4.0}}, "rope_type='axial'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 81}, r"calls for \[48, 81\].*down_proj.weight \[48, 80\]"),

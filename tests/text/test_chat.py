@@ -117,7 +117,7 @@ def test_a_tokenizer_that_sanitizes_messages_still_does():
     for sanitizes, expected in [(False, [7, len(WORDS)]), (True, [7, 0])]:
         tokenizer = one_word.tokenizer(CONTENTS, sanitize_control_tokens=sanitizes)
         tokenizer.add_tokens(["<control>"], special_tokens=True)
-        assert encode_chat(tokenizer, chat, starts_with_bos=False) == expected
+        assert encode_chat(tokenizer, chat, False, {}) == expected
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_model_for_another_task_is_named(tmp_path, tiny_model):
     with pytest.raises(ValueError, match="is an embedding model, for text_embedding"):
         ja.text_classification(poolings.write(tmp_path, "cls"))
     (tmp_path / "modules.json").write_text(json.dumps({"modules": 1}))
-    with pytest.raises(ValueError, match="modules of .* cannot be used"):
+    with pytest.raises(ValueError, match=r"modules of .* cannot be used"):
         ja.text_embedding(tmp_path)
 
 

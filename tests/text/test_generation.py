@@ -139,7 +139,7 @@ def test_a_prompt_that_outgrows_the_cache_gives_the_three_numbers(tiny_model):
         (lambda g: g.tokens([1], top_p=0), ValueError, "top_p must be"),
         (lambda g: g.tokens([1], top_k=1.5), ValueError, "top_k must be"),
         (lambda g: g("Once", stop=""), ValueError, "must not be empty"),
-        (lambda g: g.tokens([1], max_tokens=3), TypeError, "no option 'max_tokens'"),
+        (lambda g: g.tokens([1], max_tokens=3), TypeError, "unexpected keyword argument 'max_tokens'"),
         (lambda g: g(7), TypeError, "a prompt is text"),
         (lambda g: g("Once"), ValueError, "no tokenizer"),
     ],
@@ -199,7 +199,7 @@ def test_the_plan_and_the_cache_come_from_the_stages(tiny_model):
     with pytest.raises(ValueError, match="cache of 8"):
         generate.tokens(IDS[:9])
     with pytest.raises(ValueError, match="batch_size applies only to a function of your own"):
-        ja.text_generation(tiny_model, batch_size=4)
+        ja.text_generation(tiny_model, pipeline=ja.inference_pipeline(batch_size=4))
 
 
 def test_float_activations_reach_the_decoder(tiny_model):

@@ -58,7 +58,7 @@ def test_a_second_turn_reads_only_what_is_new_and_gives_the_same_bits(generator,
     assert reused == fresh_answer(generate, second)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "longrope", "dynamic"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe_mixed", "longrope", "dynamic"])
 @given(turns=st.lists(st.tuples(st.integers(0, 400), st.sampled_from([1, 5, 30, 200, 400])), min_size=2, max_size=4))
 def test_any_edits_of_a_conversation_give_what_a_fresh_generator_does(generator, name, turns):
     generate, text, seen = generator(name), [], []

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxaccel.formats.spec import FORMATS
 from jaxaccel.kernels import strided_attention
 from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.fusion import operands
@@ -54,7 +55,10 @@ class _Unfit(Exception):
 
 
 def find(graph: Graph) -> Iterator[Match | NearMiss]:
-    rounded = any(node.name == "packed_matmul" and node.params["mode"] == "int8" for node in graph.nodes)
+    rounded = any(
+        node.name == "packed_matmul" and node.params["mode"] == "int8" and not FORMATS[node.params["format"]].floats
+        for node in graph.nodes
+    )
     for node in graph.nodes:
         if (
             node.name == "dot_general"
