@@ -349,7 +349,7 @@ class TextGenerator(Tokenizing):
         )
         ids = np.asarray(ids) if isinstance(ids, jax.Array) else ids
         ids = listed(ids, "token ids must be a sequence of integers, or several")
-        several = len(ids) > 0 and isinstance(ids[0], Iterable) and getattr(ids[0], "ndim", 1) > 0
+        several = len(ids) > 0 and _is_sequence(ids[0])
         prompts = [token_ids("generate", one, self._vocabulary) for one in (ids if several else [ids])]
         ends = () if ignore_eos else self._end_tokens if request.end_tokens is None else request.end_tokens
         if stops and self._tokenizer is None:
@@ -377,9 +377,7 @@ class TextGenerator(Tokenizing):
         self, sampling: Sampling, stops: list[str], end_tokens: Any, template_arguments: dict[str, Any]
     ) -> _Request:
         if end_tokens is not None:
-            given = (
-                end_tokens if isinstance(end_tokens, Iterable) and getattr(end_tokens, "ndim", 1) > 0 else [end_tokens]
-            )
+            given = end_tokens if _is_sequence(end_tokens) else [end_tokens]
             end_tokens = frozenset(token_ids("end_tokens", given, self._vocabulary).tolist())
         constraints = Constraints(
             self._decoding, self._end_tokens if end_tokens is None else end_tokens, self._vocabulary
@@ -455,3 +453,7 @@ class TextGenerator(Tokenizing):
                 f"{self.max_seq_len}; {self._advice}"
             )
         return prompt
+
+
+def _is_sequence(ids: Any) -> bool:
+    return isinstance(ids, Iterable) and getattr(ids, "ndim", 1) > 0
