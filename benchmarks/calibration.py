@@ -102,9 +102,12 @@ def language(args: argparse.Namespace) -> list[dict]:
         rows[name] = {"MB": models[name].report.bytes_after / 1e6, **divergences(models[name].logits), "s": seconds}
         print(name, rows[name], flush=True)
 
+    def continued(model, ids, count: int) -> list[int]:
+        return model.tokens(harness.unseen(ids), count, ignore_eos=True)
+
     prompt = tests["KL"][0][0]
     for column, (ids, count) in {"prompt": (prompt, 1), "decoding": (prompt[:8], DECODED_TOKENS)}.items():
-        runs = {name: functools.partial(model.tokens, ids, count, ignore_eos=True) for name, model in models.items()}
+        runs = {name: functools.partial(continued, model, ids, count) for name, model in models.items()}
         seconds = harness.time_in_turn(runs, args.rounds)
         for name in models:
             rows[name][f"{column} speed"] = seconds["int4"] / seconds[name]

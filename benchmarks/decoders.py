@@ -59,7 +59,7 @@ def main() -> None:
     ours = ja.text_generation(args.model, "int8", 2048)
 
     def generating(prompt: int, count: int) -> float:
-        return seconds(lambda: ours.tokens(IDS[0, :prompt].tolist(), count, ignore_eos=True))
+        return seconds(lambda: ours.tokens(harness.unseen(IDS[0, :prompt].tolist()), count, ignore_eos=True))
 
     baseline = "text_generation", 2048
     runs = {

@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import functools
+import itertools
 import json
 import os
 import platform
@@ -21,6 +22,7 @@ from rich.table import Table
 from jaxaccel.kernels.cpu import library
 
 Key = TypeVar("Key")
+_PROMPTS = itertools.count()
 
 
 def parser(description: str | None, timed: bool = True) -> argparse.ArgumentParser:
@@ -48,16 +50,26 @@ def medians_in_turn(candidates: Mapping[Key, Callable[[], float]], rounds: int) 
     return {name: statistics.median(result[name] for result in results) for name in candidates}
 
 
+def unseen(ids: Sequence[int]) -> list[int]:
+    """Returns a prompt with another first token than the last one had, so that no cache of that one serves it."""
+    return [1000 + next(_PROMPTS) % 1000, *ids[1:]]
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def read_bandwidth() -> float:
-    """Bytes per second that all cores together read from 1 GiB of memory."""
+def memory_reader() -> Callable[[], float]:
+    """Returns a candidate that reads 1 GiB of memory on all cores together, and gives its seconds per byte."""
     data = np.ones(1 << 28, np.uint32)
     parts = np.array_split(data, cores())
-    with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
-        return data.nbytes / time_in_turn({"read": lambda: list(pool.map(np.max, parts))}, 7)["read"]
+    pool = concurrent.futures.ThreadPoolExecutor(len(parts))
+    return lambda: time_in_turn({"read": lambda: list(pool.map(np.max, parts))}, 3)["read"] / data.nbytes
+
+
+def read_bandwidth() -> float:
+    """Returns the bytes per second that all cores together read."""
+    return 1 / medians_in_turn({"read": memory_reader()}, 3)["read"]
 
 
 def machine() -> dict[str, Any]:

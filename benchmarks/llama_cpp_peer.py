@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import jax
 import llama_cpp
 import numpy as np
 
@@ -59,17 +58,9 @@ def decode(generate, context: int, count: int) -> float:
     return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
 
 
-def int8_peak() -> float:
-    """Multiply-adds per second of XLA's or our own best integer product, whichever is faster."""
-    x, w = np.ones((1536, 2048), np.float32), np.ones((2048, 2048), np.float32)
-    whole = jax.jit(functools.partial(jax.lax.dot, preferred_element_type=np.int32))
-    runs = {"xla": functools.partial(whole, *jax.device_put((np.int8(x), np.int8(w))))}
-    runs["ours"] = functools.partial(jax.jit(ja.matmul), jax.device_put(x), ja.quantize(w, "ternary"))
-    return x.size * 2048 / min(harness.time_in_turn(runs, 9).values())
-
-
-def compare(file: Path, args, bandwidth: float, peak: float) -> dict:
-    ours, peers = ja.text_generation(file, max_seq_len=SLOTS), {flash: Peer(file, flash) for flash in (True, False)}
+def compare(file: Path, args) -> dict:
+    ours = ja.text_generation(file, max_seq_len=SLOTS, activations=args.activations)
+    peers = {flash: Peer(file, flash) for flash in (True, False)}
     row = {"file": file.stem}
 
     def add(name: str, seconds: dict) -> None:
@@ -77,15 +68,22 @@ def compare(file: Path, args, bandwidth: float, peak: float) -> dict:
         row.update({name: 1 / seconds["ours"], f"{name}, llama.cpp": 1 / best, f"{name} ratio": best / seconds["ours"]})
 
     runs = {flash: functools.partial(peer.prompt, PROMPT) for flash, peer in peers.items()}
-    seconds = harness.time_in_turn({"ours": lambda: ours.tokens(IDS[:PROMPT], 1), **runs}, args.prompt_rounds)
+    runs["ours"] = lambda: ours.tokens(harness.unseen(IDS[:PROMPT]), 1)
+    seconds = harness.time_in_turn(runs, args.prompt_rounds)
     add("prompt", {name: time / PROMPT for name, time in seconds.items()})
     layers = sum(np.prod(w.shape) for w in ours.report.weights if w.path.startswith("layers/"))
-    row["of int8 peak"] = row["prompt"] * layers / peak
+    row["GMAC/s"] = row["prompt"] * layers / 1e9
+    row["float activations"] = sum("float activations" in weight.note for weight in ours.report.weights)
+    read = harness.memory_reader()
     for name, context in {"decode": 16, **({"far": FAR} if args.far else {})}.items():
         runs = {flash: functools.partial(peer.decode, context, args.tokens) for flash, peer in peers.items()}
         rounds = args.rounds if name == "decode" else args.prompt_rounds
-        add(name, harness.medians_in_turn({"ours": lambda n=context: decode(ours, n, args.tokens), **runs}, rounds))
-    row["of bandwidth"] = row["decode"] * ours.report.bytes_after / bandwidth
+        runs = {"ours": functools.partial(decode, ours, context, args.tokens), "byte": read, **runs}
+        seconds = harness.medians_in_turn(runs, rounds)
+        add(name, seconds)
+        if name == "decode":
+            row["read GB/s"] = 1e-9 / seconds["byte"]
+            row["of bandwidth"] = ours.report.bytes_after * seconds["byte"] / seconds["ours"]
     prompts = [IDS[n : n + 16] for n in range(BATCH)]
     runs = {n: functools.partial(ours.tokens, prompts, n, ignore_eos=True) for n in (1, 1 + args.tokens)}
     seconds = harness.time_in_turn(runs, args.prompt_rounds)
@@ -101,14 +99,14 @@ def main() -> None:
     parser.add_argument("--files", nargs="+", default=FILES, choices=FILES)
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--prompt-rounds", type=int, default=3)
+    parser.add_argument("--activations", choices=["int8"], help="round every layer's input, as llama.cpp does")
     parser.add_argument("--far", action="store_true", help=f"also decode after {FAR} tokens")
     args = parser.parse_args()
     if args.far and FAR + args.tokens >= SLOTS:
         parser.error(f"with --far, --tokens must be under {SLOTS - FAR}")
     files = [gguf_files.cached(args.folder, *name.split("-")) for name in args.files]
-    bandwidth, peak = harness.read_bandwidth(), int8_peak()
-    rows = [compare(file, args, bandwidth, peak) for file in files]
-    about = harness.machine() | {"read GB/s": round(bandwidth / 1e9, 1), "int8 GMAC/s": round(peak / 1e9)}
+    rows = [compare(file, args) for file in files]
+    about = harness.machine()
     about |= {"llama-cpp-python": llama_cpp.__version__, "flags": llama_cpp.llama_print_system_info().decode()}
     harness.report("Tokens/s against llama.cpp", rows, args.json, about)
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import itertools
 import json
 import os
@@ -224,6 +225,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_own_process = argv is None
     if is_own_process:
         stop_cleanly_on_signals()
+        gc.freeze()  # The modules that are imported by now would else be searched for garbage again and again.
     escape_what_stdout_lacks()
     # transformers would say that it cannot run models without PyTorch, and we only need its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -72,7 +72,7 @@ class Converter:
         self.reports: dict[tuple[str, str | None], list[WeightReport]] = {}
         self._checkpoint = checkpoint
         self._notes: Mapping[str, str] = reasons(graph)
-        self._device = device
+        self.device = device
         self._placer = placer
         self._platform = (placer or device).platform
         self._advance = advance
@@ -83,7 +83,7 @@ class Converter:
         """Returns the parameter in this format, as the placer has it. `pieces` saves reading it again."""
         if (path, format) in self._placed:
             return self._placed[path, format]
-        with jax.default_device(self._device):
+        with jax.default_device(self.device):
             results = self._pack(path, self._read(path) if pieces is None else pieces, format)
         self.reports[path, format] = [report for _, report in results]
         self._advance(math.prod(self.parameters[path].shape))
@@ -103,7 +103,9 @@ class Converter:
 
     def original(self, path: str, format: str) -> Any:
         """Returns the NumPy floats that this format would be fitted to, or the parameter if it stays as it is."""
-        with jax.default_device(self._device):
+        if self._is_settled(path, format):
+            return self.value(path, format)
+        with jax.default_device(self.device):
             pieces = self._read(path)
         return self.value(path, format, pieces) if self._stays(path, pieces, format) else _joined_floats(pieces)
 
@@ -121,10 +123,12 @@ class Converter:
     def _read(self, path: str) -> list[Any]:
         return self._checkpoint.read(path, self.parameters[path].shape)
 
+    def _is_settled(self, path: str, format: str | None) -> bool:
+        """Returns whether it is a matrix whose format the checkpoint's author chose, and nobody has named another."""
+        return self._checkpoint.settled and len(self.parameters[path].shape) > 1 and format in (None, "auto")
+
     def _stays(self, path: str, pieces: list[Any], format: str | None) -> bool:
-        if self._checkpoint.settled and len(self.parameters[path].shape) > 1 and format in (None, "auto"):
-            return True
-        return _is_quantized(pieces) and format not in CASTS
+        return self._is_settled(path, format) or (_is_quantized(pieces) and format not in CASTS)
 
     def _pack(self, path: str, pieces: list[Any], format: str | None) -> list[tuple[Any, WeightReport]]:
         parameter = self.parameters[path]

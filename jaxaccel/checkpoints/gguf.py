@@ -27,6 +27,7 @@ class GGUF(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = file = GGUFFile(path)
+        self.files = file.paths
         self._architecture = architecture = file.metadata.get("general.architecture")
         if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
             raise ValueError(

@@ -67,6 +67,7 @@ class GGUFFile:
       path: the file, or any of the parts. The others must lie beside it.
 
     Attributes:
+      paths: those of all parts.
       metadata: the settings, which a split model has in its first part.
       tensors: those of all parts, by name.
     """
@@ -74,6 +75,7 @@ class GGUFFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         parts = _all_parts(_Part(path))
+        self.paths = [part.path for part in parts]
         self.metadata = parts[0].metadata
         self.tensors: dict[str, Tensor] = {}
         self._part_of: dict[str, _Part] = {}

@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaccel.checkpoints import fitting, packed
+from jaxaccel.checkpoints import fitting, outcomes, packed
 from jaxaccel.checkpoints.conversion import Converter, Placer, with_activations
 from jaxaccel.checkpoints.dividing import Divider
 from jaxaccel.checkpoints.folder import has_safetensors, locate
 from jaxaccel.checkpoints.gguf import GGUF
 from jaxaccel.checkpoints.huggingface import HuggingFace
+from jaxaccel.checkpoints.outcomes import Outcome
 from jaxaccel.checkpoints.probe import Probe
 from jaxaccel.checkpoints.source import Checkpoint, abstract_model, first_token
 from jaxaccel.display.progress import progress_bar
@@ -129,7 +130,7 @@ class Loader:
             converter = Converter(self._checkpoint, self.graph, device, placer, advance, fitted.calibrated)
             with jax.default_device(device):
                 cache = _cache_dtype((placer or device).platform)
-                changes, error = self._back_off(converter, unnamed, cache, fitted.ids) if unnamed else ({}, None)
+                changes, error = self._outcome(converter, unnamed, cache, fitted.ids) if unnamed else ({}, None)
                 if fitted.calibrated:
                     error = fitted.error(lambda path: self._value(converter, path, changes))
             for path in converter.parameters:
@@ -168,10 +169,19 @@ class Loader:
         paths = (path for path, format in self._formats.items() if format == "auto")
         return {path for path in paths if not (rounds and path.startswith("layers/"))}
 
-    def _back_off(
-        self, converter: Converter, unnamed: set[str], cache: str, ids: Any
-    ) -> tuple[dict[str, Choice], float | None]:
-        """Returns the choices that differ from the plan, and the error of the logits if it is all from these paths."""
+    def _outcome(self, converter: Converter, unnamed: set[str], cache: str, ids: Any) -> Outcome:
+        """Returns what `_back_off` does. Without calibration's `ids`, an earlier process may have kept that."""
+        settings = self._formats, self.settings.activations, converter.device.platform, cache, _PROBE_TOLERANCE
+        key = outcomes.key_of(self._checkpoint.files, settings) if ids is None else None
+        if key and (kept := outcomes.read(key)):
+            return kept
+        outcome = self._back_off(converter, unnamed, cache, ids)
+        if key:
+            outcomes.write(key, outcome)
+        return outcome
+
+    def _back_off(self, converter: Converter, unnamed: set[str], cache: str, ids: Any) -> Outcome:
+        """Measures the model with these paths as planned, and changes them until its error is small enough."""
         parameters = dict(converter.parameters)
         choices: dict[str, Choice] = {}
         planned = functools.partial(self._value, converter)
@@ -192,7 +202,7 @@ class Loader:
         chosen = backoff.back_off(choices, parameters, probe, _PROBE_TOLERANCE, may_keep_floats=may_keep_floats)
         changes = {path: choice for path, choice in chosen.items() if choice != self._first_choice}
         is_whole = set(self._formats.values()) <= {"auto", "float32"}
-        return changes, probe.last_error if is_whole else None
+        return Outcome(changes, probe.last_error if is_whole else None)
 
     def _plan(self) -> dict[str, str]:
         """The graph's plan, with the casts to float32 that it leaves out since it takes every weight to be that."""

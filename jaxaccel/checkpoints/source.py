@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,8 @@ class Checkpoint:
     decoding = Decoding()
     settled = False
     """Whether the formats were chosen by whoever wrote it, so that `"auto"` keeps them."""
+    files: Sequence[Path] = ()
+    """If given, they hold all of the model, so what was measured on it stays true until one of them changes."""
 
     def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
         """Returns the model's parameter at `path`, as NumPy or packed arrays that make it up along its outputs."""

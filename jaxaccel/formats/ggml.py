@@ -1,6 +1,7 @@
 """GGML's tensor types in our layout. Bits are only moved, so every value stays what it was.
 
-The readers work on *quads*: uint32 values whose four bytes are the codes of four inputs in a row.
+The readers work on *quads*: uint32 values whose four bytes are the codes of four inputs in a row. Their arrays are
+`[blocks, items, columns]`, so that NumPy's inner loops run along the 128 columns of a panel.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ Parts = tuple[np.ndarray, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class TensorType:
-    """`read` takes `uint8[blocks, block_bytes]`. A float type needs none."""
+    """`read` takes `uint8[columns, blocks, block_bytes]`. A float type needs none."""
 
     name: str
     format: str
@@ -30,24 +31,34 @@ class TensorType:
     """Whether `format` holds this type's values as they are. If not, `repack` cannot take it."""
 
 
-def _field(blocks: np.ndarray, start: int, end: int, dtype: str = "<u4") -> np.ndarray:
-    return np.ascontiguousarray(blocks[:, start:end]).view(dtype)
+def _field(blocks: np.ndarray, start: int, end: int | None, dtype: str = "<u4") -> np.ndarray:
+    """Returns these bytes of each block as `[blocks, items, columns]`."""
+    return np.ascontiguousarray(blocks[:, :, start:end].view(dtype).transpose(1, 2, 0))
 
 
 def _spread(words: np.ndarray, width: int, run: int) -> np.ndarray:
-    """Quads from runs of so many words, where the lowest field of each byte comes first, for the whole run."""
-    runs, mask = words.reshape(len(words), -1, 1, run), BYTES * np.uint32((1 << width) - 1)
-    return (runs >> np.arange(0, 8, width, dtype=np.uint32)[:, None] & mask).reshape(len(words), -1)
+    """Returns quads from runs of so many words, where the lowest field of each byte comes first, for the whole run."""
+    blocks, _, columns = words.shape
+    shifts = np.arange(0, 8, width, dtype=np.uint32)
+    quads = words.reshape(blocks, -1, 1, run * columns) >> shifts[:, None]
+    quads &= BYTES * np.uint32((1 << width) - 1)
+    return quads.reshape(blocks, -1, columns)
+
+
+def _nibbles(words: np.ndarray) -> np.ndarray:
+    """Returns the eight nibbles of each block's one word, the lowest first."""
+    return words >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15
 
 
 def _simple(halves: int, bits: int) -> Callable[[np.ndarray], Parts]:
     """Q4_0, Q4_1, Q5_0 and Q5_1: one or two float16, any fifth bits, and nibbles."""
 
     def read(blocks: np.ndarray) -> Parts:
-        quads, scales = _spread(_field(blocks, -16, blocks.shape[1]), 4, 4), _field(blocks, 0, 2 * halves, "<u2")
-        if bits == 5:
-            quads |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little").view("<u4") << 4
-        return quads, scales ^ np.array([0, 0x8000][:halves], np.uint16)  # GGML adds what we subtract.
+        quads = _spread(_field(blocks, -16, None), 4, 4)
+        if bits == 5:  # The product moves each of four bits to a byte of its own.
+            quads |= (_nibbles(_field(blocks, -20, -16)) * np.uint32(0x00204081) & BYTES) << 4
+        signs = np.array([[0], [0x8000]][:halves], np.uint16)  # GGML adds what we subtract.
+        return quads, _field(blocks, 0, 2 * halves, "<u2") ^ signs
 
     return read
 
@@ -58,14 +69,14 @@ def _q8_0(blocks: np.ndarray) -> Parts:
 
 def _q4_k(blocks: np.ndarray) -> Parts:
     """Q5_K too, which has its fifth bits before the nibbles."""
-    quads = _spread(_field(blocks, -128, blocks.shape[1]), 4, 8)
-    if blocks.shape[1] == 176:
+    quads = _spread(_field(blocks, -128, None), 4, 8)
+    if blocks.shape[2] == 176:
         quads |= _spread(_field(blocks, 16, 48), 1, 8) << 4
-    first, second, rest = np.split(blocks[:, 4:16].astype(np.uint16), 3, axis=1)
+    sixes = _field(blocks, 4, 16, "u1").astype(np.uint16)
+    first, second, rest = sixes[:, :4], sixes[:, 4:8], sixes[:, 8:]
     scale = np.concatenate([first & 63, rest & 15 | first >> 6 << 4], axis=1)
     minimum = np.concatenate([second & 63, rest >> 4 | second >> 6 << 4], axis=1)
-    nibbles = (_field(blocks, 0, 4) >> np.arange(0, 32, 4, dtype=np.uint32) & 15).astype(np.uint16)
-    return quads, scale | minimum << 6 | nibbles << 12
+    return quads, scale | minimum << 6 | _nibbles(_field(blocks, 0, 4)).astype(np.uint16) << 12
 
 
 def _q6_k(blocks: np.ndarray) -> Parts:
@@ -79,7 +90,8 @@ def _tq2_0(blocks: np.ndarray) -> Parts:
 
 def _tq1_0(blocks: np.ndarray) -> Parts:
     # A byte is a fraction of 256 whose base-3 digits are codes. Multiplying by 3 drops the first.
-    runs = (blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4)
+    words = _field(blocks, 0, 52).view(np.uint8)
+    runs = (words[:, :8], 5), (words[:, 8:12], 5), (words[:, 12:], 4)
     fractions = np.concatenate([run * np.uint8(3**digit) for run, digits in runs for digit in range(digits)], axis=1)
     return (fractions.astype(np.uint16) * 3 >> 8).astype(np.uint8).view("<u4"), _field(blocks, 52, 54, "<u2")
 
@@ -103,29 +115,30 @@ TYPES = {
 
 
 def repack(rows: np.ndarray, kind: TensorType) -> QuantizedArray:
-    """The `[outputs, inputs]` weight whose rows are these `uint8[outputs, bytes]`, with NumPy leaves."""
-    inputs, spec = rows.shape[1] // kind.block_bytes * kind.block, FORMATS[kind.format]
+    """Returns the `[outputs, inputs]` weight whose rows are these `uint8[outputs, bytes]`, with NumPy leaves."""
+    inputs = rows.shape[1] // kind.block_bytes * kind.block
     like = Split((len(rows), inputs), (1,)).abstract(kind.format, np.float32)
     codes, scales, exponent = (np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like))
     for panel, first in enumerate(range(0, len(rows), PANEL)):
         some = rows[first : first + PANEL]
+        columns = len(some)
         if kind.read is None:
-            words = np.pad(some, ((0, 0), (0, -some.shape[1] % 4))).view("<u4")
-            own = np.array([[0, 0x3F80]] * len(some), np.uint16)  # 1.0
+            words = np.pad(some, ((0, 0), (0, -some.shape[1] % 4))).view("<u4").T
+            scales[panel, 1, :columns] = 0x3F80  # the high half of 1.0
         else:
-            quads, own = kind.read(some.reshape(-1, kind.block_bytes))
-            words = _words(quads.reshape(-1, 8), spec.bits).reshape(len(some), -1)
-        codes[panel, : words.shape[1], : len(some)] = words.view(np.int32).T
-        scales[panel, :, : len(some)] = own.reshape(len(some), -1).T
+            quads, own_scales = kind.read(some.reshape(columns, -1, kind.block_bytes))
+            words = _words(quads.reshape(-1, 8, columns), FORMATS[kind.format].bits).reshape(-1, columns)
+            scales[panel, :, :columns] = own_scales.reshape(-1, columns)
+        codes[panel, : len(words), :columns] = words.view(np.int32)
     return jax.tree.unflatten(jax.tree.structure(like), (codes, scales, exponent))
 
 
 def _words(quads: np.ndarray, bits: int) -> np.ndarray:
-    """`[groups, 8]` quads as `[groups, bits]` words."""
+    """Returns `[groups, 8, columns]` quads as `[groups, bits, columns]` words."""
     if bits in (5, 6):
         return np.concatenate([_words(quads & BYTES * 15, 4), _words(quads >> 4 & BYTES * 3, bits - 4)], axis=1)
-    fields = quads.reshape(-1, 8 // bits)
-    words = fields[:, 0].copy()
+    fields = quads.reshape(len(quads), bits, 8 // bits, -1)
+    words = fields[:, :, 0]
     for field in range(1, 8 // bits):
-        words |= fields[:, field] << field * bits
-    return words.reshape(-1, bits)
+        words = words | fields[:, :, field] << field * bits
+    return words

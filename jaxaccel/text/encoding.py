@@ -16,8 +16,8 @@ from jaxaccel.runtime.config import Executor
 from jaxaccel.text.inputs import Tokenizing, listed, token_ids
 
 DEFAULT_BATCH = 32
-# On a CPU, more tokens than this gain nothing, and their activations leave the cache.
-_CPU_TOKENS = 256
+# The tokens of a CPU's batch while there are texts enough to fill it, and after that. More would leave its cache.
+_CPU_TOKENS = 768, 256
 
 Sequences = Sequence[Sequence[int]]
 
@@ -98,7 +98,8 @@ class Encoding(Tokenizing):
         count = ceil_div(length, step) * step
         rows = self._executor.runtime.max_batch or DEFAULT_BATCH
         if self._executor.device.platform == "cpu":
-            rows = min(rows, max(_CPU_TOKENS // count, 1))
+            large, small = (min(rows, max(tokens // count, 1)) for tokens in _CPU_TOKENS)
+            rows = large if waiting >= large else small
         return 1 if waiting <= rows // 4 + 1 else rows, count
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 import jaxaccel as ja
 from benchmarks import gguf_files
-from jaxaccel.checkpoints import loading, packed
+from jaxaccel.checkpoints import loading, outcomes, packed
 from jaxaccel.checkpoints.source import abstract_model
 from jaxaccel.formats import trees
 from jaxaccel.models import stepwise
@@ -135,6 +135,29 @@ def test_a_gguf_file_keeps_its_weights_and_gets_float_activations_where_it_needs
     model, exact = (ja.text_generation(file, weights) for weights in ("auto", "float32"))
     assert [weight.format for weight in model.report.weights if "backed off" in weight.note] == ["int8", "q5_0"]
     assert backed_off(model) == {"layers/1/up/kernel"} and error(model.logits(IDS[:24]), exact.logits(IDS[:24])) < 0.05
+
+
+def test_a_gguf_file_is_measured_again_only_once_it_or_the_outcome_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(outcomes, "LEAST_BYTES", 0)
+    monkeypatch.setenv("JAXACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    weights = load_file(llama(tmp_path, ignored_by_the_mlp) / "model.safetensors")
+    file = gguf_files.write(tmp_path / "m.gguf", BASE | SETTINGS, weights.items(), lambda _: gguf_files.Type.Q8_0)
+    first = ja.text_generation(file)
+    assert backed_off(first) == {"layers/1/up/kernel"}
+
+    monkeypatch.setattr(loading, "Probe", lambda *_: pytest.fail("measured"))
+    assert ja.text_generation(file).report == first.report
+    (entry,) = (tmp_path / "cache" / "measured").iterdir()
+    kept = entry.read_text()
+    entry.write_text(kept.replace("layers/1", "layers/0"))
+    with pytest.raises(pytest.fail.Exception, match="measured"):
+        ja.text_generation(file)
+    entry.write_text(kept)
+    with pytest.raises(pytest.fail.Exception, match="measured"):
+        ja.text_generation(file, exclude="layers/0/*")
+    file.write_bytes(file.read_bytes())
+    with pytest.raises(pytest.fail.Exception, match="measured"):
+        ja.text_generation(file)
 
 
 @slow

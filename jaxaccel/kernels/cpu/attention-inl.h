@@ -180,12 +180,14 @@ class AttentionTask {
         ScoreRows<height.value>(q_ + row * k_.width, k, keys, k_.width, scores_ + row * kKeys);
       });
     });
+    float decays[kLanes];
     for (int row = 0; row < count_; ++row) {
       AdjustRow(row, first, keys, masks);
-      WeighRow(row, keys);
+      decays[row] = WeighRow(row, keys);
     }
     v_.Read(first, keys, [&](auto v) {
       by_fours([&](int row, auto height) {
+        AddTotals<height.value>(scores_ + row * kKeys, keys, decays + row, totals_ + row);
         MixRows<height.value>(scores_ + row * kKeys, v, keys, v_.width, sums_ + row * v_.width);
       });
     });
@@ -249,23 +251,22 @@ class AttentionTask {
     if (masks && !job_.bias_after_mask) mask();
   }
 
-  // Turns a row's logits into weights, and brings what it has summed so far to the new peak.
-  void WeighRow(int row, int64_t keys) {
+  // Turns a row's logits into weights, and brings what it has summed so far to the new peak. Returns the factor
+  // that does so.
+  float WeighRow(int row, int64_t keys) {
     float* scores = scores_ + row * kKeys;
     for (int64_t key = keys; key < kKeys; ++key) scores[key] = -kInfinity;
     Floats peaks = Splat(peaks_[row]);
     for (int key = 0; key < kKeys; key += kLanes) peaks = Larger(Load<Floats>(scores + key), peaks);
     const float peak = MaxLane<float>(peaks);
     for (int key = 0; key < kKeys; key += kLanes) Store(scores + key, Exp(Load<Floats>(scores + key) - peak));
-    float total = 0;
-    for (int64_t key = 0; key < keys; ++key) total += scores[key];  // in the order of WeighLanes
     const float decay = Exp(Splat(peaks_[row] - peak))[0];
     for (int64_t e = 0; e < v_.width; ++e) sums_[row * v_.width + e] *= decay;
-    totals_[row] = totals_[row] * decay + total;
     peaks_[row] = peak;
+    return decay;
   }
 
-  // The same for a vector of rows.
+  // The same for a vector of rows, and their totals.
   void WeighLanes(int lane, int64_t keys) {
     float* scores = scores_ + lane;
     const Floats old_peak = Load<Floats>(peaks_ + lane);

@@ -14,7 +14,8 @@ struct KeyBlock {
 
   // The same place in the next block, since the hardware fetches nothing during the arithmetic on this one.
   JA_INLINE void PrefetchNext(int64_t key, int64_t feature) const {
-    if (key + kKeys < live) __builtin_prefetch(data + ((key + kKeys) * step + feature) * kBytes, 0, 2);
+    const uintptr_t next = reinterpret_cast<uintptr_t>(data) + ((key + kKeys) * step + feature) * kBytes;
+    if (key + kKeys < live) PrefetchLine(next, kStreamsToL1);
   }
 
   const char* data;
@@ -114,13 +115,18 @@ class KeyedArray {
 // scores[kRows, kKeys] = q[kRows, width] * k[keys, width]'. The last score is repeated up to a whole vector.
 template <int kRows, class Block>
 void ScoreRows(const float* q, Block k, int64_t keys, int64_t width, float* scores) {
+  // The next block is fetched in the order of memory, a few of its rows with each tile of this one.
+  int64_t fetched = 0, due = 0;
   for (int64_t d = 0; d < width; d += kLanes) {
     for (int64_t first = 0; first < keys; first += kLanes) {
+      for (due += kLanes * kLanes; fetched * width < due; ++fetched) {
+        for (int64_t feature = 0; feature < width; feature += 64 / Block::kBytes) k.PrefetchNext(fetched, feature);
+      }
       Floats features[kLanes];
-      JA_UNROLL for (int n = 0; n < kLanes; ++n) {
-        const int64_t key = Min(first + n, keys - 1);
-        k.PrefetchNext(key, d);
-        features[n] = k.At(key, d);
+      if (first + kLanes <= keys) {
+        JA_UNROLL for (int n = 0; n < kLanes; ++n) features[n] = k.At(first + n, d);
+      } else {
+        JA_UNROLL for (int n = 0; n < kLanes; ++n) features[n] = k.At(Min(first + n, keys - 1), d);
       }
       TransposeSquare(features);
       JA_UNROLL for (int m = 0; m < kRows; ++m) {
@@ -131,6 +137,16 @@ void ScoreRows(const float* q, Block k, int64_t keys, int64_t width, float* scor
       }
     }
   }
+}
+
+// totals[kRows] = totals * decays + the sum of each row of weights[kRows, kKeys].
+template <int kRows>
+JA_INLINE void AddTotals(const float* weights, int64_t keys, const float* decays, float* totals) {
+  float sums[kRows] = {};
+  for (int64_t key = 0; key < keys; ++key) {
+    JA_UNROLL for (int m = 0; m < kRows; ++m) sums[m] += weights[m * kKeys + key];
+  }
+  JA_UNROLL for (int m = 0; m < kRows; ++m) totals[m] = totals[m] * decays[m] + sums[m];
 }
 
 // sums[kRows, width] += weights[kRows, kKeys] * v[keys, width], for kVectors of features from `first` on.

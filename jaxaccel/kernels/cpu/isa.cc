@@ -49,9 +49,20 @@ const std::vector<Isa>& Supported() {
   return *supported;
 }
 
+bool IsAmd() {
+#if defined(JAXACCEL_X86)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 std::atomic<size_t> active{0};
 
 }  // namespace
+
+const bool kStreamsToL1 = IsAmd();
 
 const Kernels& ActiveKernels() { return *Supported()[active].kernels; }
 

@@ -131,15 +131,23 @@ struct Int8Matmul {
   // Few rows wait for memory, so the panel is read once, in order, and unpacked in registers for each tile.
   static constexpr int kStreamedRows = 32;
   static constexpr int kGroupsAhead = CeilDiv(12288, Reader::kBits * kPanel * 4);
+  static constexpr int kGroupsAheadInL1 = CeilDiv(6144, Reader::kBits * kPanel * 4);
+
+  template <int kGroups, int kColumns>
+  static JA_INLINE void PrefetchStream(const Reader& reader, int64_t group, int column, bool to_l1) {
+    group += to_l1 ? kGroupsAheadInL1 : kGroupsAhead;
+    if (reader.columns < kPanel) return reader.template PrefetchColumns<kGroups, kColumns>(group, column, to_l1);
+    reader.template Prefetch<kGroups * kColumns>(group, kGroups * column, to_l1);
+  }
 
   template <int kRows, int kGroups>
   static JA_INLINE void StreamSpan(const Reader& reader, int64_t group, const Block* x, float* sums, bool prefetch) {
     constexpr int kVectors = kRows > 1 ? kTileVectors : Reader::kBits == 8 && kLanes == 16 ? 8 : 4;
     for (int column = 0; column < reader.columns; column += kVectors * kLanes) {
-      if (prefetch && reader.columns < kPanel) {
-        reader.template PrefetchColumns<kGroups, kVectors * kLanes>(group + kGroupsAhead, column);
+      if (prefetch && kStreamsToL1) {
+        PrefetchStream<kGroups, kVectors * kLanes>(reader, group, column, true);
       } else if (prefetch) {
-        reader.template Prefetch<kGroups * kVectors * kLanes>(group + kGroupsAhead, kGroups * column);
+        PrefetchStream<kGroups, kVectors * kLanes>(reader, group, column, false);
       }
       AddSpan<kRows, kVectors, kGroups, kPanel>(PackedSpan{reader, group, column}, x + group * kRows, sums + column);
     }

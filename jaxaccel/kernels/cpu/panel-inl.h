@@ -78,36 +78,30 @@ class PanelReader {
     return gain_ * (Floats)(LoadWidened(ScaleRow(0) + column) | LoadWidened(ScaleRow(1) + column) << 16);
   }
 
-  // Asks for the share of a later group's bytes that `kColumns` columns make, in the order of memory. The address
-  // is an integer because it may lie past the array, which a prefetch ignores. They go to the L2 cache, which can
-  // wait for many more lines than the L1.
+  // Asks for the share of a later group's bytes that `kColumns` columns make, in the order of memory.
   template <int kColumns>
-  JA_INLINE void Prefetch(int64_t group, int column) const {
+  JA_INLINE void Prefetch(int64_t group, int column, bool to_l1 = false) const {
     const uintptr_t codes = reinterpret_cast<uintptr_t>(codes_) + (group * kPanel + column) * kBits * 4;
-    JA_UNROLL for (int byte = 0; byte < kColumns * kBits * 4; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(codes + byte), 0, 2);
-    }
+    JA_UNROLL for (int byte = 0; byte < kColumns * kBits * 4; byte += 64) PrefetchLine(codes + byte, to_l1);
     if (kHasScale && (kScales != Scales::kBlock || group % kGroupsPerSuper < 2)) {
       // A K type reads a super-block's scales at its first group. Where rows outnumber groups, some are asked twice.
       constexpr int kRows = kScales == Scales::kPair || kScales == Scales::kHalves ? 2 : 1;
       const int64_t row = ScaleRows(kScales, group + kGroupsPerSuper);
       const uintptr_t scales = reinterpret_cast<uintptr_t>(scales_) + (row * kPanel + column * kRows) * 2;
-      JA_UNROLL for (int byte = 0; byte < kColumns * kRows * 2; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(scales + byte), 0, 2);
-      }
+      JA_UNROLL for (int byte = 0; byte < kColumns * kRows * 2; byte += 64) PrefetchLine(scales + byte, to_l1);
     }
   }
 
   // For a panel that ends in padding: asks for just these columns of some later groups.
   template <int kGroups, int kColumns>
-  JA_INLINE void PrefetchColumns(int64_t group, int column) const {
+  JA_INLINE void PrefetchColumns(int64_t group, int column, bool to_l1) const {
     const uintptr_t codes = reinterpret_cast<uintptr_t>(codes_) + (group * kBits * kPanel + column) * 4;
     const uintptr_t scales = reinterpret_cast<uintptr_t>(scales_) + (ScaleRows(kScales, group) * kPanel + column) * 2;
     JA_UNROLL for (int byte = 0; byte < kColumns * 4; byte += 64) {
       JA_UNROLL for (int row = 0; row < kGroups * kBits; ++row) {
-        __builtin_prefetch(reinterpret_cast<const void*>(codes + row * kPanel * 4 + byte), 0, 2);
+        PrefetchLine(codes + row * kPanel * 4 + byte, to_l1);
       }
-      if (kHasScale) __builtin_prefetch(reinterpret_cast<const void*>(scales + byte / 2), 0, 2);
+      if (kHasScale) PrefetchLine(scales + byte / 2, to_l1);
     }
   }
 

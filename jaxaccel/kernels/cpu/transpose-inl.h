@@ -1,26 +1,46 @@
 // Moving between rows in memory and vectors that hold one column of `kLanes` rows.
 
-// The lanes of one half of `a` and of `b`, by turns.
-template <int kHalf, int... kLane>
-JA_INLINE Floats Interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+// Within each span of lanes: those of one half of that span of `a` and of `b`, by turns.
+template <int kHalf, int kSpan>
+constexpr int InterleavedLane(int lane) {
+  return lane / kSpan * kSpan + (kHalf * kSpan + lane % kSpan) / 2 + lane % 2 * kLanes;
+}
+
+// The even or the odd runs of four lanes of `a`, and then those of `b`.
+template <int kHalf>
+constexpr int AlternateLane(int lane) {
+  return (lane / 4 * 2 + kHalf) * 4 + lane % 4;
+}
+
+// `kSource` gives each lane's place in `a` followed by `b`.
+template <int (*kSource)(int), int... kLane>
+JA_INLINE Floats Shuffle(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, ((kHalf * kLanes + kLane) / 2 + kLane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, kSource(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{((kHalf * kLanes + kLane) / 2 + kLane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{kSource(kLane)...});
 #endif
 }
 
-JA_INLINE void TransposeSquare(Floats (&square)[kLanes]) {
+// Replaces each two vectors that lie kDistance apart by two shuffles of them.
+template <int kDistance, int (*kFirst)(int), int (*kSecond)(int)>
+JA_INLINE void ShufflePairs(Floats (&square)[kLanes]) {
   constexpr std::make_integer_sequence<int, kLanes> kEach;
-  constexpr int kRounds = __builtin_ctz(kLanes);
-  JA_UNROLL for (int round = 0; round < kRounds; ++round) {
-    Floats mixed[kLanes];
-    JA_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = Interleave<0>(square[i], square[i + kLanes / 2], kEach);
-      mixed[2 * i + 1] = Interleave<1>(square[i], square[i + kLanes / 2], kEach);
-    }
-    JA_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  JA_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kDistance) continue;
+    const Floats a = square[i], b = square[i + kDistance];
+    square[i] = Shuffle<kFirst>(a, b, kEach);
+    square[i + kDistance] = Shuffle<kSecond>(a, b, kEach);
   }
+}
+
+// Transposes each 4x4 block, and then the blocks. Every shuffle is then one cheap instruction.
+JA_INLINE void TransposeSquare(Floats (&square)[kLanes]) {
+  ShufflePairs<2, InterleavedLane<0, 4>, InterleavedLane<1, 4>>(square);
+  ShufflePairs<1, InterleavedLane<0, 4>, InterleavedLane<1, 4>>(square);
+  if constexpr (kLanes >= 8) ShufflePairs<4, AlternateLane<0>, AlternateLane<1>>(square);
+  if constexpr (kLanes >= 16) ShufflePairs<8, AlternateLane<0>, AlternateLane<1>>(square);
+  static_assert(kLanes <= 16);
 }
 
 // Lane i is the sum of the lanes of `vectors[i]`.
@@ -33,7 +53,7 @@ JA_INLINE Floats SumEach(const Floats (&vectors)[kCount]) {
     Floats halved[kCount / 2];
     JA_UNROLL for (int i = 0; i < kCount / 2; ++i) {
       const Floats a = vectors[i], b = vectors[i + kCount / 2];
-      halved[i] = Interleave<0>(a, b, kEach) + Interleave<1>(a, b, kEach);
+      halved[i] = Shuffle<InterleavedLane<0, kLanes>>(a, b, kEach) + Shuffle<InterleavedLane<1, kLanes>>(a, b, kEach);
     }
     return SumEach(halved);
   }

@@ -22,6 +22,12 @@ JA_INLINE void Store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// The address is an integer because it may lie past an array, which a prefetch ignores.
+JA_INLINE void PrefetchLine(uintptr_t address, bool to_l1) {
+  if (to_l1) return __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 __attribute__((noinline)) Floats LoadFew(const float* from, int count) {
   Floats value{};
   __builtin_memcpy(&value, from, count * sizeof(float));
