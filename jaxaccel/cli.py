@@ -34,6 +34,7 @@ from jaxaccel.runtime.devices import devices
 from jaxaccel.text.classification import Label, TextClassifier, text_classification
 from jaxaccel.text.generation import text_generation
 from jaxaccel.text.sampling import Sampling
+from jaxaccel.text.templates import RENDERER
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -114,6 +115,8 @@ def _generate(args: argparse.Namespace) -> None:
     device = Executor(runtime).device
     if text == "-":
         text = read_prompt()
+    if not args.raw:
+        RENDERER.start()  # It gets ready on another core, while this one imports the tokenizer's library.
     stays_in_float = args.weights == "auto" and lacks_kernels(device)
     model, weights = (args.model, args.weights) if stays_in_float else packed_once(args.model, args.weights)
     generate = text_generation(model, weights, args.max_seq_len, runtime=runtime, progress=True)

@@ -1,7 +1,9 @@
 """Reading a checkpoint's parameters one at a time, and packing each as it was chosen."""
 
+import concurrent.futures
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,16 +22,21 @@ from jaxaccel.pipeline.settings import CASTS
 from jaxaccel.runtime.arena import Arena
 from jaxaccel.runtime.shelf import Shelf
 
+_MOST_READERS = 4
+"""Each holds a tensor twice, and more of them would wait for Python's lock."""
+
 
 class Placer:
     """Puts parameters where a model runs them from: on the device, or a layer's on the shelf if there is one.
 
     Attributes:
       platform: where the model will run, which is the device's unless parameters only wait there.
+      keeps_everything: whether there is no shelf.
     """
 
     def __init__(self, device: Any, shelf: Shelf | None, platform: str | None = None) -> None:
         self.platform = platform or device.platform
+        self.keeps_everything = shelf is None
         self._device = device
         self._shelf = shelf
         self._arena = Arena()
@@ -91,6 +98,14 @@ class Converter:
         if self._placer:
             value = self._placed[path, format] = self._placer.place(path, value)
         return value
+
+    def place_ahead(self, formats: Mapping[str, str]) -> None:
+        """Places the matrices that are only copied on several threads, where the checkpoint and the placer allow it."""
+        if not (self._checkpoint.is_thread_safe and self._placer and self._placer.keeps_everything):
+            return
+        paths = [path for path, format in formats.items() if self._is_settled(path, format)]
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as pool:
+            list(pool.map(self.placed, paths, map(formats.get, paths)))
 
     def release(self, path: str) -> None:
         """Stops keeping the parameter, in every format."""

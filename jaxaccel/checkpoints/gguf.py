@@ -18,11 +18,13 @@ from jaxaccel.formats.array import QuantizedArray
 from jaxaccel.formats.ggml import TensorType
 from jaxaccel.formats.spec import FORMATS
 from jaxaccel.models.config import DecoderConfig
+from jaxaccel.runtime.arena import Arena
 
 
 class GGUF(Checkpoint):
     config: DecoderConfig
     settled = True
+    is_thread_safe = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,6 +44,7 @@ class GGUF(Checkpoint):
         except (KeyError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} cannot be used: {reason}") from error
+        self._arena = Arena()
         self._names = tensor_names(file)
         self._names.check(path, self.config, file.tensors, ROTARY_TENSORS.__contains__)
 
@@ -64,18 +67,22 @@ class GGUF(Checkpoint):
 
     def _packed(self, names: list[str], kind: TensorType) -> QuantizedArray:
         """Returns tensors of one type, joined along their outputs."""
-        parts = [self._rows(name) for name in names]
-        rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-2)
+        *stack, _, _ = self._file.tensors[names[0]].shape
         try:
-            matrices = [read_matrix(matrix, kind) for matrix in rows.reshape(-1, *rows.shape[-2:])]
+            if not stack:
+                return read_matrix(self._matrix(names, 0), kind, self._arena.zeros)
+            experts = [read_matrix(self._matrix(names, expert), kind) for expert in range(stack[0])]
         except ValueError as error:
             raise ValueError(f"{' or '.join(names)} of {self.path} cannot be used: {error}") from error
-        return matrices[0] if rows.ndim == 2 else jax.tree.map(lambda *leaves: np.stack(leaves), *matrices)
+        stacked: QuantizedArray = jax.tree.map(lambda *leaves: np.stack(leaves), *experts)
+        return stacked
 
-    def _rows(self, name: str) -> np.ndarray:
-        """Returns a tensor's bytes in its own shape, with the bytes of a row as the last axis."""
-        rows = self._in_our_order(name, self._file.rows(name))
-        return rows.reshape(*self._file.tensors[name].shape[:-1], -1)
+    def _matrix(self, names: list[str], expert: int) -> "_FileRows":
+        orders = {}
+        for name in names:
+            outputs = self._file.tensors[name].shape[-2]
+            orders[name] = expert * outputs + self._in_our_order(name, np.arange(outputs))
+        return _FileRows(self._file, orders)
 
     def _vector(self, name: str) -> np.ndarray:
         kind = self._file.tensors[name].kind
@@ -93,3 +100,28 @@ class GGUF(Checkpoint):
 
     def _read_tokenizer(self) -> Any:
         return gguf_tokenizer.build(self.path, self._file.metadata)
+
+
+class _FileRows:
+    """Rows of several tensors as one matrix, which are read as they are asked for.
+
+    Args:
+      file: holds the tensors.
+      orders: by a tensor's name, the numbers of the rows to take from it.
+    """
+
+    def __init__(self, file: GGUFFile, orders: dict[str, np.ndarray]) -> None:
+        self._file = file
+        self._orders = orders
+        self.shape = sum(map(len, orders.values())), file.tensors[next(iter(orders))].row_bytes
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        parts = []
+        offset = 0
+        for name, order in self._orders.items():
+            wanted = order[max(rows.start - offset, 0) : max(rows.stop - offset, 0)]
+            offset += len(order)
+            if wanted.size:
+                first = int(wanted.min())
+                parts.append(self._file.rows(name, first, int(wanted.max()) + 1 - first)[wanted - first])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -31,6 +31,10 @@ class Tensor:
     offset: int
 
     @property
+    def row_bytes(self) -> int:
+        return self.shape[-1] // self.kind.block * self.kind.block_bytes
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) // self.kind.block * self.kind.block_bytes
 
@@ -83,9 +87,12 @@ class GGUFFile:
             self.tensors |= part.tensors
             self._part_of |= dict.fromkeys(part.tensors, part)
 
-    def rows(self, name: str) -> np.ndarray:
-        """Returns a tensor's bytes, with a row for each of its rows."""
-        return self._part_of[name].rows(name)
+    def rows(self, name: str, first: int = 0, count: int | None = None) -> np.ndarray:
+        """Returns the bytes of `count` rows of a tensor, or of all, as `uint8[count, row_bytes]`."""
+        tensor = self.tensors[name]
+        count = math.prod(tensor.shape[:-1]) if count is None else count
+        data = self._part_of[name].read(tensor.offset + first * tensor.row_bytes, count * tensor.row_bytes)
+        return data.reshape(count, -1)
 
 
 def _all_parts(named: "_Part") -> list["_Part"]:
@@ -158,10 +165,12 @@ class _Part:
                 except ValueError as error:
                     raise ValueError(f"{path} cannot be read: {printable(str(error))}") from error
 
-    def rows(self, name: str) -> np.ndarray:
-        tensor = self.tensors[name]
-        data = np.fromfile(self.path, np.uint8, tensor.nbytes, offset=self._data + tensor.offset)
-        return data.reshape(math.prod(tensor.shape[:-1]), -1)
+    def read(self, offset: int, size: int) -> np.ndarray:
+        """Returns bytes of the tensors' data."""
+        data = np.fromfile(self.path, np.uint8, size, offset=self._data + offset)
+        if len(data) < size:
+            raise ValueError(f"{self.path} was cut short while it was being read")
+        return data
 
     def _read_header(self) -> None:
         if (version := self._number("I")) not in (2, 3):

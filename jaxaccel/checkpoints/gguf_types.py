@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxaccel.checkpoints.source import require
 from jaxaccel.formats.array import QuantizedArray
-from jaxaccel.formats.ggml import TYPES, TensorType, repack
+from jaxaccel.formats.ggml import TYPES, Allocator, Rows, TensorType, repack
 from jaxaccel.formats.spec import GROUP, PANEL
 
 _Q8_0 = TYPES[8]
@@ -52,12 +52,13 @@ def _unsupported(name: str) -> ValueError:
     )
 
 
-def read_matrix(rows: np.ndarray, kind: TensorType) -> QuantizedArray:
+def read_matrix(rows: Rows, kind: TensorType, zeros: Allocator = np.zeros) -> QuantizedArray:
     """Packs a tensor of a GGUF file.
 
     Args:
       rows: its `uint8[outputs, bytes]`.
       kind: its type.
+      zeros: allocates the leaves.
 
     Returns:
       The `[outputs, inputs]` weight, with NumPy leaves. Unless `kind.is_exact`, its values are rounded to int8.
@@ -66,16 +67,16 @@ def read_matrix(rows: np.ndarray, kind: TensorType) -> QuantizedArray:
       ValueError: if a value that is to be rounded is not finite, or is too large for a float16 scale.
     """
     if kind.is_exact:
-        return repack(rows, kind)
+        return repack(rows, kind, zeros)
     gguf = require("gguf")
     theirs = gguf.GGMLQuantizationType[kind.name]
     inputs = rows.shape[1] // kind.block_bytes * kind.block
-    blocks = np.empty((len(rows), inputs // GROUP), _Q8_0_BLOCK)
-    for first in range(0, len(rows), PANEL):
+    blocks = np.empty((rows.shape[0], inputs // GROUP), _Q8_0_BLOCK)
+    for first in range(0, rows.shape[0], PANEL):
         with np.errstate(invalid="ignore", over="ignore"):  # `_round_to_q8_0` raises for these.
             values = gguf.dequantize(rows[first : first + PANEL], theirs)
         _round_to_q8_0(values, blocks[first : first + PANEL], kind)
-    return repack(blocks.view(np.uint8), _Q8_0)
+    return repack(blocks.view(np.uint8), _Q8_0, zeros)
 
 
 def _round_to_q8_0(values: np.ndarray, blocks: np.ndarray, kind: TensorType) -> None:

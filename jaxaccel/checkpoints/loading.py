@@ -128,6 +128,7 @@ class Loader:
         ignored = set()
         with progress_bar(f"Loading {self.settings.weights} weights", total, show=self._progress) as advance:
             converter = Converter(self._checkpoint, self.graph, device, placer, advance, fitted.calibrated)
+            converter.place_ahead(self._formats)
             with jax.default_device(device):
                 cache = _cache_dtype((placer or device).platform)
                 changes, error = self._outcome(converter, unnamed, cache, fitted.ids) if unnamed else ({}, None)

@@ -23,6 +23,8 @@ class Checkpoint:
     decoding = Decoding()
     settled = False
     """Whether the formats were chosen by whoever wrote it, so that `"auto"` keeps them."""
+    is_thread_safe = False
+    """Whether `read` may be called from several threads at once."""
     files: Sequence[Path] = ()
     """If given, they hold all of the model, so what was measured on it stays true until one of them changes."""
 

@@ -6,6 +6,7 @@ The readers work on *quads*: uint32 values whose four bytes are the codes of fou
 
 import dataclasses
 from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -14,13 +15,27 @@ from jaxaccel.formats.array import QuantizedArray, Split
 from jaxaccel.formats.spec import FORMATS, PANEL
 
 BYTES = np.uint32(0x01010101)
+_BYTES_AT_ONCE = 600_000
+"""Of the source. Each NumPy call is then long enough for threads to overlap, and its arrays stay in the cache."""
 Parts = tuple[np.ndarray, np.ndarray]
 """For each block, its quads and its uint16 scales."""
 
 
+Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+
+class Rows(Protocol):
+    """`uint8[outputs, bytes]`, which need not all be in memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class TensorType:
-    """`read` takes `uint8[columns, blocks, block_bytes]`. A float type needs none."""
+    """`read` takes `uint8[panels, columns, blocks, block_bytes]`. A float type needs none."""
 
     name: str
     format: str
@@ -33,7 +48,8 @@ class TensorType:
 
 def _field(blocks: np.ndarray, start: int, end: int | None, dtype: str = "<u4") -> np.ndarray:
     """Returns these bytes of each block as `[blocks, items, columns]`."""
-    return np.ascontiguousarray(blocks[:, :, start:end].view(dtype).transpose(1, 2, 0))
+    items = np.ascontiguousarray(blocks[..., start:end].view(dtype).transpose(0, 2, 3, 1))
+    return items.reshape(-1, *items.shape[2:])
 
 
 def _spread(words: np.ndarray, width: int, run: int) -> np.ndarray:
@@ -70,7 +86,7 @@ def _q8_0(blocks: np.ndarray) -> Parts:
 def _q4_k(blocks: np.ndarray) -> Parts:
     """Q5_K too, which has its fifth bits before the nibbles."""
     quads = _spread(_field(blocks, -128, None), 4, 8)
-    if blocks.shape[2] == 176:
+    if blocks.shape[-1] == 176:
         quads |= _spread(_field(blocks, 16, 48), 1, 8) << 4
     sixes = _field(blocks, 4, 16, "u1").astype(np.uint16)
     first, second, rest = sixes[:, :4], sixes[:, 4:8], sixes[:, 8:]
@@ -114,22 +130,26 @@ TYPES = {
 """By their number in a GGUF file."""
 
 
-def repack(rows: np.ndarray, kind: TensorType) -> QuantizedArray:
-    """Returns the `[outputs, inputs]` weight whose rows are these `uint8[outputs, bytes]`, with NumPy leaves."""
+def repack(rows: Rows, kind: TensorType, zeros: Allocator = np.zeros) -> QuantizedArray:
+    """Returns the `[outputs, inputs]` weight that has these rows, with NumPy leaves from `zeros`."""
     inputs = rows.shape[1] // kind.block_bytes * kind.block
-    like = Split((len(rows), inputs), (1,)).abstract(kind.format, np.float32)
-    codes, scales, exponent = (np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like))
-    for panel, first in enumerate(range(0, len(rows), PANEL)):
-        some = rows[first : first + PANEL]
-        columns = len(some)
+    like = Split((rows.shape[0], inputs), (1,)).abstract(kind.format, np.float32)
+    codes, scales, exponent = (zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like))
+    whole_panels = rows.shape[0] // PANEL
+    step = max(_BYTES_AT_ONCE // (PANEL * rows.shape[1]), 1)
+    runs = [slice(first, min(first + step, whole_panels)) for first in range(0, whole_panels, step)]
+    for panels in runs + [slice(whole_panels, len(codes))] * (whole_panels < len(codes)):
+        some = rows[panels.start * PANEL : panels.stop * PANEL]
+        some = some.reshape(panels.stop - panels.start, -1, rows.shape[1])
+        count, columns, _ = some.shape
         if kind.read is None:
-            words = np.pad(some, ((0, 0), (0, -some.shape[1] % 4))).view("<u4").T
-            scales[panel, 1, :columns] = 0x3F80  # the high half of 1.0
+            words = np.pad(some, ((0, 0), (0, 0), (0, -rows.shape[1] % 4))).view("<u4").mT
+            scales[panels, 1, :columns] = 0x3F80  # the high half of 1.0
         else:
-            quads, own_scales = kind.read(some.reshape(columns, -1, kind.block_bytes))
-            words = _words(quads.reshape(-1, 8, columns), FORMATS[kind.format].bits).reshape(-1, columns)
-            scales[panel, :, :columns] = own_scales.reshape(-1, columns)
-        codes[panel, : len(words), :columns] = words.view(np.int32)
+            quads, own_scales = kind.read(some.reshape(count, columns, -1, kind.block_bytes))
+            words = _words(quads.reshape(-1, 8, columns), FORMATS[kind.format].bits).reshape(count, -1, columns)
+            scales[panels, :, :columns] = own_scales.reshape(count, -1, columns)
+        codes[panels, : words.shape[1], :columns] = words.view(np.int32)
     return jax.tree.unflatten(jax.tree.structure(like), (codes, scales, exponent))
 
 

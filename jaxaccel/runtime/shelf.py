@@ -62,7 +62,7 @@ class Shelf:
     def _fetch(self, leaf: Any, arena: Arena) -> np.ndarray:
         if self._file is None:
             return leaf
-        array = arena.empty(leaf.shape, leaf.dtype)
+        array = arena.zeros(leaf.shape, leaf.dtype)
         with self._lock:
             self._file.seek(leaf.offset)
             self._file.readinto(array.reshape(-1).view(np.uint8).data)
