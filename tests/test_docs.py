@@ -11,10 +11,10 @@ import pytest
 
 from jaxaccel.checkpoints import folder, gguf_file, huggingface, rotary
 from jaxaccel.cli import DEFAULT_CLASSIFIER, DEFAULT_MODEL
-from jaxaccel.command import tables
+from jaxaccel.command import tables, texts
 from jaxaccel.formats.static import MOST_AXES
 from jaxaccel.kernels.programs import MOST_INPUTS
-from jaxaccel.models.config import LARGEST_SIZE
+from jaxaccel.models.checks import LARGEST_SIZE
 from jaxaccel.text import template_process
 from jaxaccel.text.generation import LONGEST_SEQUENCE
 from jaxaccel.training.optimizer import LARGEST_SEED, LONGEST_WARMUP
@@ -75,7 +75,11 @@ def python(tmp_path, environment, hub):
             hub(DEFAULT_CLASSIFIER)
         done = subprocess.run([sys.executable, *args], cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert "UserWarning" not in done.stderr and "jaxaccel: warning" not in done.stderr, done.stderr
+        assert (
+            "JaxaccelWarning" not in done.stderr
+            and "UserWarning" not in done.stderr
+            and "jaxaccel: warning" not in done.stderr
+        ), done.stderr
         return done.stdout
 
     return run
@@ -138,6 +142,7 @@ def test_the_stated_limits_are_those_of_the_code():
         LONGEST_WARMUP,
         SMALL,
         tables.MOST_CHARACTERS,
+        texts.MOST_PROMPT_CHARACTERS,
         template_process.MOST_BYTES,
         template_process.MOST_ADDED_CHARACTERS,
     ]

@@ -70,7 +70,7 @@ def test_a_value_beyond_float16_scales_is_refused():
 
 
 def test_no_whole_tensor_of_floats_is_made():
-    rows = np.tile(random_rows("Q2_K", 128, 256), (32, 1))
+    rows = np.tile(random_rows("Q2_K", 128, 256), (128, 1))
     kind = tensor_type(Type.Q2_K)
     tracemalloc.start()
     try:
