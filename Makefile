@@ -12,7 +12,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 COMPILER_TESTS := -m pytest -q --noconftest -m compilers tests/compilers
 
 .PHONY: demo test test-slow test-notebooks test-installs test-compilers test-gpu-compiler test-tpu-compiler
-.PHONY: notebooks lint install
+.PHONY: notebooks docs lint install
 
 demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
@@ -54,6 +54,13 @@ JAX := $(shell grep -o '"jax>=[^"]*' pyproject.toml | cut -c5-)
 notebooks: install
 	$(VENV)/bin/python -m nbconvert --to notebook --execute --inplace --ExecutePreprocessor.record_timing=False \
 		--ExecutePreprocessor.coalesce_streams=True notebooks/*.ipynb
+
+# The pages link to each other as they lie in the repository, so the site is built from a copy in that layout.
+docs: install
+	rm -rf build/pages
+	mkdir -p build/pages
+	cp -R README.md CHANGELOG.md LICENSE docs notebooks build/pages
+	$(VENV)/bin/mkdocs build --strict
 
 lint: install
 	$(VENV)/bin/ruff check .

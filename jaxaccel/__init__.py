@@ -1,5 +1,7 @@
 """jaxaccel makes JAX programs smaller and faster without editing the model."""
 
+from jaxaccel.display.table import Table
+from jaxaccel.display.terminal import JaxaccelWarning
 from jaxaccel.formats.array import QuantizedArray
 from jaxaccel.formats.convert import dequantize, quantize
 from jaxaccel.formats.file import load_params, save_params
@@ -14,26 +16,36 @@ from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.tuning import autotune
 from jaxaccel.memory.fit import FittedFunction, fit_memory
 from jaxaccel.pipeline import stages
+from jaxaccel.pipeline.accelerated import Accelerated
 from jaxaccel.pipeline.aware import quantization_aware, ternary_aware
 from jaxaccel.pipeline.build import accelerate, build_inference
 from jaxaccel.pipeline.export import export
-from jaxaccel.pipeline.graph import Graph
-from jaxaccel.pipeline.loaded import load
-from jaxaccel.pipeline.modules import accelerate_module
+from jaxaccel.pipeline.graph import Event, Graph, Node, Parameter
+from jaxaccel.pipeline.loaded import LoadedModel, load
+from jaxaccel.pipeline.modules import AcceleratedKerasModel, accelerate_module
 from jaxaccel.pipeline.presets import chain, inference_pipeline, training_pipeline
+from jaxaccel.pipeline.report import Report, WeightReport
 from jaxaccel.pipeline.trace import trace_graph
-from jaxaccel.pipeline.train import build_train_step
+from jaxaccel.pipeline.train import TrainStep, build_train_step
 from jaxaccel.profiling.profile import profile
-from jaxaccel.profiling.result import Profile
+from jaxaccel.profiling.result import Profile, ProfileDifference
+from jaxaccel.profiling.timings import Timing
 from jaxaccel.runtime.config import Runtime
-from jaxaccel.runtime.devices import devices
+from jaxaccel.runtime.devices import Capabilities, Devices, devices
+from jaxaccel.runtime.peak import Peak
 from jaxaccel.runtime.prefetch import prefetch
+from jaxaccel.tape.entries import Collective, Count, Entry, Residual, Source, Totals, Value
+from jaxaccel.tape.passes import XlaCost
+from jaxaccel.tape.roofline import Roofline
 from jaxaccel.tape.tape import Tape
 from jaxaccel.tape.trace import trace_tape
-from jaxaccel.text.classification import text_classification
-from jaxaccel.text.embedding import text_embedding
-from jaxaccel.text.generation import text_generation
+from jaxaccel.tape.views import Difference
+from jaxaccel.text.classification import Label, TextClassifier, text_classification
+from jaxaccel.text.embedding import TextEmbedder, text_embedding
+from jaxaccel.text.generation import TextGenerator, text_generation
+from jaxaccel.text.streaming import Generation, TextStream
 from jaxaccel.tracing.function import with_packed_weights
+from jaxaccel.tracing.fusion.replace import Fusion
 from jaxaccel.training.compress import compress_gradients
 from jaxaccel.training.compressor import Compressor
 from jaxaccel.training.gradients import worker_value_and_grad
@@ -41,20 +53,55 @@ from jaxaccel.training.linear import TernaryLinear
 from jaxaccel.training.local import local_steps
 from jaxaccel.training.periods import end_period
 from jaxaccel.training.precision import mixed_precision
-from jaxaccel.training.wire import wire_bytes
+from jaxaccel.training.wire import Traffic, WireBytes, wire_bytes
 
 __all__ = [
+    "Accelerated",
+    "AcceleratedKerasModel",
+    "Capabilities",
+    "Collective",
     "Compressor",
+    "Count",
+    "Devices",
+    "Difference",
+    "Entry",
+    "Event",
     "FittedFunction",
     "FloatWeight",
+    "Fusion",
+    "Generation",
     "Graph",
+    "JaxaccelWarning",
     "KVCache",
     "KernelHints",
+    "Label",
+    "LoadedModel",
+    "Node",
+    "Parameter",
+    "Peak",
     "Profile",
+    "ProfileDifference",
     "QuantizedArray",
+    "Report",
+    "Residual",
+    "Roofline",
     "Runtime",
+    "Source",
+    "Table",
     "Tape",
     "TernaryLinear",
+    "TextClassifier",
+    "TextEmbedder",
+    "TextGenerator",
+    "TextStream",
+    "Timing",
+    "Totals",
+    "Traffic",
+    "TrainStep",
+    "Value",
+    "WeightReport",
+    "WireBytes",
+    "XlaCost",
     "accelerate",
     "accelerate_module",
     "attention",

@@ -25,7 +25,7 @@ from jaxaccel.command.process import escape_what_stdout_lacks, is_terminal, stop
 from jaxaccel.command.tables import DEFAULT_COLUMN
 from jaxaccel.command.texts import Text, batches, describe, read_prompt, read_texts
 from jaxaccel.display.table import Table
-from jaxaccel.display.terminal import printable, printable_prose
+from jaxaccel.display.terminal import JaxaccelWarning, printable, printable_prose
 from jaxaccel.display.units import format_bytes, parse_bytes
 from jaxaccel.pipeline.settings import WEIGHTS
 from jaxaccel.pipeline.without_kernels import lacks_kernels
@@ -199,7 +199,7 @@ def _quantize(args: argparse.Namespace) -> None:
     if calibration is not None and not any(text.strip() for text in calibration):
         raise ValueError(f"{describe(args.calibration)} has no text, so calibration has no examples")
     report = write_packed(args.model, args.out, args.weights, calibration=calibration, max_bytes=max_bytes)
-    report.warn(stacklevel=1)
+    report.warn()
     sizes = f"{format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)}"
     error = f"; error of the logits on held-out text: {report.output_error:.2%}" if report.held_out else ""
     write(f"{printable(str(args.out))}: {sizes}{error}\n")
@@ -240,7 +240,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 args.run(args)
     except BrokenPipeError:
         return 1
-    except (ValueError, OSError, ImportError, FloatingPointError, jax.errors.JaxRuntimeError) as error:
+    except (ValueError, OSError, ImportError, FloatingPointError, JaxaccelWarning, jax.errors.JaxRuntimeError) as error:
         tell(f"jaxaccel: error: {error}")
         return 1
     except KeyboardInterrupt:

@@ -75,11 +75,7 @@ def python(tmp_path, environment, hub):
             hub(DEFAULT_CLASSIFIER)
         done = subprocess.run([sys.executable, *args], cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert (
-            "JaxaccelWarning" not in done.stderr
-            and "UserWarning" not in done.stderr
-            and "jaxaccel: warning" not in done.stderr
-        ), done.stderr
+        assert not re.search("JaxaccelWarning|UserWarning|jaxaccel: warning", done.stderr), done.stderr
         return done.stdout
 
     return run

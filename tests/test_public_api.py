@@ -1,19 +1,80 @@
-"""If a change is meant, `python -m tests.public_api` writes the pin and the reference again."""
+"""Every public name is in the reference, and documents each argument and its result.
 
+ruff checks the form of a docstring. It accepts one that has no `Args:` at all, which these tests do not.
+"""
+
+import dataclasses
 import inspect
+import re
+import typing
+import warnings
+from pathlib import Path
+
+import pytest
 
 import jaxaccel as ja
-from tests import public_api
+from tests.oracles import normal
+
+REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
+EXPORTED = {name: getattr(ja, name) for name in ja.__all__ if name != "stages"}
+EXPORTED |= {f"stages.{name}": getattr(ja.stages, name) for name in ja.stages.__all__}
+CLASSES = {name: kind for name, kind in EXPORTED.items() if inspect.isclass(kind)}
 
 
-def test_every_exported_name_has_a_topic():
-    exported = [name for name, x in vars(ja).items() if not name.startswith("_") and not inspect.ismodule(x)]
-    assert sorted(" ".join(public_api.TOPICS.values()).split()) == sorted(ja.__all__) == sorted([*exported, "stages"])
+def functions():
+    for name, exported in EXPORTED.items():
+        if name not in CLASSES:
+            yield name, exported
+            continue
+        for member, value in inspect.getmembers(exported, lambda x: inspect.isfunction(x) or inspect.ismethod(x)):
+            if value.__module__.startswith("jaxaccel.") and (member == "__call__" or not member.startswith("_")):
+                yield f"{name}.{member}", value
 
 
-def test_names_signatures_and_flags_are_as_pinned():
-    assert public_api.pin() == public_api.PIN.read_text()
+FUNCTIONS = dict(functions())
 
 
-def test_the_reference_is_in_step_with_the_code():
-    assert public_api.reference() == public_api.REFERENCE.read_text()
+def entries(documented, *headings):
+    text = inspect.getdoc(documented) or ""
+    sections = re.findall(rf"^(?:{'|'.join(headings)}):\n((?: +.*\n?)+)", text, re.MULTILINE)
+    return {name for section in sections for name in re.findall(r"^ {2,4}\**(\w+):", section, re.MULTILINE)}
+
+
+def test_the_reference_lists_what_is_exported():
+    public = [name for name, value in vars(ja).items() if not name.startswith("_") and not inspect.ismodule(value)]
+    listed = re.findall(r"^::: jaxaccel\.(\w+)$", REFERENCE.read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(ja.__all__) == sorted([*public, "stages"])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_documents_its_arguments_and_its_result(name):
+    function = FUNCTIONS[name]
+    signature = inspect.signature(function)
+    assert entries(function, "Args") == signature.parameters.keys() - {"self"}
+    assert "settings" not in signature.parameters, "each setting is a keyword argument, so that editors complete it"
+    if signature.return_annotation not in (None, "None", typing.NoReturn):
+        assert re.search(r"^(Returns|Yields)\b", inspect.getdoc(function), re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_class_documents_its_fields(name):
+    kind = CLASSES[name]
+    is_dataclass = dataclasses.is_dataclass(kind)
+    fields = [field.name for field in dataclasses.fields(kind)] if is_dataclass else getattr(kind, "_fields", ())
+    assert {field for field in fields if not field.startswith("_")} <= entries(kind, "Args", "Attributes")
+
+
+def test_a_warning_has_our_category_and_obeys_the_users_filters():
+    def lossy():
+        ja.accelerate(lambda w, x: x @ w, normal(64, 64), normal(2, 64), weights="ternary")
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        lossy()
+        assert [(warning.category, warning.filename) for warning in seen] == [(ja.JaxaccelWarning, __file__)]
+        warnings.filterwarnings("ignore", category=ja.JaxaccelWarning)
+        lossy()
+        assert len(seen) == 1
+        warnings.filterwarnings("error", category=ja.JaxaccelWarning)
+        with pytest.raises(ja.JaxaccelWarning, match="rounding to ternary"):
+            lossy()

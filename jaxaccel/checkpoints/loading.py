@@ -112,13 +112,13 @@ class Loader:
     def _keep_floats_if_faster(self, device: Any) -> None:
         is_quantized = self._checkpoint.settled or getattr(self._checkpoint.config, "rounded_inputs", False)
         if not is_quantized:
-            self.graph = with_floats_if_faster(self.graph, device, stacklevel=5)
+            self.graph = with_floats_if_faster(self.graph, device)
 
     def values(self, device: Any, placer: Placer | None = None) -> Generator[tuple[str, Any], None, None]:
         """Yields each parameter's path and value. Without a placer none is kept, so measuring packs them again."""
         fitted = fitting.fit(self._checkpoint, self.graph, device, self._progress)
         for event in fitted.graph.events[len(self.graph.events) :]:
-            warn(event.message, stacklevel=4)
+            warn(event.message)
         self.graph = fitted.graph
         self._formats = self._plan()
         unnamed = self._unnamed()
@@ -145,7 +145,7 @@ class Loader:
                 yield path, value
         self.report = Report(tuple(weights), error, held_out=len(fitted.held_out) if fitted.calibrated else 0)
         if ignored:
-            warn(f"weights that are quantized already stay as they are, and are not made {min(ignored)}", stacklevel=4)
+            warn(f"weights that are quantized already stay as they are, and are not made {min(ignored)}")
 
     @property
     def _first_choice(self) -> Choice:

@@ -38,7 +38,7 @@ def keeping_programs() -> Iterator[None]:
         try:
             folder = make_cache_folder("programs")
         except OSError as error:
-            warn(f"compiled programs are not kept: {error}", stacklevel=1)
+            warn(f"compiled programs are not kept: {error}")
     if folder is None:
         yield
         return
@@ -84,7 +84,7 @@ def packed_once(model: str, weights: Weights) -> tuple[str | Path, Weights]:
                 (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft)))
         except OSError as error:
             if not _is_intact(entry):  # Another process may have been quicker.
-                warn(f"the packed model could not be kept: {error}", stacklevel=2)
+                warn(f"the packed model could not be kept: {error}")
                 return snapshot, weights
     return entry, "auto"
 

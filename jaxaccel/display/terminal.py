@@ -1,8 +1,12 @@
 """Text on its way to a terminal, where what a user or a file named must not act as an escape code."""
 
+import inspect
 import sys
 import unicodedata
 import warnings
+
+_LIBRARIES = ("jaxaccel", "jax", "flax", "optax", "contextlib", "functools")
+"""Their frames lie between a user's call and our warning."""
 
 
 def printable(text: str) -> str:
@@ -28,6 +32,15 @@ def encodable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def warn(message: str, stacklevel: int) -> None:
-    """Issues a `UserWarning` of one printable line. `stacklevel` counts as in `warnings.warn`."""
-    warnings.warn(printable(message), stacklevel=stacklevel + 1)
+class JaxaccelWarning(UserWarning):
+    """The category of all of jaxaccel's warnings, for `warnings.filterwarnings`."""
+
+
+def warn(message: str) -> None:
+    """Issues a `JaxaccelWarning` of one printable line, at the user's own line that led to it."""
+    level = 1
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(printable(message), JaxaccelWarning, stacklevel=level)

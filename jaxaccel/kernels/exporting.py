@@ -57,7 +57,6 @@ def allows_native(module_context: Any) -> bool:
     if _choice.value is None:
         warn(
             "jax.export allows no foreign calls, so on a CPU this program leaves jaxaccel's kernels to XLA, which is "
-            "slower. ja.export and ja.export_program keep the native ones.",
-            stacklevel=1,
+            "slower. ja.export and ja.export_program keep the native ones."
         )
     return bool(_choice.value)

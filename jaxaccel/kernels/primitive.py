@@ -225,4 +225,4 @@ def _without_mesh(platform: str, x: jax.Array) -> Any:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warn(message, stacklevel=2)
+    warn(message)

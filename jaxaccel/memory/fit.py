@@ -178,8 +178,7 @@ class FittedFunction:
                 raise
         warn(
             "fit_memory cannot tell how many of these examples one device gets, and all of them do not fit in "
-            "max_bytes, so it keeps the plan for its example; give it one worker's share of the batch as the example",
-            stacklevel=2,
+            "max_bytes, so it keeps the plan for its example; give it one worker's share of the batch as the example"
         )
         return example.plan
 

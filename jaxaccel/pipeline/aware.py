@@ -53,7 +53,7 @@ def quantization_aware(fn: Callable[..., Any], format: str, *, exclude: str | It
         left.update(*(trees.matching(glob, list(weights)) for glob in globs))
         splits = {p.path: p.split for p in graph.parameters if p.split and p.path not in left}
         if not splits:
-            warn(f"found no weight to round to {format}; stages.audit says why", stacklevel=2)
+            warn(f"found no weight to round to {format}; stages.audit says why")
         done = {p.path for p in graph.parameters if p.packed or p.rounded}
         return {path: round_as(weights[path], format, split) for path, split in splits.items() if path not in done}
 

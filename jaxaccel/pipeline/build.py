@@ -124,7 +124,7 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
         raise ValueError("tolerance needs example arguments with values, not only shapes")
 
     planned = graph.plan.keys()
-    graph = with_floats_if_faster(graph, get_default_device(), stacklevel=3)
+    graph = with_floats_if_faster(graph, get_default_device())
     left_in_float = planned - graph.plan.keys()
     patterns = graph.settings.get("fuse", {}).get("patterns", ())
     unfused = functools.partial(_jitted, graph, program.fn, program.statics)
@@ -141,7 +141,7 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
         except ValueError as error:
             if settings.batch_size is not None:
                 raise
-            warn(f"batches run whole, though the parameters were packed with a batch_size: {error}", stacklevel=3)
+            warn(f"batches run whole, though the parameters were packed with a batch_size: {error}")
 
     def bind(call: Example, values: Mapping[str, Any], fused: bool) -> Callable[[], Any]:
         changed = with_plain_variables(params, values)
@@ -176,12 +176,12 @@ def build(graph: Graph, params: Any, further: Sequence[Further] = ()) -> tuple[A
         )
     for event in graph.events:
         if event.level in ("warning", "error"):
-            warn(event.message, stacklevel=3)
-    report.warn(stacklevel=3)
+            warn(event.message)
+    report.warn()
     if not any(event.id == "audit.nothing" for event in graph.events):
-        report.warn_of_floats(wanted_in_float(graph, settings) | left_in_float, stacklevel=3)
+        report.warn_of_floats(wanted_in_float(graph, settings) | left_in_float)
     if outcome.is_blind:
-        warn("the example's output does not depend on the packed weights, so it shows no error", stacklevel=3)
+        warn("the example's output does not depend on the packed weights, so it shows no error")
     # A call would otherwise delete the arrays that the packed tree shares with `params`.
     shared = [path for path, x in outcome.values.items() if x is given[path]]
     donated = {*program.donated, *(shared if 0 in donate.numbers else ())}

@@ -112,15 +112,12 @@ class Report(Tabular):
             found.append((size, f"{format_bytes(size)} in {largest}{others}: {cause}"))
         return sorted(found, reverse=True)
 
-    def warn_of_floats(self, wanted: Collection[str], stacklevel: int) -> None:
+    def warn_of_floats(self, wanted: Collection[str]) -> None:
         """Warns if much of the weights stays in float, apart from those at the paths for which that is `wanted`."""
         causes = self._causes(wanted)
         share = sum(size for size, _ in causes) / max(self._matrix_bytes, 1)
         if share > LARGE_FLOAT_SHARE:
-            warn(
-                f"{share:.0%} of the weights' bytes stay in float; the most are {causes[0][1]}",
-                stacklevel=stacklevel + 1,
-            )
+            warn(f"{share:.0%} of the weights' bytes stay in float; the most are {causes[0][1]}")
 
     def table(self) -> Table:
         shown = [w for w in self.weights if w.is_matrix or w.bytes_after != w.bytes_before]
@@ -145,7 +142,7 @@ class Report(Tabular):
         summary = [f"In float: {sentence}." for _, sentence in self._causes()]
         return Table(title, columns, rows, notes, numbers=(3, 4, 5), summary=summary)
 
-    def warn(self, stacklevel: int) -> None:
+    def warn(self) -> None:
         """Warns if ordinary weights were rounded to ternary, or else if the output's error is large."""
         data = "held-out examples" if self.held_out else "example"
         output = "" if self.output_error is None else f"the output on the {data} is off by {self.output_error:.0%}"
@@ -153,9 +150,9 @@ class Report(Tabular):
             (weight.error for weight in self.weights if weight.format == "ternary" and weight.error > 0), default=0
         ):
             message = f"rounding to ternary changed weights by up to {worst:.0%}{output and ', and '}{output}"
-            warn(f"{message}; only models that were trained as ternary survive it", stacklevel=stacklevel + 1)
+            warn(f"{message}; only models that were trained as ternary survive it")
         elif self.output_error is not None and self.output_error > LARGE_ERROR:
-            warn(f"{output}; choose a finer format, or give tolerance=", stacklevel=stacklevel + 1)
+            warn(f"{output}; choose a finer format, or give tolerance=")
 
 
 def output_error(actual: Any, expected: Any) -> float:

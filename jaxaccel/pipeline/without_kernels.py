@@ -15,13 +15,12 @@ def lacks_kernels(device: Any) -> bool:
     return device.platform == "cpu" and library.why_unavailable() is not None
 
 
-def with_floats_if_faster(graph: Graph, device: Any, stacklevel: int) -> Graph:
+def with_floats_if_faster(graph: Graph, device: Any) -> Graph:
     """Leaves the weights that `"auto"` would pack in float, with a warning, if the device lacks kernels.
 
     Args:
       graph: after `stages.inference`. A size budget, calibration or int8 activations ask for packing, and get it.
       device: that the weights will be multiplied on.
-      stacklevel: of the warning, as in `warnings.warn`.
 
     Returns:
       The graph with that plan.
@@ -33,8 +32,7 @@ def with_floats_if_faster(graph: Graph, device: Any, stacklevel: int) -> Graph:
         return graph
     warn(
         f"{library.why_unavailable()}. Until then weights='auto' packs nothing, as that can be slower than float32; "
-        "to save memory, name a format such as 'int8_channel', which XLA multiplies in integers",
-        stacklevel=stacklevel + 1,
+        "to save memory, name a format such as 'int8_channel', which XLA multiplies in integers"
     )
     floats = {FORMAT: None, REASON: NOTE}
     return graph.replace(nodes=[node.with_metadata(floats) if node.path in paths else node for node in graph.nodes])

@@ -65,7 +65,7 @@ class Tape(Tabular):
         If XLA cannot say how it shards a residual, this counts all of that one, warns, and is not `.exact`.
         """
         if self._ledger.unknown_shards:
-            warn(self._ledger.unknown_shards, stacklevel=2)
+            warn(self._ledger.unknown_shards)
         return self._ledger.residual_bytes
 
     @property
@@ -95,7 +95,7 @@ class Tape(Tabular):
         """
         total, unknowns = self._plan.sent(phase, axis)
         if unknowns:
-            warn(f"this total is not exact: {unknowns[0]}", stacklevel=2)
+            warn(f"this total is not exact: {unknowns[0]}")
         return total
 
     @functools.cached_property
@@ -226,7 +226,7 @@ class Tape(Tabular):
     def _total(self, phase: str | None, kind: str | None) -> Totals:
         total = self._ledger.total(phase, kind)
         if total.unknown:
-            warn(f"this total is not exact: {self._ledger.unknowns[0]}", stacklevel=3)
+            warn(f"this total is not exact: {self._ledger.unknowns[0]}")
         return total
 
     @property

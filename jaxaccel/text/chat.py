@@ -86,7 +86,7 @@ def _check_arguments(tokenizer: Any, template: str, arguments: Mapping[str, Any]
         if name in reserved:
             raise ValueError(f"{name!r} is an option of transformers, and no variable for a chat template")
         if not re.search(rf"\b{re.escape(name)}\b", template):
-            warn(f"the model's chat template does not read {name!r}, so that has no effect", stacklevel=5)
+            warn(f"the model's chat template does not read {name!r}, so that has no effect")
 
 
 def _schema(tool: object) -> Any:

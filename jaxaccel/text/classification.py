@@ -55,7 +55,7 @@ def text_classification(
     executor = Executor(runtime)
     checkpoint = open_encoder(model, executor, embeds=False)
     classifier = TextClassifier(checkpoint, Loader(checkpoint, pipeline, progress), executor)
-    classifier.report.warn(stacklevel=2)
+    classifier.report.warn()
     return classifier
 
 

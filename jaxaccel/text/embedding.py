@@ -51,7 +51,7 @@ def text_embedding(
     executor = Executor(runtime)
     checkpoint = open_encoder(model, executor, embeds=True)
     embedder = TextEmbedder(checkpoint, Loader(checkpoint, pipeline, progress), executor)
-    embedder.report.warn(stacklevel=2)
+    embedder.report.warn()
     return embedder
 
 

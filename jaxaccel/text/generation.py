@@ -112,7 +112,7 @@ def text_generation(
         kind = "an embedding model" if checkpoint.config.sentence_embedding else "a classifier"
         raise ValueError(f"{model} is {kind}, and cannot generate text")
     generator = TextGenerator(checkpoint, Loader(checkpoint, pipeline, progress), executor, max_seq_len, implementation)
-    generator.report.warn(stacklevel=2)
+    generator.report.warn()
     return generator
 
 
@@ -251,8 +251,7 @@ class TextGenerator(Tokenizing):
         if any(isinstance(one, str) for one in silent) and self.tokenizer.chat_template:
             warn(
                 "the model added nothing to this plain text; to ask it something, give chat messages such as "
-                "[{'role': 'user', 'content': text}]",
-                stacklevel=2,
+                "[{'role': 'user', 'content': text}]"
             )
         return answers if several else answers[0]
 

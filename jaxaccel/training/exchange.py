@@ -105,7 +105,7 @@ class Budget:
         problem += f" into ratio={self.ratio:g}" + ", as complex ones go whole" * bool(complex_paths)
         problem += f"; the smallest ratio possible is {math.ceil(least / unit - 1e-9) * unit:.3g}"
         if whole <= _PACKET and all(len(shape) < 2 for shape in shapes.values()):
-            warn(f"{problem}. These few biases fit one packet, so they are sent whole.", stacklevel=2)
+            warn(f"{problem}. These few biases fit one packet, so they are sent whole.")
             return Exchange()
         # The factors of a narrow matrix, such as an adapter's, are nearly as large as it is.
         raise ValueError(problem + "; for narrow matrices, try method='ternary'" * (self.method == "powersgd"))

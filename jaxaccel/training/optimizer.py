@@ -82,17 +82,15 @@ def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchan
     if workers.axis is None and jax.device_count() > 1:
         warn(
             "with neither mesh nor axis_name, gradients are compressed after JAX has summed them over the devices, "
-            "so nothing is saved",
-            stacklevel=3,
+            "so nothing is saved"
         )
     leaves = by_path(params)
     if split := next((path for path, x in leaves.items() if workers.splits(x)), None):
-        warn(f"{split} is sharded over the workers, so each step gathers it, uncompressed", stacklevel=3)
+        warn(f"{split} is sharded over the workers, so each step gathers it, uncompressed")
     if gathered := next((path for path, x in leaves.items() if workers.gathers(x)), None):
         warn(
             f"{gathered} is sharded over an explicit axis of a mesh that also has automatic ones, so JAX gathers it "
-            "inside each worker in each step; give all axes the same type",
-            stacklevel=3,
+            "inside each worker in each step; give all axes the same type"
         )
     sites.note_shardings(workers, leaves)
     zeros = {path: jnp.zeros_like(x, full_precision(x)) for path, x in leaves.items()}

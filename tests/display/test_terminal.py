@@ -9,7 +9,7 @@ from jaxaccel.display.terminal import printable_prose, warn
 
 def test_a_warning_is_one_line_without_escape_codes_at_its_caller():
     with pytest.warns(UserWarning) as seen:
-        warn("w\x1b[31m\n\x9b\u202e", stacklevel=1)
+        warn("w\x1b[31m\n\x9b\u202e")
     assert str(seen[0].message) == r"w\x1b[31m\n\x9b\u202e" and seen[0].filename == __file__
 
 

@@ -25,7 +25,7 @@ def read(key: str) -> KernelHints:
     except (OSError, TypeError, ValueError, RecursionError) as error:
         with contextlib.suppress(OSError):
             path.unlink()
-        warn(f"{path} held no usable hints ({error}); run autotune again", stacklevel=2)
+        warn(f"{path} held no usable hints ({error}); run autotune again")
         return KernelHints()
 
 

@@ -110,8 +110,7 @@ def _passes(guarded: Guarded, avals: Any) -> bool:
         _warned.add((call.name, verdict.outcome))
         warn(
             f"{verdict.title} runs through XLA: on {guarded.device.device_kind} the Pallas kernel {_fault(verdict)}. "
-            "Other shapes may do so without a warning; `jaxaccel devices --check` prints a report",
-            stacklevel=2,
+            "Other shapes may do so without a warning; `jaxaccel devices --check` prints a report"
         )
     return verdict.outcome == "right"
 

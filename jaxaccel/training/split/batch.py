@@ -32,8 +32,7 @@ def find_batch(frame: calls.Frame, arrays: list[Any], whole: calls.Statics, work
     if not batch and workers > 1:
         warn(
             "the loss function was given no batch to split; if it closes over one, every worker gathers and "
-            "computes all of it, so pass the batch as an argument",
-            stacklevel=2,
+            "computes all of it, so pass the batch as an argument"
         )
     return batch
 
