@@ -128,7 +128,18 @@ def test_the_wheel_holds_the_package_its_library_and_its_licence(wheel, files):
     assert metadata["Description-Content-Type"] == "text/markdown" and metadata.get_payload().startswith("# jaxaccel")
     assert set(metadata.get_all("Provides-Extra")) == {"text", "plot", "notebooks", "dev"}
     always = {r.name for r in map(Requirement, metadata.get_all("Requires-Dist")) if r.marker is None}
-    assert always == {"jax", "flatbuffers", "flax", "numpy", "optax", "safetensors", "scipy", "threadpoolctl", "rich"}
+    assert always == {
+        "jax",
+        "chex",
+        "flatbuffers",
+        "flax",
+        "numpy",
+        "optax",
+        "safetensors",
+        "scipy",
+        "threadpoolctl",
+        "rich",
+    }
 
 
 @pytest.mark.parametrize("source", ["sdist", "wheel", "clone"])

@@ -11,9 +11,11 @@ from jaxaccel.checkpoints.folder import Tensors
 
 @dataclasses.dataclass(frozen=True)
 class BitNet:
-    """Attributes:
-    online: the weights are floats, to be rounded by their mean magnitude.
-    divides: the codes are divided by `weight_scale`, and not multiplied.
+    """How a checkpoint stores its ternary weights.
+
+    Attributes:
+      online: the weights are floats, to be rounded by their mean magnitude.
+      divides: the codes are divided by `weight_scale`, and not multiplied.
     """
 
     online: bool
@@ -21,6 +23,7 @@ class BitNet:
 
     @classmethod
     def of(cls, settings: Any) -> "BitNet":
+        """Reads a `quantization_config`, and raises `ValueError` unless it is BitNet's."""
         if not isinstance(settings, dict) or settings.get("quant_method") != "bitnet":
             raise ValueError("the only quantization_config that is supported is BitNet's; load the float model")
         choices = {
@@ -37,12 +40,13 @@ class BitNet:
         return cls(automatic and settings.get("quantization_mode") == "online", not automatic)
 
     def read(self, tensors: Tensors, name: str) -> np.ndarray:
-        """As float32 values, which the packer finds to be ternary."""
+        """Returns a weight as float32 values, which the packer finds to be ternary."""
         if self.online:
             w = tensors.read(name).astype(np.float32)
             inverse = 1 / np.maximum(np.abs(w).mean(dtype=np.float64), 1e-5).astype(np.float32)
             return np.asarray(np.rint(w * inverse).clip(-1, 1) / inverse)
-        codes, scale = tensors.read(name, also="U8"), tensors.read(f"{name}_scale").astype(np.float32)
+        codes = tensors.read(name, also="U8")
+        scale = tensors.read(f"{name}_scale").astype(np.float32)
         if scale.size != 1:
             raise ValueError(f"{name}_scale must be one number, not {list(scale.shape)}")
         if codes.ndim != 2:

@@ -21,6 +21,7 @@ class Fields:
     neutral: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def knows(self, name: str) -> bool:
+        """Returns whether the name is followed, harmless or neutral."""
         is_harmless = any(fnmatch.fnmatchcase(name, pattern) for pattern in self.harmless)
         return name in self.followed or name in self.neutral or is_harmless
 

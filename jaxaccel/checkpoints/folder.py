@@ -45,10 +45,12 @@ def _nearest(path: Path) -> str:
 
 
 def has_safetensors(folder: Path) -> bool:
+    """Returns whether the folder holds a model's safetensors, or an index of them."""
     return any(folder.glob("model*.safetensors*"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, and raises `ValueError` for anything else."""
     if (size := path.stat().st_size) > MOST_JSON_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, and the limit is {MOST_JSON_BYTES:,}")
     try:
@@ -61,6 +63,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer(folder: Path) -> Any:
+    """Returns the folder's tokenizer from transformers, or None if it has none."""
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")):
         return None
     automatic = require("transformers").AutoTokenizer
@@ -117,10 +120,11 @@ class Tensors(Collection[str]):
         return len(self._files)
 
     def rename(self, old: str, new: str) -> None:
+        """Makes a tensor go by another name. The file does not change."""
         self._files[new] = self._files.pop(old)
 
     def read(self, name: str, also: str = "") -> np.ndarray:
-        """`also` is a dtype to accept beside the floats."""
+        """Returns a tensor, which must hold floats or the safetensors dtype `also`."""
         if name not in self._files:
             raise ValueError(f"{self._folder} lacks the tensor {name}")
         # Opened anew for each tensor, since the pages of a mapped file count as our memory until it is closed.

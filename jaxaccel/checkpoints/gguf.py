@@ -22,6 +22,8 @@ from jaxaccel.runtime.arena import Arena
 
 
 class GGUF(Checkpoint):
+    """A decoder in a GGUF file, or in the parts of a split one."""
+
     config: DecoderConfig
     settled = True
     is_thread_safe = True
@@ -49,6 +51,7 @@ class GGUF(Checkpoint):
         self._names.check(path, self.config, file.tensors, ROTARY_TENSORS.__contains__)
 
     def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
+        """Returns one piece for each run of tensors that have the same type."""
         names = self._names_of(path)
         tensors = self._file.tensors
         check_pieces(shape, {name: tensors[name].shape for name in names})
@@ -58,6 +61,7 @@ class GGUF(Checkpoint):
         return [self._packed(list(run), kind) for kind, run in runs]
 
     def note(self, path: str) -> str:
+        """Returns the names of the types that were converted to int8, if there are any."""
         kinds = (self._file.tensors[name].kind for name in self._names_of(path))
         converted = sorted({kind.name for kind in kinds if not kind.is_exact})
         return f"converted from {' and '.join(converted)}" if converted else ""
@@ -91,7 +95,7 @@ class GGUF(Checkpoint):
         return self._file.rows(name).view(jnp.dtype(dtype)).reshape(-1).astype(np.float32)
 
     def _in_our_order(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """A Llama file has the two features that rotate together side by side."""
+        """Returns `rows` in our order. A Llama file has the two features that rotate together side by side."""
         if self._architecture != "llama" or name.split(".")[-2] not in ("attn_q", "attn_k"):
             return rows
         if len(rows) % self.config.head_size:

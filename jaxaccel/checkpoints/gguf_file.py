@@ -15,9 +15,12 @@ from jaxaccel.display.terminal import printable
 from jaxaccel.formats.ggml import TensorType
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
-MOST_ENTRIES, MOST_ITEMS, MOST_HEADER_BYTES = 1 << 16, 1 << 22, 1 << 26
+MOST_ENTRIES = 1 << 16
+MOST_ITEMS = 1 << 22
+MOST_HEADER_BYTES = 1 << 26
 _PART_NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _SPLIT_KINDS = dict.fromkeys(("no", "count", "tensors.count"), int)
 
@@ -32,10 +35,12 @@ class Tensor:
 
     @property
     def row_bytes(self) -> int:
+        """The bytes of one run along the last axis."""
         return self.shape[-1] // self.kind.block * self.kind.block_bytes
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the tensor in the file."""
         return math.prod(self.shape) // self.kind.block * self.kind.block_bytes
 
 
@@ -205,7 +210,8 @@ class _Part:
         return name, Tensor(shape, kind, self._number("Q"))
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
+        start = self._at
+        self._at = self._at + size
         if self._at > len(self._bytes):
             raise ValueError(f"it is cut short or damaged: its header claims {size:,} bytes at byte {start:,}")
         if self._at > MOST_HEADER_BYTES:
@@ -246,7 +252,8 @@ class _Part:
         if kind == _STRING:
             return self._string()
         if kind == _ARRAY:
-            kind, count = self._number("I"), self._count("items in a list", MOST_ITEMS)
+            kind = self._number("I")
+            count = self._count("items in a list", MOST_ITEMS)
             if kind == _STRING:
                 return self._strings(count)
             if kind in _NUMBERS:

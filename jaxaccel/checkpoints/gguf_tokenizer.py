@@ -12,7 +12,9 @@ from jaxaccel.checkpoints.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer
 from jaxaccel.checkpoints.source import require
 from jaxaccel.display.terminal import printable
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LONGEST_PIECE = 256
 _QWEN_ARCHITECTURES = ("qwen2", "qwen3", "qwen3moe")

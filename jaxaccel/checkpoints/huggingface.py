@@ -21,6 +21,8 @@ MOST_LABELS = 1 << 20
 
 
 class HuggingFace(Checkpoint):
+    """A decoder or an encoder in safetensors, with its `config.json`."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder
         settings = read_json(folder / "config.json")
@@ -71,13 +73,14 @@ class HuggingFace(Checkpoint):
                 self._names = dataclasses.replace(self._names, experts=STACKED_EXPERTS)
 
     def _is_tied(self) -> bool:
-        """As in transformers: a tied table may go by either name, and two tables that differ are not tied."""
+        """Returns whether the tables are tied. As in transformers, one may go by either name, and two must be equal."""
         (table,), (head,) = (self._names.of(f"{module}/kernel") for module in ("embedding", "head"))
         if head in self._tensors and table not in self._tensors:
             self._tensors.rename(head, table)
         return head not in self._tensors or np.array_equal(self._tensors.read(head), self._tensors.read(table))
 
     def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
+        """Returns one float array for each projection that the parameter joins."""
         is_product = path.startswith("layers/") and len(shape) > 1
 
         def one(name: str) -> np.ndarray:

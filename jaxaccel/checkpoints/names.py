@@ -53,6 +53,7 @@ class Names:
 
 
 def is_in_layer_with_experts(config: Config, path: str) -> bool:
+    """Returns whether the parameter at `path` belongs to a layer that has experts."""
     place, number, *_ = path.split("/")
     return isinstance(config, DecoderConfig) and place == "layers" and config.has_experts(int(number))
 

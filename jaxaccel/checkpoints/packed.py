@@ -28,13 +28,13 @@ _NESTED = {"rotary": Rotary, "sliding_rotary": Rotary, "experts": Experts, "sent
 
 
 def _file_of(path: str) -> str:
-    """A file for each layer, so that neither writing nor reading holds more than one."""
+    """Returns the name of a parameter's file. Each layer has its own, so that only one is ever in memory."""
     place, number, *_ = path.split("/")
     return f"model-{number if place == 'layers' else place}.safetensors"
 
 
 def write(target: Path, source: Checkpoint, values: Iterable[tuple[str, Any]]) -> None:
-    """From each parameter's path and value, with a layer's together. The folder appears whole or not at all."""
+    """Writes a folder, whole or not at all, from each parameter's path and value. A layer's must come together."""
     if target.suffix.lower() == ".gguf":
         raise ValueError(f"a packed model is a folder and no GGUF file; give it a name other than {target.name}")
     with draft_folder(target, source=source.path) as draft:
@@ -84,6 +84,8 @@ def _is_piece(value: Any) -> bool:
 
 
 class PackedFolder(Checkpoint):
+    """A folder that `jaxaccel quantize` wrote, in any version."""
+
     settled = True
     version: int
 
@@ -110,6 +112,7 @@ class PackedFolder(Checkpoint):
             raise ValueError(f"{folder} has more layers than {INDEX} names")
 
     def read(self, path: str, shape: tuple[int, ...]) -> list[Any]:
+        """Returns the stored pieces. The file stays loaded until a parameter of another is asked for."""
         if self._open[0] != (name := _file_of(path)):
             self._open = "", {}  # so that two files are never in memory
             with jax.default_device(jax.devices("cpu")[0]):

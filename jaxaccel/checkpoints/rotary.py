@@ -38,6 +38,7 @@ def read_rotary(settings: Settings, features: int, max_positions: int | None) ->
 
 
 def as_frequencies(values: np.ndarray) -> tuple[float, ...]:
+    """Returns an array as the tuple of Python floats that `Rotary` holds."""
     return tuple(values.tolist())
 
 

@@ -14,7 +14,7 @@ from jaxaccel.models.encoder import Encoder
 
 
 class Checkpoint:
-    """No tensor is read until it is asked for."""
+    """A stored model. No tensor is read until it is asked for."""
 
     path: Path
     """Its folder or file."""
@@ -49,6 +49,7 @@ class Checkpoint:
 
 
 def require(module: str) -> ModuleType:
+    """Imports a module of the `text` extra, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -58,6 +59,7 @@ def require(module: str) -> ModuleType:
 
 
 def abstract_model(config: Config) -> Decoder | Encoder:
+    """Returns the model with only the shapes of its parameters."""
     return Decoder(config) if isinstance(config, DecoderConfig) else Encoder(config)
 
 
@@ -72,7 +74,7 @@ def first_token(checkpoint: Checkpoint) -> int | None:
 
 
 def as_end_tokens(name: str, ids: Any) -> frozenset[int]:
-    """From a setting that holds an id, a list of them, or None."""
+    """Returns the end tokens of a setting that holds an id, a list of them, or None."""
     listed = ids if isinstance(ids, list) else [] if ids is None else [ids]
     if not all(type(id) is int for id in listed):
         raise ValueError(f"{name} must be a token's id or a list of them, not {ids!r:.80}")

@@ -15,6 +15,7 @@ def check(config: Any, name: str, holds: object, rule: str) -> None:
 
 
 def check_sizes(config: Any, *names: str, least: int = 1) -> None:
+    """Raises unless each of these fields is a whole number from `least` to `LARGEST_SIZE`."""
     for name in names:
         size = getattr(config, name)
         fits = type(size) is int and least <= size <= LARGEST_SIZE
@@ -22,20 +23,24 @@ def check_sizes(config: Any, *names: str, least: int = 1) -> None:
 
 
 def check_positive(config: Any, *names: str) -> None:
+    """Raises unless each of these fields is a finite number above 0."""
     for name in names:
         value = getattr(config, name)
         check(config, name, type(value) in (int, float) and 0 < value < math.inf, "a finite number above 0")
 
 
 def check_choice(config: Any, name: str, choices: Collection[str]) -> None:
+    """Raises unless the field is one of the choices."""
     check(config, name, getattr(config, name) in list(choices), f"one of {', '.join(choices)}")
 
 
 def check_flags(config: Any) -> None:
+    """Raises unless every field that is declared as `bool` holds one."""
     for field in dataclasses.fields(config):
         if field.type is bool:
             check(config, field.name, isinstance(getattr(config, field.name), bool), "true or false")
 
 
 def is_tuple_of(values: object, kind: type) -> bool:
+    """Returns whether `values` is a tuple whose items all have this type."""
     return isinstance(values, tuple) and all(isinstance(value, kind) for value in values)

@@ -118,6 +118,7 @@ class DecoderConfig:
         return (self.rotary, self.sliding_rotary) if self.sliding_rotary else (self.rotary,)
 
     def has_experts(self, layer: int) -> bool:
+        """Returns whether the layer of this number has experts in place of a feed-forward layer."""
         return self.experts is not None and layer not in self.experts.dense_layers
 
 

@@ -51,6 +51,8 @@ class Layer(nnx.Module):
     def __call__(
         self, x: jax.Array, cache: KVCache | None, start: jax.Array, rotary: RotaryTables, kernels: Kernels
     ) -> tuple[jax.Array, KVCache | None]:
+        """Returns the new states and cache, for `[batch, count, width]` states that follow `start` positions."""
+
         def normed(norm: Norm | None, x: jax.Array) -> jax.Array:
             return norm(x, kernels) if norm else x
 
@@ -144,6 +146,7 @@ class Decoder(nnx.Module):
         self.head = None if config.tied else Linear(config.width, config.vocabulary, "head" in config.biases)
 
     def empty_cache(self, batch: int, slots: int, longest_chunk: int) -> list[KVCache]:
+        """Returns `Layer.empty_cache` for each layer."""
         return [layer.empty_cache(batch, slots, longest_chunk, self.kernels) for layer in self.layers]
 
     def embed(self, ids: jax.Array, start: jax.Array, lengths: jax.Array) -> tuple[jax.Array, RotaryTables]:
@@ -166,6 +169,7 @@ class Decoder(nnx.Module):
         return x, jax.lax.optimization_barrier(tables)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
+        """Returns the score of each token of the vocabulary, from the last layer's states."""
         logits = (self.head or self.embedding)(self.norm(hidden, self.kernels), self.kernels)
         if cap := self.config.logit_cap:
             logits = cap * jnp.tanh(logits / cap)

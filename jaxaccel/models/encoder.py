@@ -11,6 +11,8 @@ from jaxaccel.tracing.fusion.replace import with_fusions
 
 
 class Layer(nnx.Module):
+    """Attention and a feed-forward layer, each with a norm after its residual sum."""
+
     def __init__(self, config: EncoderConfig) -> None:
         self.config = config
         self.qkv = Linear(config.width, 3 * config.width, bias=True)
@@ -34,6 +36,8 @@ _run_layer = jax.jit(with_fusions(Layer.__call__), static_argnums=(3, 4))
 
 
 class Encoder(nnx.Module):
+    """A pass is `embed`, each layer, and `outputs`."""
+
     def __init__(self, config: EncoderConfig) -> None:
         self.config = config
         self.kernels = Kernels()

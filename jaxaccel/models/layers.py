@@ -85,9 +85,11 @@ class Linear(nnx.Module):
 
     @property
     def rounds_activations(self) -> bool:
+        """Whether any piece of the kernel rounds its input to int8."""
         return any(is_packed(w) and w.rounds_activations for w in jax.tree.leaves(self.kernel.get_value(), is_packed))
 
     def __call__(self, x: jax.Array, kernels: Kernels, experts: jax.Array | None = None) -> jax.Array:
+        """Returns `x @ kernel.T + bias`. Of a stack, each row of `x` takes its entry in `experts`."""
         w = self.kernel.get_value()
         pieces = w if isinstance(w, tuple) else (w,)
         y = jnp.concatenate([self._product(x, piece, kernels, experts) for piece in pieces], axis=-1)
@@ -101,6 +103,7 @@ class Linear(nnx.Module):
         return kernels.multiply(x, w, experts)
 
     def rows(self, ids: jax.Array) -> jax.Array:
+        """Returns the kernel's rows at these ids, as an embedding table does."""
         w = self.kernel.get_value()
         return lookup(w, ids) if isinstance(w, QuantizedArray) else w[ids].astype(jnp.float32)
 
@@ -119,6 +122,7 @@ class Norm(nnx.Module):
         self.bias = _param(size) if centred else None
 
     def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+        """Normalizes `x` along its last axis."""
         if self.bias is not None:
             x -= x.mean(axis=-1, keepdims=True)
         scale = self.scale.get_value()

@@ -116,6 +116,7 @@ class Engine:
                     return
 
     def logits(self, prompt: np.ndarray) -> jax.Array:
+        """Returns the logits at every position of a prompt."""
         with self._executor.profiled(), self._caches.borrow(1) as cache:
             parts = [np.asarray(logits)[0, :size] for logits, size in self._read(prompt, cache, every=True)]
         return self._executor.result(np.concatenate(parts))
@@ -175,7 +176,7 @@ class Engine:
             sequences = [np.append(*pair) for pair in zip(sequences, np.asarray(tokens), strict=True)]
 
     def _draws(self, sampling: Sampling, steps: int, rows: int) -> np.ndarray:
-        """Without a seed, each process of a mesh would draw other numbers, and so go on from other tokens."""
+        """Returns `Sampling.draws`. Without a seed, the processes of a mesh first agree on one."""
         if sampling.seed is not None or "draw" not in sampling.steps or not self._executor.is_distributed:
             return sampling.draws(steps, rows)
         own = np.random.default_rng().integers(1 << 32, size=4, dtype=np.uint32)

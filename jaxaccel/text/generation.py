@@ -426,7 +426,7 @@ class TextGenerator(Tokenizing):
     def _steps(
         self, prompts: list[Any], writers: list[Writer], max_new_tokens: int | None, choice: TokenChoice
     ) -> Generator[None, None, None]:
-        """Checks every prompt at once, and computes as it is iterated."""
+        """Checks every prompt now, and returns an iterator that takes one step at a time."""
         if max_new_tokens is not None:
             check_count("max_new_tokens", max_new_tokens, least=0)
         room = (min(256, max(self.max_seq_len - len(ids), 1)) for ids in prompts)

@@ -18,7 +18,8 @@ from jaxaccel.text.sampling import choose
 from jaxaccel.tracing.fusion.replace import with_fusions
 
 # Handing hundreds of arrays to a program takes a millisecond, which a small model must share among several tokens.
-_BURST_BYTES, _LONGEST_BURST = 1e9, 8
+_BURST_BYTES = 1e9
+_LONGEST_BURST = 8
 
 
 class State(NamedTuple):
@@ -46,7 +47,7 @@ class Passes:
         raise NotImplementedError
 
     def advance(self, steps: frozenset[str], state: State, starts: Any, numbers: Any, draws: Any, count: Any) -> Any:
-        """The state after `count` more tokens, and those and their log-probabilities, shaped like `starts`."""
+        """Returns the state after `count` more tokens, and those and their log-probabilities, shaped like `starts`."""
         logits, cache = self.read(state.cache, state.tokens, starts[0], starts[0] + 1, None)
         tokens, logprobs, seen = self.choose(steps, logits, state.seen, numbers, draws[0])
         return State(cache, tokens, seen), tokens.T, logprobs.T
@@ -58,6 +59,8 @@ def _logits(model: Decoder, x: jax.Array, last: jax.Array | None) -> jax.Array:
 
 
 class Resident(Passes):
+    """Passes of a decoder whose layers all stay on the device, or on those of a mesh."""
+
     def __init__(self, model: Decoder, executor: Executor) -> None:
         super().__init__(executor)
         # A flat list is much quicker for `jit` to take apart than a module.
@@ -80,9 +83,11 @@ class Resident(Passes):
         )
 
     def read(self, *args: Any) -> tuple[jax.Array, Any]:
+        """Runs all layers as one program. The arguments are those of `Passes.read`."""
         return self._read(self._leaves, *args)
 
     def advance(self, steps: frozenset[str], state: State, *args: Any) -> Any:
+        """Takes up to `burst` steps in one program."""
         return self._advance(self._leaves, steps, state.cache, state.tokens, state.seen, *args)
 
 
@@ -113,6 +118,8 @@ def _advance(tree: Any, leaves: Any, steps: frozenset[str], cache: Any, tokens: 
 
 
 class Streamed(Passes):
+    """Passes of a decoder whose layers are moved to the device one at a time."""
+
     def __init__(self, model: Decoder, executor: Executor, shelf: Shelf) -> None:
         super().__init__(executor)
         self._shelf = shelf
@@ -125,6 +132,7 @@ class Streamed(Passes):
         self._step = executor.jit(run_layer, static_argnums=(5,), donate_argnums=(2,))
 
     def read(self, cache: Any, ids: Any, start: Any, lengths: Any, last: Any) -> tuple[jax.Array, Any]:
+        """Runs each layer while the next one is being moved."""
         x, rotary = self._embed(self._rest, ids, start, lengths)
         written = []
         with contextlib.closing(prefetch(map(self._shelf.fetch, self._layers), self._device, depth=1)) as arriving:

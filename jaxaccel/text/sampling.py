@@ -61,7 +61,7 @@ class Sampling:
         )
 
     def draws(self, steps: int, rows: int) -> np.ndarray:
-        """`[steps, rows]` in [0, 1). With a seed all rows draw alike, so a batch changes no prompt's answer."""
+        """Returns `[steps, rows]` numbers from 0 to 1. With a seed all rows draw alike, as each would alone."""
         return np.stack([np.random.default_rng(self.seed).random(steps, np.float32) for _ in range(rows)], axis=1)
 
 
@@ -73,7 +73,7 @@ def choose(
     draws: jax.Array,
     bias: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """From `[batch, 1, vocabulary]` logits: the tokens, their log-probabilities under those, and `seen` with them.
+    """Returns tokens for `[batch, 1, vocabulary]` logits, their log-probabilities, and `seen` with them added.
 
     `bias` is added first. A row in which it forbids every token gets a log-probability of NaN.
     """

@@ -33,16 +33,20 @@ class Writer:
     def __init__(
         self, prompt: list[int], decode: Callable[[list[int]], str], ends: Mapping[int, str], stops: Sequence[str]
     ) -> None:
-        self._decode, self._ends, self._stops = decode, ends, stops
+        self._decode = decode
+        self._ends = ends
+        self._stops = stops
         # The prompt's last few tokens are context enough, if they begin with a whole character.
         tails = (prompt[-count:] for count in range(8, 12))
         self._context = next((ids for ids in tails if not decode(ids).startswith(_BROKEN)), prompt)
-        self._shown, self._held = decode(self._context), ""
+        self._shown = decode(self._context)
+        self._held = ""
         self._pending: list[int] = []
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.pieces: list[str] = []
-        self._reason, self._cut = "length", False
+        self._reason = "length"
+        self._cut = False
 
     def add(self, token: int, logprob: float) -> bool:
         """Returns whether the answer goes on."""
@@ -53,7 +57,8 @@ class Writer:
         self.logprobs.append(logprob)
         self._pending.append(token)
         if (piece := self._new_text()) and not piece.endswith(_BROKEN):
-            self._context, self._pending = self._pending, []
+            self._context = self._pending
+            self._pending = []
             self._shown = self._decode(self._context)
             self._write(piece)
         elif any(stop in self._held + piece.rstrip(_BROKEN) for stop in self._stops):
@@ -61,6 +66,7 @@ class Writer:
         return self._reason == "length"
 
     def finish(self) -> Generation:
+        """Writes any text that was held back, and returns the whole answer."""
         if not self._cut:
             self._write(self._new_text(), last=True)
         return Generation("".join(self.pieces), self.tokens, self.logprobs, self._reason)
@@ -75,11 +81,14 @@ class Writer:
     def _write(self, piece: str, last: bool = False) -> None:
         text = self._held + piece
         if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self._reason, self._cut, end = "stop", True, min(found)
+            self._reason = "stop"
+            self._cut = True
+            end = min(found)
         else:
             opens = (at for at in range(len(text)) if not last and any(s.startswith(text[at:]) for s in self._stops))
             end = next(opens, len(text))
-        self.pieces += [text[:end]] * bool(end)
+        if end:
+            self.pieces.append(text[:end])
         self._held = text[end:]
 
 
@@ -92,7 +101,9 @@ class TextStream(Iterator[str]):
     """
 
     def __init__(self, writer: Writer, steps: Generator[None, None, None]) -> None:
-        self._writer, self._steps, self._given = writer, steps, 0
+        self._writer = writer
+        self._steps = steps
+        self._given = 0
         self.tokens = writer.tokens
         self.result: Generation | None = None
 
@@ -106,5 +117,5 @@ class TextStream(Iterator[str]):
         return self._writer.pieces[self._given - 1]
 
     def close(self) -> None:
-        """Gives up the rest."""
+        """Stops generating, and frees the cache for the next call."""
         self._steps.close()

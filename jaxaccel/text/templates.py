@@ -44,7 +44,8 @@ class _Renderer:
         return answer["prompt"]
 
     def stop(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is not None:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()
