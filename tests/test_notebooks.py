@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-FIGURES_AND_TABLES = {"accelerate": (4, 3), "compressed_gradients": (1, 2), "tape": (3, 7), "ternary": (2, 1)}
+FIGURES_AND_TABLES = {"accelerate": (4, 4), "compressed_gradients": (1, 2), "tape": (3, 7), "ternary": (2, 1)}
 # Each runs as the last cell of its notebook.
 CLAIMS = {
     "accelerate": """
@@ -18,7 +18,7 @@ assert 0 < errors["int8"] < 1 < errors["q4_k"] < 10 < errors["ternary"] and erro
 assert sizes["float32"] / sizes["int8"] > 3.6 and sizes["float32"] / sizes["int4"] > 6.8, sizes
 assert len(caught) == 1 and "ternary" in str(caught[0].message)
 assert fast.report.output_error <= 0.02 and {"int4", "int8"} <= {weight.format for weight in fast.report.weights}
-assert np.array_equal(fast(loaded, images[test]), fast(packed, images[test]))
+assert np.array_equal(loaded(images[test]), fast(packed, images[test]))
 plain, calibrated = np.array(list(curves.values()))
 assert all(calibrated[:, 1] < 0.7 * plain[:, 1]) and all(np.diff(plain[:, 1]) < 0), curves
 """,
