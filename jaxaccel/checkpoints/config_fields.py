@@ -27,7 +27,7 @@ _TRAINING = """
 _SHOWN_BY_TENSORS = """
     embedding_size emb_size embed_dim n_embed d_model d_ff n_vocab num_layers num_classes cross_attention_hidden_size
     multiple_of ffn_dim_multiplier make_vocab_size_divisible_by pad_vocab_size_multiple lstm_embedding_size
-    bias use_bias qkv_bias add_qkv_bias add_bias_linear lm_head_bias
+    bias use_bias qkv_bias add_qkv_bias add_bias_linear lm_head_bias use_qk_norm shared_expert_intermediate_size
     task_type_vocab_size use_task_id adapters prediction_heads cell structure
 """
 # How transformers computes and returns the same values.

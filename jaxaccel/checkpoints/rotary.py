@@ -95,7 +95,7 @@ def _yarn(frequencies: np.ndarray, settings: Settings) -> Rotary:
     first = max(first, 0)
     last = min(last, 2 * pairs - 1)
     stretched = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
-    attention_factor = magnitude(1)
+    attention_factor = magnitude(1) * settings.get("attn_factor", 1)  # as in vLLM; transformers ignores it
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         attention_factor = magnitude(settings["mscale"]) / magnitude(settings["mscale_all_dim"])
     scaled = frequencies * (1 - stretched + stretched / factor)
@@ -127,7 +127,10 @@ _SCALINGS: dict[str, tuple[Callable[[np.ndarray, Settings], Rotary], tuple[str, 
     "default": (_default, ()),
     "linear": (_linear, ()),
     "llama3": (_llama3, ("low_freq_factor", "high_freq_factor")),
-    "yarn": (_yarn, ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")),
+    "yarn": (
+        _yarn,
+        ("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
     "longrope": (_longrope, ("attention_factor", "short_factor", "long_factor")),
     "dynamic": (_dynamic, ()),
 }

@@ -44,8 +44,7 @@ def format_count(count: float, unit: str = "") -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    """
-    >>> format_seconds(0.01234)
+    """>>> format_seconds(0.01234)
     '12.3 ms'
     """
     unit, size = next(((u, s) for u, s in (("s", 1), ("ms", 1e-3)) if seconds >= s), ("us", 1e-6))

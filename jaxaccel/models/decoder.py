@@ -34,7 +34,7 @@ class Layer(nnx.Module):
         self.k_norm = norm(config.head_size, stands_alone=True) if config.head_norms else None
         self.out_norm = norm(attended) if config.inner_norms else None
         self.out = linear(attended, width, "out" in config.biases)
-        self.post_attention_norm = norm(width) if config.post_norms else None
+        self.post_attention_norm = norm(width, stands_alone=True) if config.post_norms else None
 
         experts = config.experts if config.has_experts(number) else None
         hidden = experts.hidden if experts else config.hidden
@@ -71,7 +71,7 @@ class Layer(nnx.Module):
     def _mix_experts(self, x: jax.Array, router_logits: jax.Array, kernels: Kernels) -> jax.Array:
         experts = self.config.experts
         assert experts is not None
-        logits, chosen = jax.lax.top_k(router_logits, experts.chosen)
+        logits, chosen = kernels.route(router_logits, experts.chosen)
         total = jax.nn.logsumexp(logits if experts.normalized else router_logits, axis=-1, keepdims=True)
         copies = jnp.broadcast_to(x[:, :, None], (*chosen.shape, x.shape[-1]))
         gates, values = jnp.split(self.up(copies, kernels, chosen), 2, axis=-1)

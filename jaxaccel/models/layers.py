@@ -60,6 +60,11 @@ class Kernels:
         y = lax.map(lambda row: einsum("i,oi->o", row[0], jnp.asarray(w)[row[1]]), rows, batch_size=len(w))
         return y.reshape(*experts.shape, -1)
 
+    def route(self, logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """Returns the logits and the numbers of the `count` experts that each token takes."""
+        best, experts = lax.top_k(logits, count)
+        return best, experts
+
 
 def output_axis(ndim: int) -> int:
     """Returns the axis of a parameter's outputs, along which a checkpoint may hold it in pieces."""

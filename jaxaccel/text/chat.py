@@ -85,7 +85,7 @@ def _check_arguments(tokenizer: Any, template: str, arguments: Mapping[str, Any]
     for name in arguments:
         if name in reserved:
             raise ValueError(f"{name!r} is an option of transformers, and no variable for a chat template")
-        if not re.search(rf"\b{re.escape(name)}\b", template):
+        if not re.search(rf"(?<![\w.'\"]){re.escape(name)}\b", template):  # not as a message's key
             warn(f"the model's chat template does not read {name!r}, so that has no effect")
 
 

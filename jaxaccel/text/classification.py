@@ -100,7 +100,9 @@ class TextClassifier(Encoding):
           TypeError: if an item is neither a string nor a pair.
           ValueError: if a text is too long.
         """
-        given = [texts] if isinstance(texts, str) else listed(texts, "texts must be a string or a list of strings")
+        given = (
+            [texts] if isinstance(texts, str) else listed(texts, "texts must be a string or a list of strings or pairs")
+        )
         if not given:
             return []
         items = [_text_or_pair(item, f"text {number}") for number, item in enumerate(given, 1)]

@@ -411,13 +411,19 @@ class TextGenerator(Tokenizing):
                 # A new answer is a text of its own, where one that is continued goes on from its last word.
                 context = ids if is_continued(prompt) and prompt[-1].get("content") else []
                 ends = self._end_tokens.union(turn_ends(self.tokenizer))
-            writer = self._writer(context, ends if request.end_tokens is None else request.end_tokens, request.stops)
+            ends = ends if request.end_tokens is None else request.end_tokens
+            # Some models mark a call of a tool with special tokens.
+            writer = self._writer(context, ends, request.stops, shows_special="tools" in request.template_arguments)
         if not ids:
             raise ValueError("the prompt is empty, and the model needs a token to go on from")
         return ids, writer
 
-    def _writer(self, context: list[int], end_tokens: Iterable[int], stops: list[str]) -> Writer:
-        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _writer(
+        self, context: list[int], end_tokens: Iterable[int], stops: list[str], shows_special: bool = False
+    ) -> Writer:
+        decode = functools.partial(
+            self.tokenizer.decode, skip_special_tokens=not shows_special, clean_up_tokenization_spaces=False
+        )
         # A special token has no text in which to find a stop string.
         added = self.tokenizer.added_tokens_decoder if stops else {}
         ends = {id: "stop" for id, token in added.items() if token.content in stops}

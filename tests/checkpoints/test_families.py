@@ -67,6 +67,12 @@ def test_experts_that_are_stored_as_stacks_are_the_same_model(tmp_path):
     np.testing.assert_array_equal(stacked, np.concatenate(apart, axis=1))
 
 
+def test_yarns_attn_factor_multiplies_its_own(tmp_path):
+    scaling = families.YARN | {"attn_factor": 0.8782488562869419}  # DeepSeek-R1-0528-Qwen3-8B cancels it in this way.
+    config = open_checkpoint(families.write(tmp_path, "yarn", rope_scaling=scaling)).config
+    assert config.rotary.attention_factor == pytest.approx(1)
+
+
 def test_a_router_keeps_8_bits(tmp_path):
     report = ja.text_generation(families.write(tmp_path, "qwen3_moe"), "int4").report
     formats = {w.path: w.format for w in report.weights}

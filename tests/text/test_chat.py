@@ -80,7 +80,7 @@ def test_a_template_gets_tools_and_its_other_variables():
     assert words([QUESTION], template, template_arguments(tools[:1], False, {"mood": "no"})) == "yes no"
     assert words([QUESTION], {"default": "user", "tool_use": template}, template_arguments(tools, None, {})) == "yes no"
     with pytest.warns(UserWarning, match="does not read 'tools'"):
-        words([QUESTION], arguments=template_arguments(tools, None, None))
+        words([QUESTION], "{{ messages[0]['tools'] }}{{ messages[0].tools }}", template_arguments(tools, None, None))
     with pytest.raises(ValueError, match="'tokenize' is an option of transformers"):
         words([QUESTION], arguments={"tokenize": True})
     with pytest.raises(ValueError, match="needs type hints and a Google-style docstring"):
@@ -97,11 +97,13 @@ def test_content_may_be_a_list_of_text_parts():
 
 
 def test_a_call_takes_template_arguments_and_end_tokens_of_its_own(tmp_path):
-    template = "{{ raise_exception('thinks') if enable_thinking }}" + one_word.TEMPLATE
+    template = "{{ raise_exception('thinks') if enable_thinking and not tools }}" + one_word.TEMPLATE
     generate = ja.text_generation(one_word.write(tmp_path, "<|im_end|>", template=template), "float32")
     assert generate([QUESTION], 2, enable_thinking=False).finish_reason == "end"
     assert generate([QUESTION], 2, end_tokens=[WORDS.index("no")]).tokens == [3, 3] == generate.tokens([1], 2)
     assert generate.tokens([1], 2, end_tokens=3) == []
+    texts = [generate([QUESTION], 1, end_tokens=(), tools=tools).text for tools in (None, [{"name": "f"}])]
+    assert texts == ["", "<|im_end|>"]
     with pytest.raises(ValueError, match="thinks"):
         generate.stream([QUESTION], enable_thinking=True)
     with pytest.raises(ValueError, match="enable_thinking is for a chat"):

@@ -38,7 +38,7 @@ def generate(tmp_path_factory):
 @pytest.mark.parametrize(
     ("texts", "message"),
     [
-        ({"text": "yes"}, "a string or a list of strings, not dict"),
+        ({"text": "yes"}, "a string or a list of strings or pairs, not dict"),
         ({"text": "yes", "text_pair": "no"}, "not dict"),
         (Table(), "not Table"),
         (b"yes", "not bytes"),

@@ -69,6 +69,15 @@ def test_any_edits_of_a_conversation_give_what_a_fresh_generator_does(generator,
     assert [fresh_answer(generate, prompt) for prompt, _ in seen] == [pairs for _, pairs in seen]
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe"])
+def test_the_place_where_two_prompts_part_changes_no_bit(generator, name):
+    generate = generator(name)
+    for shared in range(460, 505):
+        prompt = [*IDS[:shared], IDS[shared] ^ 1]
+        answer(generate, IDS[:505], 1)
+        assert answer(generate, prompt, 1) == fresh_answer(generate, prompt, 1), shared
+
+
 def test_a_prefix_whose_window_has_been_overwritten_is_read_again(generator, starts):
     generate = generator("gemma3")
     for shared, first in ((600, 600), (300, 0)):
