@@ -72,11 +72,13 @@ class Layer(nnx.Module):
         experts = self.config.experts
         assert experts is not None
         logits, chosen = kernels.route(router_logits, experts.chosen)
-        total = jax.nn.logsumexp(logits if experts.normalized else router_logits, axis=-1, keepdims=True)
+        peak = router_logits.max(axis=-1, keepdims=True)
+        weights = jnp.exp(logits - peak)
+        total = _sum_in_order(weights if experts.normalized else jnp.exp(router_logits - peak), axis=2)
         copies = jnp.broadcast_to(x[:, :, None], (*chosen.shape, x.shape[-1]))
         gates, values = jnp.split(self.up(copies, kernels, chosen), 2, axis=-1)
         outputs = self.down(ACTIVATIONS[self.config.activation](gates) * values, kernels, chosen)
-        return (outputs * jnp.exp(logits - total)[..., None]).sum(axis=2)
+        return _sum_in_order(outputs * (weights / total[..., None])[..., None], axis=2)
 
     def _activate(self, x: jax.Array, kernels: Kernels) -> jax.Array:
         """Returns all hidden features, from this device's outputs of `up`."""
@@ -127,6 +129,11 @@ class Layer(nnx.Module):
         else:
             attended, cache = cached_attention.attend(qkv, rotary, cache, start, kernels.implementation, self.window)
         return attended.reshape(batch, count, -1), cache
+
+
+def _sum_in_order(x: jax.Array, axis: int) -> jax.Array:
+    """Sums term by term. The order of XLA's own sum, and so its last bit, depends on the size of a chunk."""
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
 
 
 class Decoder(nnx.Module):
