@@ -34,12 +34,12 @@ from jaxaccel.runtime.config import Runtime
 from jaxaccel.runtime.devices import Capabilities, Devices, devices
 from jaxaccel.runtime.peak import Peak
 from jaxaccel.runtime.prefetch import prefetch
+from jaxaccel.tape.difference import Difference
 from jaxaccel.tape.entries import Collective, Count, Entry, Residual, Source, Totals, Value
 from jaxaccel.tape.passes import XlaCost
 from jaxaccel.tape.roofline import Roofline
 from jaxaccel.tape.tape import Tape
 from jaxaccel.tape.trace import trace_tape
-from jaxaccel.tape.views import Difference
 from jaxaccel.text.classification import Label, TextClassifier, text_classification
 from jaxaccel.text.embedding import TextEmbedder, text_embedding
 from jaxaccel.text.generation import TextGenerator, text_generation

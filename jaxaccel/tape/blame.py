@@ -8,42 +8,43 @@ import jax.numpy as jnp
 
 from jaxaccel.tape import costs
 from jaxaccel.tape.entries import Source
-from jaxaccel.tape.places import Place, Places, entering
+from jaxaccel.tape.locations import Location, LocationReader, enter_body
 from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.walker import Body, ScanStep, Site, Walker
 
 
-def culprit(jaxpr: Any, differentiated: Sequence[bool]) -> tuple[str, Source | None] | None:
-    """Returns the first primitive whose own vjp fails, among those that the marked inputs reach, and its line."""
+def find_undifferentiable(jaxpr: Any, differentiated: Sequence[bool]) -> tuple[str, Source | None] | None:
+    """Returns the name and line of the first primitive that a differentiated input reaches and whose vjp fails."""
     finder = _Finder()
     finder.walk(jaxpr, differentiated)
     return finder.found
 
 
 class _Finder(Walker[bool]):
-    """A value is whether a differentiated input reaches it. A construct that fails is searched for the cause."""
+    """Tracks whether a differentiated input reaches each value. It enters a failing construct to find the cause."""
 
     def __init__(self) -> None:
         self.found: tuple[str, Source | None] | None = None
-        self._places = Places()
-        self._place: Place | None = None
+        self._locations = LocationReader()
+        self._location: Location | None = None
 
     def walk(self, jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
-        outer = self._place
-        self._place = Place() if outer is None else entering(outer, jaxpr)
+        outer = self._location
+        self._location = Location() if outer is None else enter_body(outer, jaxpr)
         outputs = super().walk(jaxpr, inputs)
-        self._place = outer
+        self._location = outer
         return outputs
 
     def step(self, eqn: Equation, inputs: list[bool]) -> list[bool]:
         is_reached = any(inputs) and eqn.primitive.name != "stop_gradient"
-        if is_reached and not self.found and costs.cost(eqn).kind not in ("matmul", "data") and _fails(eqn, inputs):
-            outer = self._place
-            self._place = place = self._places.of(eqn, outer or Place())
+        if is_reached and not self.found and costs.cost(eqn).kind not in ("matmul", "data") and _vjp_fails(eqn, inputs):
+            outer = self._location
+            location = self._locations.read(eqn, outer or Location())
+            self._location = location
             super().step(eqn, inputs)
-            self._place = outer
-            self.found = self.found or (eqn.primitive.name, place.source)
+            self._location = outer
+            self.found = self.found or (eqn.primitive.name, location.source)
         return [is_reached and _is_float(var.aval) for var in eqn.outvars]
 
     def constant(self, value: Any) -> bool:
@@ -66,10 +67,10 @@ class _Finder(Walker[bool]):
         return [False] * len(eqn.outvars)
 
 
-def _fails(eqn: Equation, differentiated: list[bool]) -> bool:
+def _vjp_fails(eqn: Equation, differentiated: list[bool]) -> bool:
     def both_passes(inputs: list[Any]) -> Any:
-        def run(moved: dict[int, Any]) -> list[Any]:
-            return [y for y in jaxprs.bind(eqn, [moved.get(i, x) for i, x in enumerate(inputs)]) if _is_float(y)]
+        def run(replaced: dict[int, Any]) -> list[Any]:
+            return [y for y in jaxprs.bind(eqn, [replaced.get(i, x) for i, x in enumerate(inputs)]) if _is_float(y)]
 
         outputs, pullback = jax.vjp(run, {i: x for i, x in enumerate(inputs) if differentiated[i]})
         return pullback(outputs)

@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jaxaccel.tape.entries import OperationKind
 from jaxaccel.tracing.jaxprs import Equation
 
 
 class Cost(NamedTuple):
-    kind: str
+    """The cost of one run of an equation. `flops` is None if it is unknown, and `bytes` assumes no fusion."""
+
+    kind: OperationKind
     flops: int | None
     bytes: int
 
@@ -63,11 +66,12 @@ def _size_of(atom: Any) -> int:
 
 
 def _bytes_of(atom: Any) -> int:
-    return _size_of(atom) and _size_of(atom) * atom.aval.dtype.itemsize
+    size = _size_of(atom)
+    return size * atom.aval.dtype.itemsize if size else 0  # a token has no dtype
 
 
 def cost(eqn: Equation) -> Cost:
-    """A multiply-add is two FLOPs, and any other function of an element is one."""
+    """Returns the cost of an equation. A multiply-add is two FLOPs, and any other function of an element is one."""
     name = eqn.primitive.name
     written = sum(map(_bytes_of, eqn.outvars))
     moved = sum(map(_bytes_of, eqn.invars)) + written
@@ -83,10 +87,12 @@ def cost(eqn: Equation) -> Cost:
         return Cost("data", 0, moved - _bytes_of(eqn.invars[0]) + written)
     if name == "dynamic_update_slice" or name.startswith("scatter"):
         update = eqn.invars[1 if name == "dynamic_update_slice" else 2]
-        adds = name.startswith("scatter-")
-        return Cost("reduction" if adds else "data", _size_of(update) * adds, _bytes_of(update) * (2 + adds))
+        if name.startswith("scatter-"):  # such as scatter-add, which also reads what it updates
+            return Cost("reduction", _size_of(update), 3 * _bytes_of(update))
+        return Cost("data", 0, 2 * _bytes_of(update))
     if name in ("swap", "addupdate"):
-        return Cost("data", _size_of(eqn.invars[1]) * (name == "addupdate"), 3 * _bytes_of(eqn.invars[1]))
+        update = eqn.invars[1]
+        return Cost("data", _size_of(update) if name == "addupdate" else 0, 3 * _bytes_of(update))
     if name in _RANDOM:
         return Cost("random", sum(map(_size_of, eqn.outvars)), moved)
     if name.startswith(_COLLECTIVES):
@@ -95,78 +101,98 @@ def cost(eqn: Equation) -> Cost:
         return _packed_matmul(eqn)
     if name == "pallas_call" and (estimate := eqn.params.get("cost_estimate")):
         return Cost("custom", int(estimate.flops + estimate.transcendentals), int(estimate.bytes_accessed))
-    kind, flops = _RULES.get(name, ("custom", None))
-    return Cost(kind, flops and int(flops(*(x.aval.shape for x in (*eqn.invars[:2], eqn.outvars[0])), eqn)), moved)
+    kind, count_flops = _RULES.get(name, ("custom", None))
+    return Cost(kind, int(count_flops(eqn)) if count_flops else None, moved)
 
 
-Shape = tuple[int, ...]
+def _operand_shape(eqn: Equation, index: int) -> tuple[int, ...]:
+    return tuple(eqn.invars[index].aval.shape)
 
 
-def _dot(lhs: Shape, rhs: Shape, out: Shape, eqn: Equation) -> int:
-    return 2 * math.prod(out) * math.prod(lhs[axis] for axis in eqn.params["dimension_numbers"][0][0])
+def _dot(eqn: Equation) -> int:
+    (contracted, _), _ = eqn.params["dimension_numbers"]
+    lhs = _operand_shape(eqn, 0)
+    return 2 * _size_of(eqn.outvars[0]) * math.prod(lhs[axis] for axis in contracted)
 
 
-def _ragged_dot(lhs: Shape, rhs: Shape, out: Shape, eqn: Equation) -> int:
+def _ragged_dot(eqn: Equation) -> int:
     numbers = eqn.params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
     shared = {*contracted, *batch, *numbers.rhs_group_dimensions}
-    return 2 * math.prod(lhs) * math.prod(size for axis, size in enumerate(rhs) if axis not in shared)
+    columns = math.prod(size for axis, size in enumerate(_operand_shape(eqn, 1)) if axis not in shared)
+    return 2 * _size_of(eqn.invars[0]) * columns
 
 
 def _packed_matmul(eqn: Equation) -> Cost:
-    (x, codes, scales, exponent, layer), (out,) = eqn.invars, eqn.outvars
+    """Returns the cost of a matmul with a packed weight. Of a stack, it reads only the layers that it selects."""
+    x, codes, scales, exponent, layer = eqn.invars
+    (out,) = eqn.outvars
     layers = max(_size_of(exponent), 1)
     weights = (_bytes_of(codes) + _bytes_of(scales)) // layers * min(_size_of(layer), layers)
     return Cost("matmul", 2 * _size_of(out) * x.aval.shape[-1], _bytes_of(x) + weights + _bytes_of(out))
 
 
-def _windows(*arguments: Any) -> int:
-    *_, eqn = arguments
-    places = eqn.invars[0] if eqn.primitive.name.startswith("select_and_scatter_") else eqn.outvars[0]
-    return _size_of(places) * math.prod(eqn.params["window_dimensions"])
+def _attention(eqn: Equation) -> int:
+    key_count = _operand_shape(eqn, 1)[1]
+    return 4 * _size_of(eqn.invars[0]) * key_count
 
 
-def _sort(keys: Shape, *arguments: Any) -> int:
-    return math.prod(keys) * max(keys[arguments[-1].params["dimension"]] - 1, 0).bit_length()
+def _triangular_solve(eqn: Equation) -> int:
+    return _size_of(eqn.invars[1]) * _operand_shape(eqn, 0)[-1]
 
 
-def _fft(x: Shape, *arguments: Any) -> float:
-    lengths = arguments[-1].params["fft_lengths"]
-    points, is_real = math.prod(lengths), "RFFT" in arguments[-1].params["fft_type"].name
-    return (2.5 if is_real else 5) * math.prod(x[: -len(lengths)]) * points * math.log2(points or 1)
+def _windows(eqn: Equation) -> int:
+    pooled = eqn.invars[0] if eqn.primitive.name.startswith("select_and_scatter_") else eqn.outvars[0]
+    return _size_of(pooled) * math.prod(eqn.params["window_dimensions"])
 
 
-def _factorization(share: float) -> Callable[..., float]:
-    """The leading term for an LU factorization (Golub and Van Loan), times `share`."""
+def _sort(eqn: Equation) -> int:
+    length = _operand_shape(eqn, 0)[eqn.params["dimension"]]
+    return _size_of(eqn.invars[0]) * max(length - 1, 0).bit_length()
 
-    def flops(matrix: Shape, *_: Any) -> float:
-        short, long = sorted(matrix[-2:])
-        return share * math.prod(matrix[:-2]) * short * short * (long - short / 3)
+
+def _fft(eqn: Equation) -> float:
+    lengths = eqn.params["fft_lengths"]
+    points = math.prod(lengths)
+    batch = math.prod(_operand_shape(eqn, 0)[: -len(lengths)])
+    is_real = "RFFT" in eqn.params["fft_type"].name
+    return (2.5 if is_real else 5) * batch * points * math.log2(points or 1)
+
+
+def _factorization(multiple: float) -> Callable[[Equation], float]:
+    """Returns a rule for a `multiple` of the leading term of an LU factorization's FLOPs (Golub and Van Loan)."""
+
+    def flops(eqn: Equation) -> float:
+        shape = _operand_shape(eqn, 0)
+        short, long = sorted(shape[-2:])
+        return multiple * math.prod(shape[:-2]) * short * short * (long - short / 3)
 
     return flops
 
 
-# From the shapes of the first two operands and the first result, and the equation.
-_RULES: dict[str, tuple[str, Callable[..., float] | None]] = {
+# For each primitive, its kind and a function that counts its FLOPs, or None if shapes do not tell them.
+_RULES: dict[str, tuple[OperationKind, Callable[[Equation], float] | None]] = {
     "dot_general": ("matmul", _dot),
     "ragged_dot_general": ("matmul", _ragged_dot),
-    "conv_general_dilated": ("matmul", None),  # `Convolutions` counts it, from the rest of the program
-    "attention": ("matmul", lambda q, k, *_: 4 * math.prod(q) * k[1]),
-    "rms_norm": ("reduction", lambda x, *_: 4 * math.prod(x)),
+    "conv_general_dilated": ("matmul", None),  # `ConvolutionCounter` counts it, from the rest of the program
+    "attention": ("matmul", _attention),
+    "rms_norm": ("reduction", lambda eqn: 4 * _size_of(eqn.invars[0])),
     "sort": ("reduction", _sort),
     "fft": ("linalg", _fft),
     "cholesky": ("linalg", _factorization(0.5)),
     "lu": ("linalg", _factorization(1)),
     "qr": ("linalg", _factorization(4)),
-    "triangular_solve": ("linalg", lambda a, b, *_: math.prod(b) * a[-1]),
-    **dict.fromkeys(("eig", "eigh", "schur", "svd"), ("linalg", None)),
-    **dict.fromkeys(("random_gamma", "random_poisson"), ("random", None)),
-    **dict.fromkeys(
-        (
-            *(f"reduce_window{end}" for end in ("", "_max", "_min", "_sum")),
-            "select_and_gather_add",
-            "select_and_scatter_add",
-        ),
-        ("reduction", _windows),
-    ),
+    "triangular_solve": ("linalg", _triangular_solve),
+    "eig": ("linalg", None),
+    "eigh": ("linalg", None),
+    "schur": ("linalg", None),
+    "svd": ("linalg", None),
+    "random_gamma": ("random", None),
+    "random_poisson": ("random", None),
+    "reduce_window": ("reduction", _windows),
+    "reduce_window_max": ("reduction", _windows),
+    "reduce_window_min": ("reduction", _windows),
+    "reduce_window_sum": ("reduction", _windows),
+    "select_and_gather_add": ("reduction", _windows),
+    "select_and_scatter_add": ("reduction", _windows),
 }

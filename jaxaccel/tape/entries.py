@@ -1,16 +1,31 @@
-"""The records on a tape."""
+"""The records on a tape: values, operations, residuals, collectives and their totals."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, Self, get_args
 
 from jaxaccel.display.terminal import printable
 
-PHASES = ("forward", "backward", "other")
-KINDS = ("matmul", "elementwise", "reduction", "data", "random", "linalg", "collective", "control", "custom")
+Phase = Literal["forward", "backward", "other"]
+"""The pass that an operation belongs to. "other" is the rest of a training step, such as the optimizer."""
+
+OperationKind = Literal[
+    "matmul", "elementwise", "reduction", "data", "random", "linalg", "collective", "control", "custom"
+]
+
+PHASES: tuple[Phase, ...] = get_args(Phase)
+KINDS: tuple[OperationKind, ...] = get_args(OperationKind)
 
 
 class Value(NamedTuple):
-    """An array. Inside a loop, a slice of it has the same id and a smaller shape."""
+    """An array that an operation on the tape reads or writes.
+
+    Attributes:
+      id: a number that identifies it on its tape. Inside a loop, a slice of the array has the same id.
+      shape: its shape, or that of the slice.
+      dtype: the name of its dtype, such as `"float32"`.
+      nbytes: its size in bytes.
+    """
 
     id: int
     shape: tuple[int, ...]
@@ -22,7 +37,12 @@ class Value(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A line of the user's code."""
+    """A line of the user's code.
+
+    Attributes:
+      file: the path of the file.
+      line: the line number, from 1.
+    """
 
     file: str
     line: int
@@ -33,22 +53,28 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Entry:
-    """One operation. Scalar constants are not among its inputs.
+    """One operation on a tape.
 
     Attributes:
-      kind: one of `KINDS`.
+      id: its index in `Tape.entries`.
+      primitive: the name of its JAX primitive, such as `"dot_general"`.
+      kind: the class of operations that it is counted in, such as `"matmul"` or `"elementwise"`.
+      phase: `"forward"`, `"backward"`, or `"other"` for the rest of a training step.
+      inputs: the arrays that it reads. Scalar constants are left out.
+      outputs: the arrays that it writes.
       repeats: how often it runs, through loops and over the devices of a `shard_map`, or None if that is unknown.
-      flops_once: for one run, or None if that is unknown.
-      bytes_once: what one run reads and writes, if it is fused with nothing.
-      weight_bytes: the part of that which is the float parameter of a matmul.
-      scope: the Flax module or `named_scope`, or else the layer by the paths of the parameters.
-      note: why it is unknown, or which branch was counted.
+      flops_once: the FLOPs of one run, or None if they are unknown.
+      bytes_once: the bytes that one run reads and writes, if it is fused with nothing.
+      weight_bytes: for a matmul with a float parameter, the part of `bytes_once` that is that parameter, and else 0.
+      scope: its Flax module or `jax.named_scope`, or else the layer that is inferred from the parameters' paths.
+      source: the line of the user's code that it comes from, or None if there is none.
+      note: a remark, such as why its cost is unknown or which branch was counted. It is usually empty.
     """
 
     id: int
     primitive: str
-    kind: str
-    phase: str
+    kind: OperationKind
+    phase: Phase
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     repeats: int | None
@@ -61,19 +87,22 @@ class Entry:
 
     @property
     def flops(self) -> int | None:
-        """For all its repeats, or None if that is unknown."""
+        """The FLOPs of all its repeats, or None if they are unknown."""
         return None if self.repeats is None or self.flops_once is None else self.repeats * self.flops_once
 
     @property
     def bytes(self) -> int | None:
+        """The bytes that all its repeats read and write, or None if the number of repeats is unknown."""
         return None if self.repeats is None else self.repeats * self.bytes_once
 
 
 class Residual(NamedTuple):
-    """An array that the backward pass keeps.
+    """An array that the forward pass keeps in memory for the backward pass.
 
     Attributes:
-      value: with the shape and the bytes of one device's shard.
+      value: the array, with the shape and the size of one device's shard.
+      scope: the layer that computed it, or that it is a parameter of.
+      source: the line of the user's code that computed it, or None if there is none.
       is_argument: whether it is an argument or a constant, which is in memory anyway.
       is_offloaded: whether it is in the host's memory.
     """
@@ -89,34 +118,43 @@ class Collective(NamedTuple):
     """One exchange between devices.
 
     Attributes:
-      operation: XLA's name, such as "all-reduce", or "unknown" where there may be one that cannot be foreseen.
+      operation: XLA's name, such as `"all-reduce"`, or `"unknown"` where there may be one that cannot be predicted.
       axes: the mesh axes along which its devices lie.
-      bytes_once: what one device sends in one run, as in a ring, or None if that is unknown.
+      bytes_once: the bytes that one device sends in one run, with a ring algorithm, or None if they are unknown.
       repeats: how often loops run it, or None if that is unknown.
-      note: why something is unknown.
+      phase: the phase of the operation that needs it.
+      scope: the layer of that operation.
+      source: the line of the user's code with that operation, or None if there is none.
+      note: why its bytes or its repeats are unknown. It is empty if both are known.
     """
 
     operation: str
     axes: tuple[str, ...]
     bytes_once: int | None
     repeats: int | None = 1
-    phase: str = "forward"
+    phase: Phase = "forward"
     scope: str = ""
     source: Source | None = None
     note: str = ""
 
     @property
     def bytes(self) -> int | None:
-        """For all its repeats, or None if that is unknown."""
+        """The bytes that one device sends in all its repeats, or None if they are unknown."""
         return None if self.repeats is None or self.bytes_once is None else self.repeats * self.bytes_once
 
 
 class Count(int):
-    """A total. Unless it is `exact`, it leaves out what is unknown, and counts one pass of loops of unknown length."""
+    """An `int` that also says whether it is exact. An inexact one prints as `384 + unknown` or `at most 384`.
+
+    Attributes:
+      exact: whether every cost in it is known. An inexact total of FLOPs or bytes leaves out the unknown costs, and
+        counts one iteration of each loop of unknown length. An inexact size of residuals is an upper bound.
+    """
 
     exact: bool
 
     def __new__(cls, count: int, exact: bool = True) -> Self:
+        """Creates a count with the value `count`."""
         self = super().__new__(cls, count)
         self.exact = exact
         return self
@@ -126,7 +164,7 @@ class Count(int):
 
 
 class UpperBound(Count):
-    """A total that is too high, unless it is `exact`."""
+    """A count that may be too high, unless it is `exact`."""
 
     def __repr__(self) -> str:
         return ("" if self.exact else "at most ") + f"{self:d}"
@@ -134,24 +172,28 @@ class UpperBound(Count):
 
 @dataclasses.dataclass(frozen=True)
 class Totals:
-    """Of some entries, of which `unknown` have no known cost."""
+    """The summed costs of a group of entries. Two of them can be added with `+`.
+
+    Attributes:
+      entries: the number of entries in the group.
+      known_flops: the sum of their FLOPs, as far as those are known.
+      known_bytes: the sum of the bytes that they read and write, as far as those are known.
+      unknown: the number of entries whose cost is unknown.
+    """
 
     entries: int = 0
     known_flops: int = 0
     known_bytes: int = 0
     unknown: int = 0
 
-    @classmethod
-    def of(cls, entry: Entry) -> "Totals":
-        repeats = 1 if entry.repeats is None else entry.repeats
-        return cls(1, repeats * (entry.flops_once or 0), repeats * entry.bytes_once, int(entry.flops is None))
-
     @property
     def flops(self) -> Count:
+        """`known_flops`, as a count that is exact if no cost is unknown."""
         return Count(self.known_flops, not self.unknown)
 
     @property
     def bytes(self) -> Count:
+        """`known_bytes`, as a count that is exact if no cost is unknown."""
         return Count(self.known_bytes, not self.unknown)
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -164,3 +206,19 @@ class Totals:
 
     def __repr__(self) -> str:
         return f"Totals(entries={self.entries}, flops={self.flops!r}, bytes={self.bytes!r})"
+
+
+def entry_totals(entry: Entry) -> Totals:
+    """Returns the totals of a single entry. A loop of unknown length counts one iteration."""
+    repeats = 1 if entry.repeats is None else entry.repeats
+    return Totals(
+        entries=1,
+        known_flops=repeats * (entry.flops_once or 0),
+        known_bytes=repeats * entry.bytes_once,
+        unknown=int(entry.flops is None),
+    )
+
+
+def sum_entries(entries: Iterable[Entry]) -> Totals:
+    """Returns the totals of several entries."""
+    return sum(map(entry_totals, entries), Totals())

@@ -10,17 +10,17 @@ from jax.extend.mlir import ir
 
 
 def normalize(module: Any) -> list[str]:
-    """Changes a module in place, under its context. Returns the names of the operations that Shardy cannot follow."""
-    found = []
+    """Rewrites a module in place, under its context. Returns the names of the operations that Shardy cannot follow."""
+    candidates = []
 
-    def note(op: Any) -> Any:
+    def collect(op: Any) -> Any:
         if op.name.startswith("chlo.") or op.name in ("stablehlo.broadcast_in_dim", "stablehlo.composite"):
-            found.append(op)
+            candidates.append(op)
         return ir.WalkResult.ADVANCE
 
-    module.operation.walk(note)
+    module.operation.walk(collect)
     opaque = []
-    for op in found:
+    for op in candidates:
         operands = list(op.operands)
         if op.name == "stablehlo.broadcast_in_dim":
             # Shardy follows reshapes before broadcasts. That decides how a `scan` stacks its residuals.
@@ -42,7 +42,7 @@ def _only_adds_axes(broadcast: Any) -> bool:
 
 
 def _is_elementwise(op: Any) -> bool:
-    """Such as `chlo.square` and `chlo.erf`. A product or a scan may have such types too."""
+    """Returns whether it is like `chlo.square` or `chlo.erf`. Types alone cannot rule out a product or a scan."""
     is_plain = op.name.startswith("chlo.") and "dot" not in op.name and not len(op.regions)
     return is_plain and len(op.results) == 1 and all(x.type == op.results[0].type for x in op.operands)
 

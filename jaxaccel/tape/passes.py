@@ -7,24 +7,31 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from jaxaccel.formats import trees
-from jaxaccel.tape.memory import Storage, is_on_abstract_mesh
+from jaxaccel.tape.storage import Storage, is_on_abstract_mesh
 from jaxaccel.tracing import calls
 from jaxaccel.tracing.meshes import MeshContext
 from jaxaccel.tracing.trainable import Trainable, is_float
 
+_ProgramName = Literal["forward", "backward", "both", "plain"]
+"""One pass alone, both passes in one program, or the function as it stands."""
+
 
 @dataclasses.dataclass(frozen=True)
 class XlaCost:
-    """XLA's figures for one compiled program, on one device. It counts a loop's body once, and no custom call.
+    """XLA's own figures for one compiled program on one device. Each is None if the platform does not report it.
 
     Attributes:
-      peak_bytes: arguments, results and temporary buffers, less the results that reuse a donated argument.
+      flops: the floating-point operations. XLA counts a loop's body once, and nothing for a custom call.
+      bytes: the bytes that are read and written, counted in the same way.
+      peak_bytes: the memory for the arguments, the results and the temporary buffers, without the results that reuse a
+        donated argument.
+      temporary_bytes: the memory for the temporary buffers alone.
     """
 
     flops: int | None
@@ -36,13 +43,13 @@ class XlaCost:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """What a call returns and sets.
+    """What a call returns, and the state that it changes.
 
     Attributes:
-      floats: those of the result, without `aux`.
+      floats: the float arrays of the result, without those of `aux`.
       others: the other arrays of the result.
-      changes: the NNX state that it sets, as from `calls.run_pure`.
-      unflatten: returns the result, from `floats` and `others`.
+      changes: the NNX state that the call sets, as `calls.run_pure` returns it.
+      unflatten: rebuilds the result from `floats` and `others`.
     """
 
     floats: list[Any]
@@ -52,12 +59,15 @@ class Results:
 
 
 class Passes:
-    """It keeps the shapes of the example, and none of its values.
+    """A function and an example call, as pure functions of a flat list of arrays.
+
+    It keeps the shapes of the example, and none of its values. Its arguments are those of `trace_tape`.
 
     Attributes:
-      shapes: the arrays of the call.
-      parameters: the numbers of the floats and packed weights in `argnums`.
-      paths: by their numbers, the paths of the parameters: the floats of the first and the differentiated arguments.
+      shapes: the shapes of the call's arrays. The other attributes hold indices into this list.
+      parameters: the floats and packed weights of the arguments in `argnums`.
+      donated: the arrays that the function may overwrite.
+      paths: the path of each float and packed weight in the first argument and in those of `argnums`.
     """
 
     def __init__(
@@ -80,9 +90,8 @@ class Passes:
         self.shapes = jax.tree.map(_shape_of, arrays)
         # Copies, in which Python's numbers are arrays wherever they are traced.
         args, _ = self._frame.unflatten(self.shapes)
-        leaves = [trees.flatten(x)[0] for x in args]
         number_of = {id(x): number for number, x in enumerate(self.shapes)}
-        numbers = [[number_of[id(x)] for x in own if id(x) in number_of] for own in leaves]
+        numbers = [[number_of[id(x)] for x in trees.flatten(arg)[0] if id(x) in number_of] for arg in args]
         self._differentiated_arguments = [(args[i], numbers[i]) for i in argnums]
         self._wrt = wrt
         self.parameters = {n for i in argnums for n in numbers[i] if _is_parameter(self.shapes[n])}
@@ -94,21 +103,21 @@ class Passes:
             for number, (path, x) in zip(numbers[i], trees.arrays_by_path(args[i]).items(), strict=True)
             if _is_parameter(x)
         }
-        self._mesh = (
-            None
-            if jax.sharding.get_abstract_mesh().empty or any(isinstance(x, jax.core.Tracer) for x in arrays)
-            else jax.sharding.get_mesh()
-        )
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        self._mesh = None if is_traced or jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
 
     @functools.cached_property
     def differentiated(self) -> list[int]:
-        """The numbers of the arrays that get a gradient."""
+        """The indices in `shapes` of the arrays that get a gradient."""
         pairs = zip(self._differentiated_arguments, self._trainables, strict=True)
         return [numbers[n] for (_, numbers), trainable in pairs if trainable for n in trainable.numbers]
 
     @functools.cached_property
     def _trainables(self) -> list[Trainable | None]:
-        """One for each of `argnums` that holds floats. `wrt` is for the first, and for any other with NNX variables."""
+        """The trained part of each argument in `argnums`, or None for an argument without floats.
+
+        `wrt` applies to the first, and to any other that holds NNX variables.
+        """
         return [
             Trainable(x, self._wrt if i == 0 or calls.variables(x) else ...)
             if any(map(_is_float, trees.flatten(x)[0]))
@@ -117,36 +126,38 @@ class Passes:
         ]
 
     def plain(self, arrays: list[Any]) -> list[Any]:
-        """The arrays of the result, then those of the NNX state that the call sets."""
+        """Runs the function as it stands. Returns the arrays of its result, then those of the NNX state it sets."""
         return [x for x in jax.tree.leaves(self._run(self._frame, *arrays)) if trees.is_array(x)]
 
     def forward(self, arrays: list[Any]) -> tuple[Results, Any]:
-        """Returns the results, and the pullback of their `floats`."""
+        """Runs the forward pass. Returns its results, and the pullback of their `floats`."""
         floats, pullback, results = self._vjp(arrays)
         return dataclasses.replace(results, floats=floats), pullback
 
     def vjp(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        results, pullback = self.forward(self.checked(args, kwargs))
+        """Implements `Tape.vjp`, on the user's own pytrees and modules."""
+        results, pullback = self.forward(self.checked_arrays(args, kwargs))
         calls.set_variables((tuple(args), dict(kwargs)), results.changes)
-        whole = results.unflatten(results.floats, results.others)
-        result, *aux = whole if self._has_aux else (whole,)
+        returned = results.unflatten(results.floats, results.others)
+        result, *aux = returned if self._has_aux else (returned,)
         structure: Any = jax.tree.structure(result)
         has_cotangent = list(map(_is_float, jax.tree.leaves(result)))
 
-        def pull(pullback: Any, cotangent: Any) -> tuple[Any, ...]:
-            given = list(itertools.compress(structure.flatten_up_to(cotangent), has_cotangent))
-            grads = iter(pullback(given)[0])
-            return tuple(
-                t.tree([next(grads) for _ in t.numbers])
-                if t
-                else jax.tree.map(lambda _: None, x, is_leaf=trees.is_array)
-                for t, (x, _) in zip(self._trainables, self._differentiated_arguments, strict=True)
-            )
+        def tree_pullback(pullback: Any, cotangent: Any) -> tuple[Any, ...]:
+            cotangents = list(itertools.compress(structure.flatten_up_to(cotangent), has_cotangent))
+            flat_grads = iter(pullback(cotangents)[0])
+            grads = []
+            for trainable, (argument, _) in zip(self._trainables, self._differentiated_arguments, strict=True):
+                if trainable:
+                    grads.append(trainable.tree([next(flat_grads) for _ in trainable.numbers]))
+                else:
+                    grads.append(jax.tree.map(lambda _: None, argument, is_leaf=trees.is_array))
+            return tuple(grads)
 
-        return result, jax.tree_util.Partial(pull, pullback), *aux
+        return result, jax.tree_util.Partial(tree_pullback, pullback), *aux
 
-    def checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The arrays of a call, which must be like the example."""
+    def checked_arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Returns the arrays of a call. Raises unless it has values, and the structure and types of the example."""
         arrays, frame = self._take_apart(args, kwargs)
         if frame != self._frame:
             raise ValueError("the arguments differ from those that were taped, in structure or in a static value")
@@ -157,65 +168,61 @@ class Passes:
                 raise ValueError(f"an argument is {found}, but the tape is of {like.dtype}{list(like.shape)}")
         return arrays
 
-    def compiled(self, phase: str) -> XlaCost:
-        """For "forward", "backward", "both" in one program, or "plain" for the function as it stands."""
+    def xla_cost(self, program: _ProgramName) -> XlaCost:
+        """Compiles one of the programs, and returns XLA's figures for it."""
         if is_on_abstract_mesh(self.shapes):
             raise ValueError("XLA cannot compile for an AbstractMesh; this figure needs a mesh of real devices")
         with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
-            program = self._compile(phase)
-        costs, memory = program.cost_analysis() or {}, program.memory_analysis()
+            compiled = self._compile(program)
+        costs = compiled.cost_analysis() or {}
         flops, moved = (int(costs[key]) if costs.get(key, -1) >= 0 else None for key in ("flops", "bytes accessed"))
+        memory = compiled.memory_analysis()
         if memory is None:
             return XlaCost(flops, moved, None, None)
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         return XlaCost(flops, moved, held + memory.temp_size_in_bytes, memory.temp_size_in_bytes)
 
-    def seconds(self, arrays: list[Any], has_backward: bool, rounds: int) -> dict[str, float]:
-        def median(run: Callable[[], Any]) -> tuple[float, Any]:
-            result, times = jax.block_until_ready(run()), []
-            for _ in range(rounds):
-                start = time.perf_counter()
-                jax.block_until_ready(run())
-                times.append(time.perf_counter() - start)
-            return statistics.median(times), result
-
+    def time_passes(self, arrays: list[Any], has_backward: bool, rounds: int) -> dict[str, float]:
+        """Returns the median seconds of the jitted "forward" and "backward" passes, or else of "all" the function."""
         arrays = jax.tree.map(jnp.asarray, arrays)
         if not has_backward:
-            return {"all": median(functools.partial(jax.jit(self.plain), arrays))[0]}
-        forward, (results, pullback) = median(functools.partial(jax.jit(self.forward), arrays))
+            seconds, _ = _median_seconds(functools.partial(jax.jit(self.plain), arrays), rounds)
+            return {"all": seconds}
+        forward_seconds, (results, pullback) = _median_seconds(functools.partial(jax.jit(self.forward), arrays), rounds)
         ones = list(map(jnp.ones_like, results.floats))
-        return {"forward": forward, "backward": median(functools.partial(jax.jit(backward), pullback, ones))[0]}
+        backward_seconds, _ = _median_seconds(functools.partial(jax.jit(apply_pullback), pullback, ones), rounds)
+        return {"forward": forward_seconds, "backward": backward_seconds}
 
-    def _compile(self, phase: str) -> Any:
-        if phase != "backward":
-            fn = {"forward": self.forward, "plain": self.plain, "both": self._both}[phase]
-            donated = () if phase == "forward" else tuple(self.donated)
+    def _compile(self, program: _ProgramName) -> Any:
+        if program != "backward":
+            fn = {"forward": self.forward, "plain": self.plain, "both": self._both}[program]
+            donated = () if program == "forward" else tuple(self.donated)
             jitted = jax.jit(lambda *arrays: fn(list(arrays)), donate_argnums=donated, keep_unused=True)
-            self._programs[phase] = jitted.lower(*self.shapes).compile()
-            return self._programs[phase]
+            self._programs[program] = jitted.lower(*self.shapes).compile()
+            return self._programs[program]
         # The residuals come sharded as the forward program leaves them.
         results, pullback = (self._programs.get("forward") or self._compile("forward")).out_info
-        return jax.jit(backward, keep_unused=True).lower(pullback, results.floats).compile()
+        return jax.jit(apply_pullback, keep_unused=True).lower(pullback, results.floats).compile()
 
     def _both(self, arrays: list[Any]) -> Any:
         results, pullback = self.forward(arrays)
         # Behind the barrier XLA cannot fold the cotangents away, as it could ones.
-        return results, backward(pullback, jax.lax.optimization_barrier(list(map(jnp.ones_like, results.floats))))
+        return results, apply_pullback(pullback, jax.lax.optimization_barrier(list(map(jnp.ones_like, results.floats))))
 
     def _vjp(self, arrays: list[Any]) -> Any:
         def call(differentiated: list[Any]) -> tuple[list[Any], Results]:
-            given = dict(zip(self.differentiated, differentiated, strict=True))
-            result, changes = self._run(self._frame, *(given.get(i, x) for i, x in enumerate(arrays)))
+            replaced = dict(zip(self.differentiated, differentiated, strict=True))
+            result, changes = self._run(self._frame, *(replaced.get(i, x) for i, x in enumerate(arrays)))
             if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("with has_aux=True, the function must return a pair: (loss, aux)")
             leaves, structure = jax.tree.flatten(result)
             floats = [i for i, x in enumerate(jax.tree.leaves(result[0] if self._has_aux else result)) if _is_float(x)]
             others = sorted({i for i, x in enumerate(leaves) if trees.is_array(x)}.difference(floats))
-            fixed = [None if trees.is_array(x) else x for x in leaves]
+            static_leaves = [None if trees.is_array(x) else x for x in leaves]
 
-            def unflatten(first: list[Any], second: list[Any]) -> Any:
-                found = dict(zip(floats + others, first + second, strict=True))
-                return jax.tree.unflatten(structure, [found.get(i, x) for i, x in enumerate(fixed)])
+            def unflatten(float_arrays: list[Any], other_arrays: list[Any]) -> Any:
+                by_position = dict(zip(floats + others, float_arrays + other_arrays, strict=True))
+                return jax.tree.unflatten(structure, [by_position.get(i, x) for i, x in enumerate(static_leaves)])
 
             return [leaves[i] for i in floats], Results([], [leaves[i] for i in others], changes, unflatten)
 
@@ -227,8 +234,20 @@ class Passes:
         return calls.take_apart([jnp.asarray(args[0]) if is_number else args[0], *args[1:]], kwargs, self._statics)
 
 
-def backward(pullback: Any, cotangents: list[Any]) -> Any:
+def apply_pullback(pullback: Any, cotangents: list[Any]) -> Any:
+    """Runs the backward pass. The pullback is an argument, so its residuals are inputs of the traced program."""
     return pullback(cotangents)
+
+
+def _median_seconds(run: Callable[[], Any], rounds: int) -> tuple[float, Any]:
+    """Returns the median time of `rounds` calls after a warm-up call, and the result of that first call."""
+    result = jax.block_until_ready(run())
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times), result
 
 
 def _is_parameter(array: Any) -> bool:
@@ -240,9 +259,10 @@ def _is_float(leaf: Any) -> bool:
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype of an array, with its sharding if it is on a mesh or on the host."""
     aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
     sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-    matters = isinstance(sharding, jax.NamedSharding) or (sharding is not None and Storage.of(x).on_host)
+    keeps_sharding = isinstance(sharding, jax.NamedSharding) or (sharding is not None and Storage.of(x).on_host)
     return jax.ShapeDtypeStruct(
-        aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding if matters else None
+        aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding if keeps_sharding else None
     )

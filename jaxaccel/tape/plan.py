@@ -10,23 +10,28 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxaccel.display.table import Table
 from jaxaccel.display.units import format_bytes
-from jaxaccel.tape import memory, shardy, views
-from jaxaccel.tape.collectives import Collectives
+from jaxaccel.tape import views
+from jaxaccel.tape.aggregates import Aggregates, describe, truncate_scope
+from jaxaccel.tape.checks import check_choice
+from jaxaccel.tape.collectives import CollectiveFinder
 from jaxaccel.tape.entries import PHASES, Collective, Count, Entry, UpperBound, Value
-from jaxaccel.tape.labels import Labels, Path
-from jaxaccel.tape.ledger import Ledger, check_choice, cut
+from jaxaccel.tape.labels import EquationPath, Labels
+from jaxaccel.tape.shardy import PartitionedModule
+from jaxaccel.tape.storage import named_shardings
 from jaxaccel.tracing import jaxprs
 
 
-class Program(NamedTuple):
-    """What was taped.
+class TapedProgram(NamedTuple):
+    """The jaxprs that a tape was recorded from.
 
     Attributes:
       forward: a jaxpr that returns the differentiated floats first, and the residuals last.
       backward: a jaxpr from the residuals and the cotangents to the gradients, or None.
       arguments: the inputs of `forward`.
-      trained: those that get a gradient.
-      paths: that of each entry.
+      trained: the arguments that get a gradient.
+      residual_count: the number of residuals.
+      paths: the path of each entry's equation.
+      entries: all of the tape's entries.
     """
 
     forward: Any
@@ -34,97 +39,100 @@ class Program(NamedTuple):
     arguments: Sequence[jax.ShapeDtypeStruct]
     trained: Sequence[jax.ShapeDtypeStruct]
     residual_count: int
-    paths: Sequence[Path]
+    paths: Sequence[EquationPath]
     entries: Sequence[Entry]
 
 
 class MeshPlan:
-    """Finds the collectives when they are first asked for.
+    """The parameters and the collectives of one device.
 
     Args:
-      program: it is kept only if it is on a mesh.
-      parameters: the layer of each, and one device's shard of it.
+      program: the taped function. It is kept only if it is on a mesh of several devices.
+      parameters: the layer of each parameter, and one device's shard of it.
 
     Attributes:
-      parameters: their bytes by layer.
+      parameters: the bytes of those shards, by layer.
     """
 
-    def __init__(self, program: Program, parameters: Iterable[tuple[str, Value]]) -> None:
+    def __init__(self, program: TapedProgram, parameters: Iterable[tuple[str, Value]]) -> None:
         self.parameters: collections.Counter[str] = collections.Counter()
         for layer, shard in parameters:
             self.parameters[layer] += shard.nbytes
-        meshes = (x.mesh for x in memory.named_shardings(program.forward, program.arguments))
+        meshes = (x.mesh for x in named_shardings(program.forward, program.arguments))
         mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-        self._sizes: dict[str, int] = {} if mesh is None else dict(mesh.shape)
+        self._axis_sizes: dict[str, int] = {} if mesh is None else dict(mesh.shape)
         self._program = program if mesh is not None and mesh.size > 1 else None
         self._context = jax.sharding.get_abstract_mesh()
 
     @functools.cached_property
     def collectives(self) -> tuple[Collective, ...]:
+        """The collectives of both passes. The first access lowers and partitions the program."""
         program = self._program
         if program is None:
             return ()
         labels = Labels([x for x in (program.forward, program.backward) if x is not None], program.paths)
         try:
             with jax.sharding.use_abstract_mesh(self._context):
-                module = shardy.Module(_both_passes(program, *labels.jaxprs), with_collectives=True)
+                module = PartitionedModule(_trace_both_passes(program, *labels.jaxprs), with_collectives=True)
         except Exception as error:  # such as for another platform's kernel
             reason = str(error).partition("\n")[0]
             note = f"the function cannot be partitioned here: {reason}"
             phases = dict.fromkeys(entry.phase for entry in program.entries)
-            return tuple(Collective("unknown", tuple(self._sizes), None, phase=x, note=note) for x in phases)
-        return tuple(Collectives(module, labels, program.entries, self._sizes).of_program())
+            return tuple(Collective("unknown", tuple(self._axis_sizes), None, phase=x, note=note) for x in phases)
+        return tuple(CollectiveFinder(module, labels, program.entries, self._axis_sizes).find())
 
     def sent(self, phase: str | None, axis: str | None) -> tuple[Count, list[str]]:
-        """Returns the bytes of some collectives, and a sentence for each cause of an unknown amount."""
+        """Returns the bytes that a device sends in one phase and along one axis, and a note for each unknown amount."""
         if phase is not None:
             check_choice("phase", phase, PHASES)
-        if axis is not None and not self._sizes:
+        if axis is not None and not self._axis_sizes:
             raise ValueError(f"the function is on no mesh, so it has no axis {axis!r}")
         if axis is not None:
-            check_choice("axis", axis, list(self._sizes))
+            check_choice("axis", axis, list(self._axis_sizes))
         chosen = [x for x in self.collectives if phase in (None, x.phase) and axis in (None, *x.axes)]
-        return _total(chosen), _unknowns(chosen)
+        return _total_bytes(chosen), _unknown_notes(chosen)
 
-    def table(self, ledger: Ledger, depth: int | None) -> Table:
-        scopes = [*(key.scope for key in ledger.sums), *self.parameters]
+    def table(self, aggregates: Aggregates, depth: int | None) -> Table:
+        """Returns the table of `Tape.mesh_table`."""
+        scopes = [*(key.scope for key in aggregates.sums), *self.parameters]
         depth = depth or views.short_depth(scopes)
         parameters: collections.Counter[str] = collections.Counter()
-        for layer, count in self.parameters.items():
-            parameters[cut(layer, depth)] += count
-        kept = ledger.kept_by_scope(depth)
+        for layer, size in self.parameters.items():
+            parameters[truncate_scope(layer, depth)] += size
+        kept = aggregates.kept_by_scope(depth)
         sent = collections.defaultdict(list)
         for collective in self.collectives:
-            sent[cut(collective.scope, depth)].append(collective)
+            sent[truncate_scope(collective.scope, depth)].append(collective)
         groups = list(dict.fromkeys(x.axes for x in self.collectives))
 
         def row(label: str, names: Collection[str]) -> list[str]:
-            own = [x for name in names for x in sent[name]]
-            residuals = UpperBound(sum(kept[name] for name in names), ledger.residual_bytes.exact)
+            collectives = [x for name in names for x in sent[name]]
+            residuals = UpperBound(sum(kept[name] for name in names), aggregates.residual_bytes.exact)
             counts = [Count(sum(parameters[name] for name in names)), residuals]
-            counts += [_total([x for x in own if x.axes == axes]) for axes in groups]
-            return [label, *map(_size, counts)]
+            counts += [_total_bytes([x for x in collectives if x.axes == axes]) for axes in groups]
+            return [label, *map(_format_size, counts)]
 
-        names = sorted(dict.fromkeys(cut(scope, depth) for scope in scopes), key=lambda name: not name)
-        rows = [cells for name in names if any((cells := row(name or views.NO_SCOPE, [name]))[1:])]
+        names = sorted(dict.fromkeys(truncate_scope(scope, depth) for scope in scopes), key=lambda name: not name)
+        rows = [row(name or views.NO_SCOPE, [name]) for name in names]
+        rows = [cells for cells in rows if any(cells[1:])]
         rows.append(row("total", {*names, *kept, *sent}))
-        mesh = " x ".join(f"{axis}={size}" for axis, size in self._sizes.items())
+        mesh = " x ".join(f"{axis}={size}" for axis, size in self._axis_sizes.items())
         columns = ["scope", "parameters", "kept", *(f"sent over {', '.join(axes)}" for axes in groups)]
         title = f"On each device of the mesh {mesh}" if mesh else "On one device"
-        return Table(title, columns, rows, self._notes(ledger), numbers=range(1, len(columns)), has_total=True)
+        return Table(title, columns, rows, self._notes(aggregates), numbers=range(1, len(columns)), has_total=True)
 
-    def _notes(self, ledger: Ledger) -> list[str]:
-        operations = dict.fromkeys(x.operation for x in self.collectives if x.bytes_once)
-        totals = (
-            f"{name} {_size(_total([x for x in self.collectives if x.operation == name]))}" for name in operations
-        )
-        notes = [f"Sent: {', '.join(totals)}. XLA may merge these, or choose others."] if operations else []
-        unknowns = [f"? {cause}" for cause in _unknowns(self.collectives)]
-        return [*notes, *views.memory_notes(ledger), *views.few(unknowns)]
+    def _notes(self, aggregates: Aggregates) -> list[str]:
+        totals = []
+        for operation in dict.fromkeys(x.operation for x in self.collectives if x.bytes_once):
+            total = _total_bytes([x for x in self.collectives if x.operation == operation])
+            totals.append(f"{operation} {_format_size(total)}")
+        notes = [f"Sent: {', '.join(totals)}. XLA may merge these, or choose others."] if totals else []
+        unknowns = [f"? {cause}" for cause in _unknown_notes(self.collectives)]
+        return [*notes, *views.memory_notes(aggregates), *views.first_few(unknowns)]
 
 
-def _both_passes(program: Program, forward: Any, backward: Any = None) -> Any:
-    """Traces them as one program, in which each gradient ends up sharded as its parameter is."""
+def _trace_both_passes(program: TapedProgram, forward: Any, backward: Any = None) -> Any:
+    """Traces both passes as one program, in which each gradient ends up sharded as its parameter is."""
 
     def run(*inputs: Any) -> tuple[list[Any], list[Any]]:
         outputs = jaxpr_as_fun(forward)(*inputs)
@@ -143,16 +151,16 @@ def _is_automatic(sharding: Any) -> bool:
     return isinstance(sharding, jax.NamedSharding) and not sharding.mesh.are_all_axes_explicit
 
 
-def _total(collectives: Sequence[Collective]) -> Count:
+def _total_bytes(collectives: Sequence[Collective]) -> Count:
     known = sum((x.bytes_once or 0) * (1 if x.repeats is None else x.repeats) for x in collectives)
     return Count(known, exact=all(x.bytes is not None for x in collectives))
 
 
-def _unknowns(collectives: Sequence[Collective]) -> list[str]:
+def _unknown_notes(collectives: Sequence[Collective]) -> list[str]:
     unknown = (x for x in collectives if x.bytes is None)
-    return list(dict.fromkeys(f"a collective{f' at {x.source}' if x.source else ''}: {x.note}" for x in unknown))
+    return list(dict.fromkeys(f"{describe('a collective', x.source)}: {x.note}" for x in unknown))
 
 
-def _size(count: Count) -> str:
+def _format_size(count: Count) -> str:
     is_nothing = not count and (count.exact or isinstance(count, UpperBound))
-    return "" if is_nothing else views.marked(format_bytes(count), count)
+    return "" if is_nothing else views.mark_inexact(format_bytes(count), count)

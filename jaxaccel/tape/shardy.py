@@ -20,15 +20,15 @@ _FACTOR = re.compile(r"z_\d+|[i-z]")
 _DIMENSION = re.compile(rf"\{{(?:{_NAME}|[^\"}}])*\}}")
 
 
-class Module:
+class PartitionedModule:
     """A program in StableHLO, with a sharding for each value.
 
     Args:
-      traced: from `jax.jit(...).trace`.
-      with_collectives: whether every change of sharding is to be spelled out as collectives.
+      traced: the result of `jax.jit(...).trace`.
+      with_collectives: whether to turn every change of sharding into explicit collectives.
 
     Attributes:
-      functions: the operation of each, by name.
+      functions: the `func.func` operation of each function, by name.
     """
 
     def __init__(self, traced: Any, with_collectives: bool = False) -> None:
@@ -36,7 +36,7 @@ class Module:
             raise ValueError("jax_use_shardy_partitioner is off")
         self._module = traced.lower(lowering_platforms=(_platform(),)).compiler_ir()
         meshes = (str(op.attributes["mesh"]) for op in self._top_level("sdy.mesh"))
-        self._sizes = {name: int(size) for mesh in meshes for name, size in re.findall(_NAME + r"=(\d+)", mesh)}
+        self._axis_sizes = {name: int(size) for mesh in meshes for name, size in re.findall(_NAME + r"=(\d+)", mesh)}
         passes = f"{_PROPAGATE},{_INSERT_COLLECTIVES},{_ADD_RULES}" if with_collectives else _PROPAGATE
         with self._module.context:
             self._opaque = normalize(self._module)
@@ -47,13 +47,13 @@ class Module:
         self.functions = {ir.StringAttr(op.attributes["sym_name"]).value: op for op in self._top_level("func.func")}
 
     def result_splits(self) -> list[tuple[int, ...]]:
-        """Returns for each result of the program the number of parts along each of its axes."""
+        """Returns, for each result of the program, the number of shards along each of its axes."""
         if self._opaque:
             raise ValueError(f"without devices, shardings cannot be followed through {self._opaque[0]}")
         main = self.functions["main"]
         *_, last = main.regions[0].blocks[0].operations
         declared = (ir.DictAttr(x) for x in ir.ArrayAttr(main.attributes["res_attrs"]))
-        # In jax 0.10 a result may declare nothing. It then lies as it was made.
+        # In jax 0.10 a result may declare nothing. It then keeps the sharding of the value that is returned.
         return [
             self.splits(str(attributes["sdy.sharding"]) if "sdy.sharding" in attributes else _sharding_of(value))
             for attributes, value in zip(declared, last.operands, strict=True)
@@ -64,12 +64,12 @@ class Module:
         return math.prod(self.splits(_sharding_of(value), manual)) > 1
 
     def is_split_along(self, op: Any, kind: str, manual: Collection[str]) -> bool:
-        """Returns whether an operation is split along a factor of its rule.
+        """Returns whether an operation is split along a factor of its Shardy sharding rule.
 
         Args:
           op: the operation.
-          kind: that of the factor, such as "reduction".
-          manual: the mesh axes to ignore, since a `shard_map` around the operation has cut along them.
+          kind: the kind of factor to look at, such as "reduction".
+          manual: the mesh axes to ignore, since a `shard_map` around the operation has already split along them.
         """
         rule = str(op.attributes["sdy.sharding_rule"]) if "sdy.sharding_rule" in op.attributes else ""
         listed = re.search(rf"\b{kind}=\{{(.*?)\}}", rule)
@@ -84,34 +84,40 @@ class Module:
         )
 
     def splits(self, sharding: str, ignored: Collection[str] = ()) -> tuple[int, ...]:
-        """Returns the number of parts along each axis of an array with this sharding."""
+        """Returns the number of shards along each axis of an array with this sharding."""
         dimensions = re.split(r", (?:replicated|unreduced)=", sharding)[0]
-        each = (self.axes(found[0]) for found in _DIMENSION.finditer(dimensions))
-        return tuple(math.prod(size for axis, size in axes.items() if axis not in ignored) for axes in each)
+        axes_by_dimension = (self.axes(found[0]) for found in _DIMENSION.finditer(dimensions))
+        return tuple(
+            math.prod(size for axis, size in axes.items() if axis not in ignored) for axes in axes_by_dimension
+        )
 
     def axes(self, text: str) -> dict[str, int]:
-        """Returns the mesh axes that an attribute names, each with the size of the part of it that is meant."""
-        found: dict[str, int] = {}
-        for spelled, part in _AXIS.findall(text):
-            name = _unescaped(spelled)
-            found[name] = found.get(name, 1) * int(part or self._sizes[spelled])
-        return found
+        """Returns the mesh axes that an attribute names, each with its size, or with that of the named sub-axis."""
+        sizes: dict[str, int] = {}
+        for escaped, sub_axis_size in _AXIS.findall(text):
+            name = _unescaped(escaped)
+            sizes[name] = sizes.get(name, 1) * int(sub_axis_size or self._axis_sizes[escaped])
+        return sizes
 
     def shard_bytes(self, value: Any, sharding: str) -> int:
-        """Returns the bytes of one device's part of a value."""
+        """Returns the size of one device's shard of a value."""
         tensor = ir.RankedTensorType(value.type)
         splits = self.splits(sharding) or (1,) * tensor.rank
         count = math.prod(-(-size // parts) for size, parts in zip(tensor.shape, splits, strict=True))
         element = str(tensor.element_type)
         bits = int(re.findall(r"\d+", element)[0])
-        return math.ceil(count * (8 if bits == 1 else bits) * (2 if "complex" in element else 1) / 8)
+        if bits == 1:  # a boolean takes a byte
+            bits = 8
+        if "complex" in element:
+            bits *= 2
+        return math.ceil(count * bits / 8)
 
     def _top_level(self, name: str) -> Iterator[Any]:
         return (op.operation for op in self._module.body.operations if op.operation.name == name)
 
 
 def _sharding_of(value: Any) -> str:
-    """Returns the sharding of a value, which is empty for none."""
+    """Returns the text of a value's sharding, or an empty string if it has none."""
     if isinstance(value.owner, ir.Block):
         attributes = value.owner.owner.attributes
         number = ir.BlockArgument(value).arg_number
@@ -121,8 +127,10 @@ def _sharding_of(value: Any) -> str:
         number = ir.OpResult(value).result_number
         keys = ["sdy.sharding", "sharding", "out_sharding", "out_shardings"]
     if "function_type" in attributes:
-        own: Any = ir.DictAttr(ir.ArrayAttr(attributes["arg_attrs"])[number]) if "arg_attrs" in attributes else {}
-        return str(own["sdy.sharding"]) if "sdy.sharding" in own else ""
+        of_argument: Any = (
+            ir.DictAttr(ir.ArrayAttr(attributes["arg_attrs"])[number]) if "arg_attrs" in attributes else {}
+        )
+        return str(of_argument["sdy.sharding"]) if "sdy.sharding" in of_argument else ""
     found = [str(attributes[key]) for key in keys if key in attributes]
     return found[0].split(">, <")[number] if found else ""
 
@@ -132,5 +140,5 @@ def _platform() -> str:
 
 
 def _unescaped(name: str) -> str:
-    """MLIR writes other bytes than printable ASCII as a backslash and two hexadecimal digits."""
+    """Decodes a name in which MLIR wrote each byte outside printable ASCII as a backslash and two hex digits."""
     return re.sub(rb"\\([0-9A-F]{2})", lambda found: bytes.fromhex(found[1].decode()), name.encode()).decode()

@@ -151,9 +151,9 @@ def test_xla_counts_one_device_of_a_mesh(kind):
     assert [cost.flops for cost in tape.xla.values()] == pytest.approx([count / 2 for count in matmuls(tape)], rel=0.04)
 
 
-def test_cond_takes_its_dearest_branch_and_says_so():
+def test_cond_takes_its_most_expensive_branch_and_says_so():
     tape = forward(lambda w, i: lax.switch(i, [jnp.sin, lambda w: w @ w @ w, lambda w: w @ w], w), floats(4, 4), 0)
-    assert matmuls(tape)[0] == 256 and "counted branch 1 of 3, the dearest" in repr(tape)
+    assert matmuls(tape)[0] == 256 and "counted branch 1 of 3, the most expensive" in repr(tape)
 
 
 def foreign(w):
