@@ -1,1 +1,1 @@
-"""Measured seconds by layer."""
+"""`profile`: the measured time of a function, by layer."""

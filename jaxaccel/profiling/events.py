@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxaccel.profiling.hlo import Program
+from jaxaccel.profiling.hlo import HloProgram
 
 CALL = "jaxaccel.profile"
 """The name of the annotation around each call."""
@@ -16,7 +16,7 @@ _TPU_LINE = "XLA Ops"
 
 
 class Span(NamedTuple):
-    """An instruction, or a kernel that belongs to none, with times in nanoseconds."""
+    """One run of an instruction, or of a kernel that belongs to none. Times are in nanoseconds."""
 
     name: str
     start: float
@@ -24,12 +24,14 @@ class Span(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One call of the program, with the spans in it. Times are in nanoseconds."""
+
     start: float
     end: float
     spans: list[Span]
 
 
-def read_calls(data: Any, program: Program) -> list[Call]:
+def read_calls(data: Any, program: HloProgram) -> list[Call]:
     """Returns the annotated calls in a `jax.profiler.ProfileData`, each with the spans that begin during it."""
     with warnings.catch_warnings():
         # jaxlib's own iterator types give this one.
@@ -46,8 +48,11 @@ def read_calls(data: Any, program: Program) -> list[Call]:
     return calls
 
 
-def _host_spans(events: list[Any], program: Program) -> list[Span]:
-    """An instruction that hands its work to the thread pool returns at once. A second event then marks its end."""
+def _host_spans(events: list[Any], program: HloProgram) -> list[Span]:
+    """Returns the spans of a program that ran on the CPU.
+
+    An instruction that hands its work to the thread pool returns at once. A second event then marks its end.
+    """
     ends = {}
     for event in events:
         if event.name.startswith("end: "):
@@ -55,14 +60,17 @@ def _host_spans(events: list[Any], program: Program) -> list[Span]:
     spans = []
     for event in events:
         if event.name in program.instructions and (stats := dict(event.stats)).get("hlo_module") == program.name:
-            own_end = event.start_ns + event.duration_ns
-            end = ends.get((event.name, stats["_p"]), own_end) if "_p" in stats else own_end
-            spans.append(Span(event.name, event.start_ns, max(own_end, end)))
+            returned_at = event.start_ns + event.duration_ns
+            end = ends.get((event.name, stats["_p"]), returned_at) if "_p" in stats else returned_at
+            spans.append(Span(event.name, event.start_ns, max(returned_at, end)))
     return spans
 
 
-def _device_spans(plane: Any, program: Program) -> Iterator[Span]:
-    """A GPU has a line of kernels for each stream. A TPU has one line, and names an event by its line of HLO."""
+def _device_spans(plane: Any, program: HloProgram) -> Iterator[Span]:
+    """Yields the spans of one accelerator.
+
+    A GPU has a line of kernels for each stream. A TPU has one line, and names each event by its HLO text.
+    """
     lines = list(plane.lines)
     streams = [line for line in lines if line.name.startswith("Stream")]
     for line in streams or [line for line in lines if line.name == _TPU_LINE]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxaccel.tape.labels import label_in
+from jaxaccel.tape.labels import innermost_label
 
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
@@ -17,13 +17,15 @@ _WRAPPERS = ("fusion", "call", "async-start")
 
 
 class Instruction(NamedTuple):
-    """One line of the program.
+    """One HLO instruction.
 
     Attributes:
-      shape: that of its result, or of the first of them.
+      name: its name, which the profiler reports too.
+      opcode: its operation, such as "dot" or "fusion".
+      shape: the shape of its result, or of its first result.
       operands: the names of the instructions that it reads.
       calls: the names of the computations that it runs.
-      label: that of the equation that it stems from, or None if XLA did not keep one.
+      label: the label of the equation that it stems from, or None if XLA did not keep one.
     """
 
     name: str
@@ -35,21 +37,23 @@ class Instruction(NamedTuple):
 
     @property
     def is_collective(self) -> bool:
+        """Whether it exchanges data between devices."""
         return self.opcode.startswith(_COLLECTIVES)
 
     @property
-    def is_control(self) -> bool:
+    def is_control_flow(self) -> bool:
+        """Whether it is a loop or a conditional."""
         return self.opcode in _CONTROL
 
 
-class Program:
-    """A compiled program.
+class HloProgram:
+    """A compiled program, parsed from its text.
 
     Attributes:
-      text: as XLA prints it.
-      name: that of its module, by which the profiler knows it.
-      computations: the instructions of each, in an order that they can run in.
-      instructions: all of them, by name.
+      text: the program as XLA prints it.
+      name: the name of its module, by which the profiler knows it.
+      computations: the instructions of each computation, in an order in which they can run.
+      instructions: the instructions of all computations, by name.
     """
 
     def __init__(self, text: str) -> None:
@@ -65,8 +69,8 @@ class Program:
                 body.append(self._parse(*found.groups()))
                 self.instructions[body[-1].name] = body[-1]
 
-    def parts(self, instruction: Instruction) -> Iterator[Instruction]:
-        """Yields the instructions that XLA fused into one, or else that one itself."""
+    def fused_instructions(self, instruction: Instruction) -> Iterator[Instruction]:
+        """Yields the instructions that XLA fused into this one, or just this one if it is no fusion or call."""
         if instruction.opcode not in _WRAPPERS:
             yield instruction
             return
@@ -75,10 +79,10 @@ class Program:
 
     def _all_in(self, computation: str) -> Iterator[Instruction]:
         for inner in self.computations[computation]:
-            if inner.is_control:  # XLA makes one kernel of a small loop
+            if inner.is_control_flow:  # XLA makes one kernel of a small loop
                 yield from (part for name in inner.calls for part in self._all_in(name))
             else:
-                yield from self.parts(inner)
+                yield from self.fused_instructions(inner)
 
     def _parse(self, name: str, shape: str, opcode: str, rest: str) -> Instruction:
         names = _NAME.findall(rest.partition(", metadata={")[0])
@@ -90,5 +94,5 @@ class Program:
             shape=tuple(map(int, re.findall(r"\d+", sizes))),
             operands=tuple(x for x in names if x in self.instructions),
             calls=tuple(x for x in names if x in self.computations),
-            label=label_in(op_name[1]) if op_name else None,
+            label=innermost_label(op_name[1]) if op_name else None,
         )

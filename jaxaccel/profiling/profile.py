@@ -13,8 +13,9 @@ from jaxaccel.pipeline.accelerated import Accelerated, prepare_for_tracing
 from jaxaccel.profiling import attribution, bounds, timings
 from jaxaccel.profiling.result import Profile
 from jaxaccel.profiling.runs import Runner
-from jaxaccel.runtime.peak import Peak, measure_peak
+from jaxaccel.runtime.peak import Peak, measure_rates
 from jaxaccel.tape import trace
+from jaxaccel.tape.checks import normalize_argnums
 from jaxaccel.tape.entries import Entry
 from jaxaccel.tape.labels import Labels
 from jaxaccel.tape.passes import Passes
@@ -32,29 +33,37 @@ def profile(
     runs: int | None = None,
     peak: Peak | tuple[float, float] | None = None,
 ) -> Profile:
-    """Runs `fn(*args, **kwargs)` as one jitted program under JAX's profiler, and finds where the time goes.
+    """Runs `fn(*args, **kwargs)` as one jitted program under JAX's profiler, and finds which layers take the time.
 
-    The arguments stay as they are, also those that `fn` donates and the NNX state that it sets.
+    The arguments stay as they are, including those that `fn` donates and the NNX state that it sets.
 
     Args:
-      fn: any function that can be jitted, jitted or not: a model, an accelerated one, a gradient or a training step.
-      *args: its arguments. The paths in the first name the layers, and so do those in `fn` if it is a module.
-      argnums: further arguments whose paths name layers.
+      fn: any function that can be jitted, whether it is or not: a model, an accelerated one, a gradient or a training
+        step.
+      *args: its arguments. The paths in the first one name the layers, and so do those in `fn` if it is a module.
+      argnums: the positions of further arguments whose paths name layers.
       kwargs: its keyword arguments.
-      static_argnums: as for `jax.jit`. An argument without arrays is static anyway.
-      static_argnames: as for `jax.jit`.
-      donate_argnums: as for `jax.jit`. Those of a jitted `fn` count too.
-      runs: how many calls to time. By default as many as fit in a second, from 3 to 20.
-      peak: one device's `(FLOP/s, bytes/s)` for the roofline. By default they are measured, once.
+      static_argnums: the positions of static arguments, as for `jax.jit`. An argument without arrays is static anyway.
+      static_argnames: the names of static arguments, as for `jax.jit`.
+      donate_argnums: the positions of donated arguments, as for `jax.jit`. The donations of a jitted `fn` count too.
+      runs: how many calls to time. The default is as many as fit in a second, from 3 to 20.
+      peak: one device's `(FLOP/s, bytes/s)` for the roofline. The default is what one large matmul and one large read
+        reach through JAX, as described under `Peak`. That is measured once in each process.
 
     Returns:
       The profile, which prints as a table by layer.
 
-    >>> import jax.numpy as jnp
-    >>> params = {"wide": jnp.ones((64, 512)), "narrow": jnp.ones((512, 8))}
-    >>> found = profile(lambda p, x: x @ p["wide"] @ p["narrow"], params, jnp.ones((4, 64)), peak=(1e11, 1e10))
-    >>> found.statistics()["wide"].flops, found.statistics()["wide"].seconds > 0
-    (262144, True)
+    Raises:
+      TypeError: if `fn` cannot be traced, an argument has no values, or the call is under `jit`, `grad` or `vmap`.
+      ValueError: if an option is out of range, or the function uses a `jax.Ref` that was made outside it.
+      RuntimeError: if JAX's profiler records nothing on this platform.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> params = {"wide": jnp.ones((64, 512)), "narrow": jnp.ones((512, 8))}
+      >>> result = profile(lambda p, x: x @ p["wide"] @ p["narrow"], params, jnp.ones((4, 64)), peak=(1e11, 1e10))
+      >>> result.statistics()["wide"].flops, result.statistics()["wide"].seconds > 0
+      (262144, True)
     """
     if runs is not None:
         check_count("runs", runs, least=1)
@@ -65,17 +74,24 @@ def profile(
     measured = runner.measure(runs)
     # The tape counts the work of all devices. Those of a CPU share its cores.
     chips = sum(device.platform != "cpu" for device in runner.devices) or 1
-    roof = Peak(*(rate * chips for rate in peak or measure_peak()))
+    rates = Peak(*(rate * chips for rate in peak or measure_rates()))
     charges = attribution.attribute(runner.program, taped.labels, taped.entries)
-    least = bounds.least_seconds(taped.entries, roof)
-    sums = timings.timings(
+    least = bounds.least_seconds(taped.entries, rates)
+    sums = timings.sum_timings(
         taped.entries, least, taped.labels.branches(), runner.program, charges, measured.instructions
     )
-    return Profile(measured.wall, measured.unprofiled, measured.runs, roof, sums)
+    return Profile(measured.wall, measured.unprofiled, measured.runs, rates, sums)
 
 
-class Taped(NamedTuple):
-    """A call as a labelled jaxpr, with its `inputs`, and the numbers of those that are `donated`."""
+class TapedCall(NamedTuple):
+    """A call that is ready to be compiled and run.
+
+    Attributes:
+      entries: the entries of its tape.
+      labels: its labelled jaxpr.
+      inputs: the arguments of that jaxpr.
+      donated: the indices of the donated `inputs`.
+    """
 
     entries: list[Entry]
     labels: Labels
@@ -91,44 +107,48 @@ def tape_for_profile(
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Sequence[int] = (),
-) -> Taped:
-    """Returns the call of `profile`, traced."""
+) -> TapedCall:
+    """Traces and labels a call. The arguments are those of `profile`."""
     if not callable(fn) or isinstance(fn, jax.stages.Compiled):
         raise TypeError(f"profile needs a function that it can trace, not a {type(fn).__name__}")
-    statics = _statics(fn, args, kwargs, static_argnums, static_argnames)
-    named = trace.argument_numbers("argnums", argnums, len(args))
-    donated = trace.argument_numbers("donate_argnums", donate_argnums, len(args))
+    statics = _find_statics(fn, args, kwargs, static_argnums, static_argnames)
+    named = normalize_argnums("argnums", argnums, len(args))
+    donated = normalize_argnums("donate_argnums", donate_argnums, len(args))
     if isinstance(fn, Accelerated) and args:
         prepare_for_tracing(fn, args[0], tuple(args[1:]), dict(kwargs))
     # The first argument is for the parameters. It must be there, and may not be static.
-    if (held := _parameters_in(fn)) or not args or 0 in statics.numbers:
-        fn, first = held or (functools.partial(_without_first, fn), None)
+    unbound = _split_off_parameters(fn)
+    if unbound is None and (not args or 0 in statics.numbers):
+        unbound = functools.partial(_without_first, fn), None
+    if unbound is not None:
+        fn, first = unbound
         args = first, *args
         statics = calls.Statics(frozenset(number + 1 for number in statics.numbers), statics.names)
         named = [number + 1 for number in named]
         donated = [number + 1 for number in donated]
 
-    def record(context: meshes.MeshContext) -> Taped:
-        both = Passes(fn, args, kwargs, statics, named, donated, nnx.Param, False, context)
-        arrays = both.checked(args, kwargs)
-        entries, labels = trace.record_labelled(both)
+    def record(context: meshes.MeshContext) -> TapedCall:
+        passes = Passes(fn, args, kwargs, statics, named, donated, nnx.Param, False, context)
+        arrays = passes.checked_arrays(args, kwargs)
+        entries, labels = trace.record_labelled(passes)
         _check_can_run([*jax.tree.leaves(arrays), *labels.jaxprs[0].consts])
         owners = [number for number, x in enumerate(arrays) for _ in jax.tree.leaves(x)]
-        return Taped(entries, labels, jax.tree.leaves(arrays), [i for i, n in enumerate(owners) if n in both.donated])
+        donated_inputs = [number for number, owner in enumerate(owners) if owner in passes.donated]
+        return TapedCall(entries, labels, jax.tree.leaves(arrays), donated_inputs)
 
     return meshes.with_mesh_in_reach(record, (args, kwargs))
 
 
-def _statics(
+def _find_statics(
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     numbers: int | Iterable[int],
     names: str | Iterable[str],
 ) -> calls.Statics:
-    """Returns those that are given, and those without arrays, which a jitted `fn` may need to be static."""
+    """Returns the arguments that are declared static, and those without arrays, which a jitted `fn` may need so."""
     numbers = [numbers] if isinstance(numbers, int) else list(numbers)
-    given = calls.Statics.of(fn, trace.argument_numbers("static_argnums", numbers, len(args)), names)
+    given = calls.Statics.of(fn, normalize_argnums("static_argnums", numbers, len(args)), names)
     return calls.Statics(
         given.numbers | {number for number, x in enumerate(args) if _may_be_static(x)},
         given.names | {name for name, x in kwargs.items() if _may_be_static(x)},
@@ -148,8 +168,8 @@ def _holds_arrays(value: Any) -> bool:
     return any(map(trees.is_array, jax.tree.leaves(value)))
 
 
-def _parameters_in(fn: Any) -> tuple[Callable[..., Any], Any] | None:
-    """For a module, its method or a `partial`, returns a function that takes the parameters first, and those."""
+def _split_off_parameters(fn: Any) -> tuple[Callable[..., Any], Any] | None:
+    """Splits a module, its method or a `partial` into a function that takes parameters first, and the parameters."""
     if hasattr(fn, "__func__") and _holds_arrays(getattr(fn, "__self__", None)):
         return fn.__func__, fn.__self__
     if isinstance(fn, functools.partial) and fn.args and _holds_arrays(fn.args[0]):

@@ -12,22 +12,23 @@ import jax
 import jax.numpy as jnp
 
 from jaxaccel.profiling import events, timeline
-from jaxaccel.profiling.hlo import Program
+from jaxaccel.profiling.hlo import HloProgram
 from jaxaccel.tape.labels import Labels
 from jaxaccel.tracing import jaxprs
 
 _SECONDS_OF_RUNS = 1.0
-_FEWEST_RUNS = 3
-_MOST_RUNS = 20
+_MIN_RUNS = 3
+_MAX_RUNS = 20
 
 
 class Measurement(NamedTuple):
-    """Seconds of one call. Wall times are means over the faster half of the runs.
+    """The seconds of a typical call. Wall times are means over the faster half of the runs.
 
     Attributes:
-      instructions: by name. They add up to the time during which any ran.
-      wall: under the profiler.
-      unprofiled: without it.
+      instructions: the seconds of each instruction, by name. They add up to the time during which any ran.
+      wall: the wall time under the profiler.
+      unprofiled: the wall time without it.
+      runs: how many calls were timed each way.
     """
 
     instructions: dict[str, float]
@@ -37,16 +38,16 @@ class Measurement(NamedTuple):
 
 
 class Runner:
-    """Calls a compiled program, and leaves its arguments as they are.
+    """Compiles a labelled jaxpr and calls it, leaving its arguments as they are.
 
     Args:
-      labels: those of one jaxpr.
-      inputs: its arguments.
-      donated: the numbers of those that the program may overwrite. Each run gets copies of them.
+      labels: the labels of a single jaxpr.
+      inputs: the jaxpr's arguments.
+      donated: the indices of the inputs that the program may overwrite. Each run gets copies of them.
 
     Attributes:
-      program: what XLA made of the jaxpr.
-      devices: those that it runs on.
+      program: the compiled program.
+      devices: the devices that it runs on.
     """
 
     def __init__(self, labels: Labels, inputs: Sequence[Any], donated: Collection[int]) -> None:
@@ -57,8 +58,8 @@ class Runner:
         inputs = [*inputs, *closure]
 
         def run(*inputs: Any) -> list[Any]:
-            given = dict(zip(map(id, closure), inputs[count:], strict=True))
-            return jaxprs.walk(jaxpr, inputs[:count], jaxprs.in_context(jaxprs.bind), lambda x: given.get(id(x), x))
+            replaced = dict(zip(map(id, closure), inputs[count:], strict=True))
+            return jaxprs.walk(jaxpr, inputs[:count], jaxprs.in_context(jaxprs.bind), lambda x: replaced.get(id(x), x))
 
         # The persistent cache ignores labels, and would return a program with those of other equations.
         primitives = " ".join(eqn.primitive.name for eqn in labels.equations)
@@ -70,17 +71,17 @@ class Runner:
         text = self._compiled.as_text()
         if not text:
             raise ValueError("this platform does not show its compiled programs")
-        self.program = Program(text)
+        self.program = HloProgram(text)
         shardings = self._compiled.input_shardings[0]
         self.devices = {device for sharding in shardings for device in sharding.device_set}
         self._inputs = [_placed(x, sharding) for x, sharding in zip(inputs, shardings, strict=True)]
         self._donated = donated
 
     def measure(self, runs: int | None) -> Measurement:
-        """By default it takes as many runs as fit in about a second."""
+        """Times `runs` calls without the profiler and as many with it. None takes as many as fit in a second."""
         self._time_one_call()
         if runs is None:
-            runs = min(max(int(_SECONDS_OF_RUNS / self._time_one_call()), _FEWEST_RUNS), _MOST_RUNS)
+            runs = min(max(int(_SECONDS_OF_RUNS / self._time_one_call()), _MIN_RUNS), _MAX_RUNS)
         unprofiled = sorted(self._time_one_call() for _ in range(runs))[: (runs + 1) // 2]
         calls = self._record(runs)
         if not calls:
@@ -107,7 +108,7 @@ class Runner:
         with jax.profiler.TraceAnnotation(events.CALL):
             results = jax.block_until_ready(self._compiled(*inputs))
         seconds = time.perf_counter() - start
-        del results  # To free them takes time too.
+        del results  # only now, since freeing them takes time too
         return seconds
 
 

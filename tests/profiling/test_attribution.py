@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxaccel as ja
 from jaxaccel.profiling import attribution, bounds
-from jaxaccel.profiling.hlo import Program
+from jaxaccel.profiling.hlo import HloProgram
 from jaxaccel.profiling.profile import tape_for_profile
 from jaxaccel.profiling.runs import Runner
 from jaxaccel.runtime.peak import Peak
@@ -33,7 +33,9 @@ class Compiled:
             for charge in charges:
                 shares[self.entries[charge.entry].scope, self.entries[charge.entry].phase] += charge.share
             instruction = self.program.instructions[name]
-            yield from ((part, shares) for part in self.program.parts(instruction) if part.opcode in opcodes)
+            yield from (
+                (part, shares) for part in self.program.fused_instructions(instruction) if part.opcode in opcodes
+            )
 
 
 @jax.jit
@@ -62,7 +64,9 @@ def test_the_products_of_a_scanned_gradient_are_known_by_their_shapes():
     found = collections.Counter(
         (*place, math.prod(part.shape)) for part, shares in compiled.holding("dot") for place in shares
     )
-    wide, narrow, weight = 24 * 40, 24 * 16, 16 * 40
+    wide = 24 * 40
+    narrow = 24 * 16
+    weight = 16 * 40
     forward = {("up", "forward", wide), ("down", "forward", narrow)}
     backward = {(name, "backward", size) for name in ("up", "down") for size in (wide, narrow, weight)}
     assert found == collections.Counter(forward | backward)
@@ -80,7 +84,9 @@ def test_each_small_loop_keeps_the_products_that_lost_their_labels():
     compiled = Compiled(jax.grad(loss), ones(a=(8, 8), b=(8, 8)), jnp.ones((16, 1, 8)))
     # The profiler times the last kernel that holds a product: a small loop as a whole, if XLA made one of it.
     program = compiled.program
-    holders = {part.name: name for name in compiled.charges for part in program.parts(program.instructions[name])}
+    holders = {
+        part.name: name for name in compiled.charges for part in program.fused_instructions(program.instructions[name])
+    }
     kernels = [name for part, name in holders.items() if program.instructions[part].opcode == "dot"]
     charged = [compiled.entries[charge.entry] for name in kernels for charge in compiled.charges[name]]
     assert {entry.scope for entry in charged if entry.phase == "backward"} >= {"a", "b"}
@@ -98,13 +104,13 @@ def test_convolutions_of_one_shape_are_told_apart_without_their_labels():
         re.sub(r", metadata=\{.*?\}", "", line) if " convolution(" in line else line
         for line in compiled.program.text.splitlines()
     )
-    compiled.program = Program(text)
+    compiled.program = HloProgram(text)
     compiled.charges = attribution.attribute(compiled.program, compiled.labels, compiled.entries)
     *_, entry = compiled.program.computations.values()
 
     def last_convolution(name):
         instruction = compiled.program.instructions[name]
-        is_one = any(part.opcode == "convolution" for part in compiled.program.parts(instruction))
+        is_one = any(part.opcode == "convolution" for part in compiled.program.fused_instructions(instruction))
         return name if is_one else last_convolution(instruction.operands[0])
 
     # The gradients are the program's results, in the order of their names.
@@ -150,10 +156,10 @@ def test_labels_change_nothing_in_the_program_and_donation_stays():
 
     jitted = jax.jit(step, donate_argnums=0)
     args = ones(a=(16, 24), b=(24, 8)), jnp.ones((4, 16))
-    own = jitted.lower(*args).compile().as_text()
+    unlabelled = jitted.lower(*args).compile().as_text()
     labelled = Compiled(jitted, *args).program
-    assert instructions(labelled) == instructions(Program(own))
-    assert labelled.text.count("may-alias") == own.count("may-alias") == 2
+    assert instructions(labelled) == instructions(HloProgram(unlabelled))
+    assert labelled.text.count("may-alias") == unlabelled.count("may-alias") == 2
 
 
 def test_the_roofline_counts_a_matmul_whole_and_other_work_as_fused():

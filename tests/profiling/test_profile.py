@@ -38,7 +38,7 @@ def with_seconds(monkeypatch):
 
     def measure(self, _):
         *_, entry = self.program.computations.values()
-        bodies = [x for x in entry if any(part.opcode == "dot" for part in self.program.parts(x))]
+        bodies = [x for x in entry if any(part.opcode == "dot" for part in self.program.fused_instructions(x))]
         return runs.Measurement({x.name: x.shape[-1] * 1e-3 for x in bodies} | {"stranger": 0.003}, 0.1, 0.099, 1)
 
     monkeypatch.setattr(runs.Runner, "measure", measure)

@@ -7,9 +7,9 @@ import pytest
 
 from jaxaccel.profiling import events, timeline
 from jaxaccel.profiling.events import Call, Span
-from jaxaccel.profiling.hlo import Program
+from jaxaccel.profiling.hlo import HloProgram
 
-PROGRAM = Program("""HloModule jit_f, is_scheduled=true
+PROGRAM = HloProgram("""HloModule jit_f, is_scheduled=true
 
 %body (x: f32[4]) -> f32[4] {
   %x = f32[4]{0} parameter(0)
