@@ -17,8 +17,8 @@ from jaxaccel.tracing.trainable import Slot, Trainable, is_float
 
 
 @dataclasses.dataclass(frozen=True)
-class Loss:
-    """A function, and how it will be differentiated. The fields are arguments of `fit_memory`."""
+class LossSpec:
+    """A loss function, and how it will be differentiated. The fields are the arguments of `fit_memory`."""
 
     fn: Callable[..., Any]
     argnums: tuple[int, ...]
@@ -26,15 +26,20 @@ class Loss:
     wrt: Any
 
 
-class Call:
-    """Traces `loss.fn` on the arrays of a call, which may be shapes.
+class TracedLoss:
+    """One trace of a loss function, which can be replayed by any plan.
+
+    Args:
+      loss: the function.
+      frame: the call without its arrays.
+      arrays: the arrays of the call, or their shapes.
 
     Attributes:
-      program: the function without its own checkpoints. Its inputs are the leaves of the arrays.
-      structure: that of its outputs, which are the result and the changes of NNX state.
+      program: the function without its own checkpoints. Its inputs are the leaves of `arrays`.
+      structure: the tree structure of its outputs, which are the result and the changes of NNX state.
     """
 
-    def __init__(self, loss: Loss, frame: calls.Frame, arrays: Sequence[Any]) -> None:
+    def __init__(self, loss: LossSpec, frame: calls.Frame, arrays: Sequence[Any]) -> None:
         pure = functools.partial(calls.run_pure, loss.fn, frame)
         jaxpr, outputs = jax.make_jaxpr(pure, return_shape=True)(*arrays)
         self._jaxpr = jaxprs.without_dead_code(jaxpr)
@@ -55,9 +60,9 @@ class Call:
         )
 
     @functools.cached_property
-    def outline(self) -> tuple[Any, ...]:
-        """As `Program.outline`, with which inputs and outputs are differentiated."""
-        return self.program.outline(), self._trained, self._losses
+    def dataflow(self) -> tuple[Any, ...]:
+        """`Program.dataflow`, together with which inputs and outputs are differentiated."""
+        return self.program.dataflow(), self._trained, self._losses
 
     @functools.cached_property
     def sizes(self) -> list[Any]:
@@ -69,15 +74,17 @@ class Call:
 
     @property
     def has_checkpoints(self) -> bool:
+        """Whether the function calls `jax.checkpoint` itself."""
         flows = map(jaxprs.control_flow, jaxprs.equations(self._jaxpr))
         return any(isinstance(flow, jaxprs.Call) and flow.kind == "checkpoint" for flow in flows)
 
     @property
     def closes_over_tracers(self) -> bool:
+        """Whether the function uses values of an enclosing trace, so that it cannot be compiled alone."""
         return any(isinstance(x, jax.core.Tracer) for x in self._jaxpr.consts)
 
     def fixed_bytes(self) -> int:
-        """Returns one device's share of the arguments, the results and the gradients, once splits are marked."""
+        """Returns one device's share of the arguments, results and gradients. Call `shards.mark_splits` first."""
         inputs = self.program.inputs
         results = [self.program.outputs[i] for i in self._new_outputs()]
         return sum(map(shards.device_bytes, [*inputs, *results, *(inputs[i] for i in self._trained)]))
@@ -86,22 +93,22 @@ class Call:
         """Returns the outputs, as `replay.run` does. A plan of None runs the function with its own checkpoints."""
         if plan is not None:
             return replay.run(self.program, plan, inputs, workers)
-        own = programs.flatten(self._jaxpr, keep_checkpoints=True)
-        return replay.run(own, [Segment(len(own.operations), 0, 0)], inputs)
+        original = programs.flatten(self._jaxpr, keep_checkpoints=True)
+        return replay.run(original, [Segment(len(original.operations), 0, 0)], inputs)
 
     def trace_gradient(self, plan: Sequence[Segment] | None, shapes: Sequence[Any]) -> jax.stages.Traced:
-        """Traces what `jax.jit(jax.value_and_grad(f))` is for the function `f` that follows a plan."""
-        new = self._new_outputs()
+        """Traces `jax.jit(jax.value_and_grad(f))`, where `f` is the function that follows a plan."""
+        new_outputs = self._new_outputs()
 
         @jax.jit
         def fitted(inputs: list[Any]) -> dict[int, Any]:
             outputs = self.run(plan, inputs)
-            return {number: outputs[number] for number in {*new, *self._losses}}
+            return {number: outputs[number] for number in {*new_outputs, *self._losses}}
 
         def value_and_grad(*inputs: Any) -> Any:
             def loss(trained: list[Any]) -> tuple[list[Any], dict[int, Any]]:
-                given = dict(zip(self._trained, trained, strict=True))
-                outputs = fitted([given.get(number, x) for number, x in enumerate(inputs)])
+                replaced = dict(zip(self._trained, trained, strict=True))
+                outputs = fitted([replaced.get(number, x) for number, x in enumerate(inputs)])
                 return [outputs[number] for number in self._losses], outputs
 
             losses, pullback, outputs = jax.vjp(loss, [inputs[number] for number in self._trained], has_aux=True)
@@ -110,15 +117,15 @@ class Call:
         return jax.jit(value_and_grad).trace(*shapes)
 
     def _new_outputs(self) -> list[int]:
-        """Leaves out the state that only passes through, as it does in NNX's transformations."""
+        """Returns the indices of the outputs, without state that only passes through, as NNX's transforms omit it."""
         inputs = set(self.program.inputs)
         return [
             number for number, x in enumerate(self.program.outputs) if number < self._result_count or x not in inputs
         ]
 
 
-def _parameters(loss: Loss, frame: calls.Frame, arrays: Sequence[Any]) -> tuple[set[int], dict[int, str]]:
-    """Returns the numbers of the arrays that are trained, and the paths of the first argument's."""
+def _parameters(loss: LossSpec, frame: calls.Frame, arrays: Sequence[Any]) -> tuple[set[int], dict[int, str]]:
+    """Returns the indices of the arrays that are trained, and the paths of the first argument's arrays."""
     shapes = [x if trees.is_array(x) else jnp.asarray(x) for x in arrays]
     args, _ = frame.unflatten(shapes)
     slots, _ = frame.unflatten([Slot(number) for number in range(len(arrays))])
@@ -128,11 +135,12 @@ def _parameters(loss: Loss, frame: calls.Frame, arrays: Sequence[Any]) -> tuple[
             raise ValueError(f"argnums names argument {argument}, but the call has {len(args)} positional arguments")
         numbers = [x.number for x in trees.flatten(slots[argument])[0] if isinstance(x, Slot)]
         wrt = loss.wrt if rank == 0 or calls.variables(args[argument]) else ...
-        trained.update(numbers[place] for place in Trainable(args[argument], wrt).numbers)
+        trained.update(numbers[index] for index in Trainable(args[argument], wrt).numbers)
     return trained, dict(enumerate(trees.arrays_by_path(args[0])))
 
 
 def _differentiated_outputs(result: Any, has_aux: bool | None) -> list[int]:
+    """Returns the indices of the result's leaves that get a cotangent: its floats, apart from those of `aux`."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise TypeError("with has_aux=True, the function must return a pair: (loss, aux)")

@@ -1,4 +1,4 @@
-"""How the arguments of a call lie on devices, as far as their types and the mesh around the call tell."""
+"""How the arguments of a call are sharded, as far as their types and the mesh around the call tell."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ def sharded_like(aval: Any, like: jax.ShapeDtypeStruct | None) -> jax.ShapeDtype
 
 
 def is_split_as_much(avals: Sequence[Any], shapes: Sequence[jax.ShapeDtypeStruct]) -> bool:
-    """Whether the arguments are still split over the explicit mesh axes that they were planned for."""
+    """Returns whether the arguments are still split over the explicit mesh axes that `shapes` were planned with."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return all(
         shards.split_of(aval.sharding).get((name, size)) == axis
@@ -46,7 +46,7 @@ def is_split_as_much(avals: Sequence[Any], shapes: Sequence[jax.ShapeDtypeStruct
     )
 
 
-def workers(avals: Sequence[Any]) -> int:
+def worker_count(avals: Sequence[Any]) -> int:
     """Returns how many workers may share these arguments.
 
     `worker_value_and_grad` traces a loss for the whole batch, inside a `shard_map` with `check_vma=False`.
@@ -57,14 +57,14 @@ def workers(avals: Sequence[Any]) -> int:
 
 
 def is_whole_batch(avals: Sequence[Any], example: Sequence[jax.ShapeDtypeStruct]) -> bool:
-    """Whether the example is one worker's share of these arguments."""
-    count = workers(avals)
+    """Returns whether these arguments are the whole batch of which `example` is one worker's share."""
+    count = worker_count(avals)
     if count == 1 or len(avals) != len(example):
         return False
     pairs = list(zip(avals, example, strict=True))
-    grown = [(aval.shape, x.shape) for aval, x in pairs if aval.shape != x.shape]
-    is_scaled = all(share and whole == (count * share[0], *share[1:]) for whole, share in grown)
-    return bool(grown) and is_scaled and all(aval.dtype == x.dtype for aval, x in pairs)
+    differing = [(aval.shape, x.shape) for aval, x in pairs if aval.shape != x.shape]
+    is_scaled = all(share and whole == (count * share[0], *share[1:]) for whole, share in differing)
+    return bool(differing) and is_scaled and all(aval.dtype == x.dtype for aval, x in pairs)
 
 
 def worker_shapes(
@@ -72,10 +72,10 @@ def worker_shapes(
 ) -> list[Any]:
     """Returns the shapes of a call's arrays on one worker. `replicated` is as for `worker_value_and_grad`."""
     numbers = [x for x in replicated if isinstance(x, int) and x]
-    whole = calls.Statics.of(loss_fn, numbers, [x for x in replicated if isinstance(x, str)])
-    batch = find_batch(frame, arrays, whole, team.count)
+    replicated_arguments = calls.Statics.of(loss_fn, numbers, [x for x in replicated if isinstance(x, str)])
+    batch = find_batch(frame, arrays, replicated_arguments, team.count)
 
-    def share(x: Any, divisor: int) -> jax.ShapeDtypeStruct:
+    def per_worker(x: Any, divisor: int) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(x)
         shape = (aval.shape[0] // divisor, *aval.shape[1:]) if aval.ndim else ()
         spec = [
@@ -85,5 +85,6 @@ def worker_shapes(
         return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
     return [
-        share(x, team.count) if n in batch else jax.tree.map(lambda y: share(y, 1), x) for n, x in enumerate(arrays)
+        per_worker(x, team.count) if number in batch else jax.tree.map(lambda leaf: per_worker(leaf, 1), x)
+        for number, x in enumerate(arrays)
     ]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,29 +16,29 @@ from jaxaccel.display.terminal import warn
 from jaxaccel.formats import trees
 from jaxaccel.kernels.checks import check_count
 from jaxaccel.memory import contexts, search, shards
-from jaxaccel.memory.call import Call, Loss
-from jaxaccel.memory.report import MemoryReport, report_of
+from jaxaccel.memory.call import LossSpec, TracedLoss
+from jaxaccel.memory.report import MemoryReport, make_report
 from jaxaccel.memory.search import Plan
-from jaxaccel.memory.segment import can_be_shared
+from jaxaccel.memory.segment import suits_workers
 from jaxaccel.tracing import calls
 
 
 def fit_memory(
     loss_fn: Callable[..., Any],
-    params: Any,
+    params: chex.ArrayTree | nnx.Module,
     *args: Any,
     max_bytes: int,
     argnums: int | Sequence[int] = 0,
     has_aux: bool | None = None,
-    wrt: Any = nnx.Param,
+    wrt: nnx.filterlib.Filter = nnx.Param,
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     verify: bool | None = None,
 ) -> "FittedFunction":
-    """Returns `loss_fn` with the checkpoints that make its gradient fit in memory for the least extra work.
+    """Adds to `loss_fn` the checkpoints that make its gradient fit in memory for the least extra work.
 
-    It runs nothing, so shapes will do for arrays. Checkpoints that the function has already are replaced.
+    The function is not run, so any array may be a `jax.ShapeDtypeStruct`. Checkpoints that it has already are replaced.
 
     Args:
       loss_fn: any function of arrays, pytrees and NNX modules.
@@ -45,29 +46,33 @@ def fit_memory(
       *args: examples of its other arguments.
       max_bytes: the most that `jax.jit(jax.value_and_grad(f))` may hold on one device: its arguments, its results with
         the gradients, and its temporary buffers. That is the sum of the three in XLA's `memory_analysis()`.
-      argnums: the arguments that will be differentiated.
-      has_aux: whether the result is `(loss, aux)`. By default it is if it is a pair that starts with a scalar.
+      argnums: the positions of the arguments that will be differentiated.
+      has_aux: whether the result is `(loss, aux)`. By default, a pair that starts with a scalar is taken to be that.
       wrt: an NNX filter for the parameters that will be differentiated, as for `trace_tape`.
       kwargs: examples of the function's keyword arguments.
-      static_argnums: as for `trace_graph`.
-      static_argnames: as for `trace_graph`.
-      verify: whether to compile a few plans, so that the peak is XLA's own and no estimate. By default that is done
-        if the function could run on the devices here and has at most 6,000 operations.
+      static_argnums: the positions of the arguments that are not traced, as for `trace_graph`.
+      static_argnames: the names of the arguments that are not traced, as for `trace_graph`.
+      verify: whether to compile a few plans, so that the peak memory is XLA's own figure and not an estimate. By
+        default that is done if the function could run on the devices here and has at most 6,000 operations.
 
     Returns:
       A function with the arguments, values and gradients of `loss_fn`, which prints as a table of what was chosen.
-      Traced for other shapes, it plans again for the same budget.
+      When it is traced for other shapes, it plans again for the same budget.
 
     Raises:
-      ValueError: if no plan fits. It gives the smallest budget possible.
+      ValueError: if no plan fits, with the smallest possible budget in the message. Also if `max_bytes` or `argnums` is
+        out of range, or if `verify` is True and XLA cannot compile the function here.
+      TypeError: if an option has the wrong type, the function returns no floats, or `has_aux` is True and the result is
+        not a pair.
 
-    >>> import jax.numpy as jnp
-    >>> def loss(weights, x):
-    ...     return jax.lax.scan(lambda x, w: (jax.nn.gelu(x @ w), None), x, weights)[0].sum()
-    >>> weights, x = jnp.ones((8, 32, 32)), jnp.ones((1024, 32))
-    >>> fitted = fit_memory(loss, weights, x, max_bytes=4_000_000)
-    >>> fitted.report.peak_bytes <= 4_000_000 < fitted.report.plain_bytes
-    True
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> def loss(weights, x):
+      ...     return jax.lax.scan(lambda x, w: (jax.nn.gelu(x @ w), None), x, weights)[0].sum()
+      >>> weights = jnp.ones((8, 32, 32))
+      >>> fitted = fit_memory(loss, weights, jnp.ones((1024, 32)), max_bytes=4_000_000)
+      >>> fitted.report.peak_bytes <= 4_000_000 < fitted.report.plain_bytes
+      True
     """
     if not callable(loss_fn):
         raise TypeError(f"fit_memory takes a loss function first, not a {type(loss_fn).__name__}")
@@ -84,29 +89,32 @@ def fit_memory(
     trees.check_acyclic((params, *args))
     statics = calls.Statics.of(loss_fn, static_argnums, static_argnames)
     arrays, frame = calls.take_apart((params, *args), kwargs or {}, statics)
-    return FittedFunction(Loss(loss_fn, numbers, has_aux, wrt), statics, frame, arrays, int(max_bytes), verify)
+    return FittedFunction(LossSpec(loss_fn, numbers, has_aux, wrt), statics, frame, arrays, int(max_bytes), verify)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Planned:
-    """A plan, with what it was made for. The first two fields are those of the `Call`."""
+class _CachedPlan:
+    """A plan, with the `dataflow` and `sizes` of the `TracedLoss` and the input `shapes` that it was made for."""
 
-    outline: tuple[Any, ...]
+    dataflow: tuple[Any, ...]
     sizes: list[Any]
     shapes: list[jax.ShapeDtypeStruct]
     plan: Plan
 
 
 class FittedFunction:
-    """The result of `fit_memory`. Call and transform it as you would the loss function.
+    """A loss function with checkpoints, which `fit_memory` returns. Call and transform it as you would the original.
+
+    It prints as its `report`.
 
     Attributes:
-      report: what was chosen for the example.
+      report: the plan for the example. It prints as a table, and has the fields `peak_bytes`, `temporary_bytes`,
+        `plain_bytes`, `forward_flops`, `recomputed_flops` and `is_verified`.
     """
 
     def __init__(
         self,
-        loss: Loss,
+        loss: LossSpec,
         statics: calls.Statics,
         frame: calls.Frame,
         arrays: Sequence[Any],
@@ -118,16 +126,29 @@ class FittedFunction:
         self._statics = statics
         self._max_bytes = max_bytes
         self._verify = verify
-        self._planned: list[_Planned] = []
+        self._cached_plans: list[_CachedPlan] = []
         self._jitted = jax.jit(self._run, static_argnums=0)
 
         shapes = jax.tree.map(contexts.shape_of, list(arrays))
-        call = Call(loss, frame, shapes)
+        call = TracedLoss(loss, frame, shapes)
         leaves = jax.tree.leaves(shapes)
         plan = self._new_plan(call, leaves, [shards.split_of(x.sharding) for x in leaves], verify)
-        self.report: MemoryReport = report_of(call.program, plan, max_bytes)
+        self.report: MemoryReport = make_report(call.program, plan, max_bytes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the loss function. Outside every JAX transformation, the call goes straight to the original.
+
+        Args:
+          *args: the arguments of the loss function, starting with the parameters.
+          **kwargs: its keyword arguments.
+
+        Returns:
+          What the loss function returns.
+
+        Raises:
+          TypeError: if there is no positional argument.
+          ValueError: if the call differs from the example, and no plan for it fits the budget.
+        """
         if not args:
             raise TypeError("the parameters must be the first positional argument")
         arrays, frame = calls.take_apart(args, kwargs, self._statics)
@@ -144,36 +165,39 @@ class FittedFunction:
         return self.report._repr_html_()
 
     def _run(self, frame: calls.Frame, arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
-        call = Call(self._loss, frame, arrays)
+        call = TracedLoss(self._loss, frame, arrays)
         leaves = jax.tree.leaves(arrays)
         avals = list(map(jax.typeof, leaves))
-        outputs = call.run(self._plan_for(call, avals).segments, leaves, contexts.workers(avals))
+        outputs = call.run(self._plan_for(call, avals).segments, leaves, contexts.worker_count(avals))
         result, changes = jax.tree.unflatten(call.structure, outputs)
         return result, calls.changed(changes, frame.unflatten(arrays))
 
-    def _plan_for(self, call: Call, avals: Sequence[Any]) -> Plan:
-        """Returns a known plan if it was made for this very program, and else a new one."""
-        example = self._planned[0]
-        workers = contexts.workers(avals)
+    def _plan_for(self, call: TracedLoss, avals: Sequence[Any]) -> Plan:
+        """Returns a cached plan if one was made for this very program, and else a new one."""
+        example = self._cached_plans[0]
+        workers = contexts.worker_count(avals)
         is_whole_batch = contexts.is_whole_batch(avals, example.shapes)
-        if is_whole_batch and call.outline == example.outline:
+        if is_whole_batch and call.dataflow == example.dataflow:
             return example.plan
-        for known in self._planned:
-            is_same = known.outline == call.outline and known.sizes == call.sizes
-            is_placed_alike = is_same and contexts.is_split_as_much(avals, known.shapes)
-            if is_placed_alike and can_be_shared(known.plan.segments or (), workers):
+        for known in self._cached_plans:
+            is_same = known.dataflow == call.dataflow and known.sizes == call.sizes
+            is_sharded_alike = is_same and contexts.is_split_as_much(avals, known.shapes)
+            if is_sharded_alike and suits_workers(known.plan.segments or (), workers):
                 return known.plan
 
-        likes = example.shapes if len(avals) == len(example.shapes) else [None] * len(avals)
-        shapes = list(map(contexts.sharded_like, avals, likes))
+        examples = example.shapes if len(avals) == len(example.shapes) else [None] * len(avals)
+        shapes = list(map(contexts.sharded_like, avals, examples))
         splits = [shards.split_of(x.sharding) for x in shapes]
         if is_whole_batch:
             for split, aval, like in zip(splits, avals, example.shapes, strict=True):
-                split |= {("workers", workers): 0} if aval.shape != like.shape else {}
+                if aval.shape != like.shape:
+                    split["workers", workers] = 0
+        # Only the example has to be verified, since a call inside another trace may be impossible to compile.
+        verify = False if self._verify is False else None
         try:
-            return self._new_plan(call, shapes, splits, False if self._verify is False else None, workers)
+            return self._new_plan(call, shapes, splits, verify, workers)
         except search.BudgetError as error:
-            if workers == 1 or call.outline != example.outline:
+            if workers == 1 or call.dataflow != example.dataflow:
                 error.add_note("The function from fit_memory planned again, since this call differs from its example.")
                 raise
         warn(
@@ -184,15 +208,15 @@ class FittedFunction:
 
     def _new_plan(
         self,
-        call: Call,
+        call: TracedLoss,
         shapes: list[jax.ShapeDtypeStruct],
         splits: Sequence[shards.Split],
         verify: bool | None,
         workers: int = 1,
     ) -> Plan:
         shards.mark_splits(call.program, splits)
-        scale = max(self._planned[0].plan.scale, 1.0) if self._planned else search.MARGIN
+        scale = max(self._cached_plans[0].plan.scale, 1.0) if self._cached_plans else search.MARGIN
         plan = search.find_plan(call, shapes, self._max_bytes, verify, scale, workers)
-        if not self._planned or not jax.sharding.get_abstract_mesh().manual_axes:
-            self._planned.append(_Planned(call.outline, call.sizes, shapes, plan))
+        if not self._cached_plans or not jax.sharding.get_abstract_mesh().manual_axes:
+            self._cached_plans.append(_CachedPlan(call.dataflow, call.sizes, shapes, plan))
         return plan

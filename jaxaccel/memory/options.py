@@ -1,4 +1,4 @@
-"""The ways to run a stretch of operations, each with its memory and its extra work."""
+"""The ways to run a range of operations, each with its memory and its extra work."""
 
 import dataclasses
 import itertools
@@ -6,95 +6,108 @@ from collections.abc import Collection, Hashable, Sequence
 
 import jax.numpy as jnp
 
+from jaxaccel.memory.liveness import Liveness, Step
 from jaxaccel.memory.program import Value
-from jaxaccel.memory.segment import Segment, best, can_be_shared
+from jaxaccel.memory.segment import Segment, pareto_optimal, suits_workers
 from jaxaccel.memory.slice_costs import in_slices
-from jaxaccel.memory.timeline import Step, Timeline
 
-_MOST_CANDIDATES = 40
+_MAX_CANDIDATES = 40
 """How many values are tried for saving in one checkpoint."""
 
 
-class Options:
-    """The choices for the stretches of one timeline. Stretches with the same dataflow and sizes are worked out once.
+class SegmentOptions:
+    """Lists the segments for ranges of one program. Ranges with the same dataflow and sizes are worked out only once.
 
-    A buffer that later operations hold counts for the segment that makes it. Any other counts for each checkpoint that
-    needs it to start from.
+    A buffer that later operations hold counts for the segment that writes it. Any other counts for each checkpoint that
+    needs it as an input.
     """
 
-    def __init__(self, timeline: Timeline, workers: int) -> None:
+    def __init__(self, liveness: Liveness, workers: int) -> None:
         self._workers = workers
-        self._timeline = timeline
-        kinds: dict[Hashable, int] = {}
-        self._kinds = [kinds.setdefault(self._kind(number), len(kinds)) for number in range(len(timeline.steps))]
-        self._at_cuts = {x for alive in timeline.cuts.values() for x in alive}
-        self._known: dict[Hashable, tuple[int, list[Segment]]] = {}
+        self._liveness = liveness
+        signatures: dict[Hashable, int] = {}
+        self._signatures = [
+            signatures.setdefault(self._signature(number), len(signatures)) for number in range(len(liveness.steps))
+        ]
+        self._at_cuts = {x for alive in liveness.cuts.values() for x in alive}
+        self._cache: dict[Hashable, tuple[int, list[Segment]]] = {}
 
     def plain(self, start: int, stop: int) -> Segment:
         """Returns the segment that recomputes nothing."""
-        timeline = self._timeline
-        steps = timeline.steps[start:stop]
-        made = [x for step in steps for x in step.writes if x in timeline.last_holder]
-        carry = {x for step in steps for x in timeline.kept_by(step) if timeline.made_at[x] < 0}
-        extra_bytes = sum(step.extra_bytes for step in steps if timeline.is_loop or not step.is_fusible)
-        kept_bytes = timeline.bytes_of([*made, *carry]) + extra_bytes
+        liveness = self._liveness
+        steps = liveness.steps[start:stop]
+        made = [x for step in steps for x in step.writes if x in liveness.held_until]
+        carry = {x for step in steps for x in liveness.kept_by(step) if liveness.written_at[x] < 0}
+        extra_bytes = sum(step.extra_bytes for step in steps if liveness.is_loop or not step.is_fusible)
+        kept_bytes = liveness.bytes_of([*made, *carry]) + extra_bytes
         return Segment(stop - start, kept_bytes, self._working_bytes(start, stop))
 
     def checkpoints(self, start: int, stop: int, may_save: bool, may_slice: bool) -> list[Segment]:
-        """Returns the best checkpoints around a stretch. Without `may_save`, they save only what they must."""
-        busy_bytes = self._timeline.steps[start].busy_bytes
-        key = tuple(self._kinds[start:stop]), may_save, may_slice
-        if key not in self._known:
-            whole = self._checkpoints(start, stop, may_save)
-            sliced = in_slices(self._timeline, start, stop, whole) if may_slice and whole else ()
-            self._known[key] = busy_bytes, best([*whole, *(x for x in sliced if can_be_shared([x], self._workers))])
-        known_bytes, found = self._known[key]
-        if busy_bytes == known_bytes:
-            return found
-        return [dataclasses.replace(x, peak_bytes=x.peak_bytes + busy_bytes - known_bytes) for x in found]
+        """Returns the Pareto-optimal checkpoints around the steps from `start` up to `stop`.
 
-    def handed_on_bytes(self, start: int, stop: int) -> int:
-        """Returns the size of what a stretch makes and later operations hold."""
-        timeline = self._timeline
-        return timeline.bytes_of(
-            x for x in timeline.cuts[stop] if timeline.made_at[x] >= start and timeline.last_holder.get(x, -1) >= stop
+        Args:
+          start: the first step.
+          stop: the step after the last.
+          may_save: whether their policies may save more than the results that cannot be recomputed.
+          may_slice: whether they may run on slices of the batch.
+        """
+        transient_bytes = self._liveness.steps[start].transient_bytes
+        key = tuple(self._signatures[start:stop]), may_save, may_slice
+        if key not in self._cache:
+            whole = self._checkpoints(start, stop, may_save)
+            sliced = in_slices(self._liveness, start, stop, whole) if may_slice and whole else ()
+            self._cache[key] = (
+                transient_bytes,
+                pareto_optimal([*whole, *(x for x in sliced if suits_workers([x], self._workers))]),
+            )
+        cached_bytes, found = self._cache[key]
+        if transient_bytes == cached_bytes:
+            return found
+        return [dataclasses.replace(x, peak_bytes=x.peak_bytes + transient_bytes - cached_bytes) for x in found]
+
+    def live_out_bytes(self, start: int, stop: int) -> int:
+        """Returns the size of the buffers that a range writes and later operations hold."""
+        liveness = self._liveness
+        return liveness.bytes_of(
+            x for x in liveness.cuts[stop] if liveness.written_at[x] >= start and liveness.held_until.get(x, -1) >= stop
         )
 
-    def _kind(self, number: int) -> Hashable:
-        """Returns all that the choices depend on, with places and busy bytes relative to the step's own."""
-        timeline = self._timeline
-        step = timeline.steps[number]
+    def _signature(self, number: int) -> Hashable:
+        """Returns all that the choices for a step depend on. Positions and transient bytes are relative to it."""
+        liveness = self._liveness
+        step = liveness.steps[number]
 
         def described(x: Value) -> Hashable:
-            made = timeline.made_at[x]
-            held = timeline.last_holder.get(x)
-            if held == len(timeline.steps):
-                return timeline.size[x], number == made
-            return timeline.size[x], number - made, made < 0, held if held is None else held - number
+            made = liveness.written_at[x]
+            held = liveness.held_until.get(x)
+            if held == len(liveness.steps):
+                return liveness.size[x], number == made
+            return liveness.size[x], number - made, made < 0, held if held is None else held - number
 
-        change = step.busy_bytes - timeline.steps[number - 1].busy_bytes
-        buffers = tuple(tuple(map(described, part)) for part in (step.reads, step.writes, step.needs, step.holds))
+        change = step.transient_bytes - liveness.steps[number - 1].transient_bytes
+        buffers = tuple(tuple(map(described, group)) for group in (step.reads, step.writes, step.needs, step.holds))
         shapes = tuple(getattr(x.aval, "shape", None) for x in step.operation.outputs)
-        return step.operation.name, shapes, step.derivative, step.extra_bytes, change, buffers, number in timeline.cuts
+        return step.operation.name, shapes, step.derivative, step.extra_bytes, change, buffers, number in liveness.cuts
 
     def _working_bytes(self, start: int, stop: int) -> int:
-        """Returns the most that the backward pass holds of the stretch's own residuals, with its cotangents."""
-        timeline = self._timeline
+        """Returns the peak of a range's backward pass: its own residuals, with its cotangents and scratch memory."""
+        liveness = self._liveness
         seen: set[Value] = set()
         held = 0
-        most = 0
-        for step in timeline.steps[start:stop]:
+        peak = 0
+        for step in liveness.steps[start:stop]:
             for x in step.holds:
-                if x not in seen and (timeline.made_at[x] >= start or timeline.is_loop):
+                if x not in seen and (liveness.written_at[x] >= start or liveness.is_loop):
                     seen.add(x)
-                    held += timeline.size[x]
-            held += 0 if step.is_fusible else step.extra_bytes
-            most = max(most, held + step.busy_bytes + step.scratch_bytes)
-        return most
+                    held += liveness.size[x]
+            if not step.is_fusible:
+                held += step.extra_bytes
+            peak = max(peak, held + step.transient_bytes + step.scratch_bytes)
+        return peak
 
     def _checkpoints(self, start: int, stop: int, may_save: bool) -> list[Segment]:
-        """Saves values in the order of the work that each spares for its bytes."""
-        steps = self._timeline.steps[start:stop]
+        """Returns checkpoints that save more and more values, greedily by the FLOPs that each spares per byte."""
+        steps = self._liveness.steps[start:stop]
         if any(step.is_fixed for step in steps) or not any(step.operation.is_active for step in steps):
             return []
         working_bytes = self._working_bytes(start, stop)
@@ -104,33 +117,37 @@ class Options:
         candidates = self._candidates(steps) if may_save else []
         singles = {x: self._checkpoint(start, stop, [*saved, x], working_bytes) for x in candidates}
 
-        def worth(x: Value) -> float:
+        def flops_per_byte(x: Value) -> float:
             return (found[0].flops - singles[x].flops) / max(singles[x].kept_bytes - found[0].kept_bytes, 0.5)
 
-        for x in sorted(filter(worth, singles), key=worth, reverse=True):
+        for x in sorted(filter(flops_per_byte, singles), key=flops_per_byte, reverse=True):
             tried = self._checkpoint(start, stop, [*saved, x], working_bytes)
             if tried.flops < current.flops:
                 saved.append(x)
-                found.append(current := tried)
-        return best([*found, *singles.values()])
+                found.append(tried)
+                current = tried
+        return pareto_optimal([*found, *singles.values()])
 
     def _candidates(self, steps: Sequence[Step]) -> list[Value]:
-        """Returns the results of expensive operations, the values at cuts, and masks."""
+        """Returns the values that may be worth saving: results of expensive operations, values at cuts, and masks."""
         flops = {
             x: step.derivative.flops
             for step in steps
             for x in step.writes
             if not step.is_fusible or x in self._at_cuts or _is_mask(x)
         }
-        return sorted(flops, key=lambda x: (x not in self._at_cuts, -flops[x]))[:_MOST_CANDIDATES]
+        return sorted(flops, key=lambda x: (x not in self._at_cuts, -flops[x]))[:_MAX_CANDIDATES]
 
     def _checkpoint(self, start: int, stop: int, saving: Collection[Value], working_bytes: int) -> Segment:
-        """Follows JAX: from the residuals, the backward pass recomputes back to saved values and to the inputs."""
-        timeline = self._timeline
+        """Returns the checkpoint whose policy saves the values in `saving`.
+
+        As in JAX, the backward pass recomputes the residuals from the saved values and from the inputs.
+        """
+        liveness = self._liveness
         saving = set(saving)
         needed: set[Value] = set()
         flops = 1  # so that a checkpoint that gains nothing loses to none
-        for step in reversed(timeline.steps[start:stop]):
+        for step in reversed(liveness.steps[start:stop]):
             derivative = step.derivative
             needed.update(step.needs)
             # A rule that uses its operation's own result has that from before it is named, so it cannot be saved.
@@ -141,14 +158,16 @@ class Options:
                 flops += derivative.extra_flops
 
         saved = saving & needed
-        inputs = [x for x in needed if timeline.made_at[x] < start]
-        own_inputs = [x for x in inputs if timeline.made_at[x] < 0 or timeline.last_holder.get(x, -1) < start]
-        own_saved = [x for x in saved if timeline.last_holder.get(x, -1) < stop]
-        kept_bytes = timeline.bytes_of(itertools.chain(own_inputs, own_saved)) + self.handed_on_bytes(start, stop)
-        unheld = (x for x in itertools.chain(own_inputs, own_saved) if x not in timeline.last_holder)
-        places = ((timeline.made_at[x], timeline.steps[timeline.made_at[x]].writes.index(x)) for x in saving)
-        names = tuple(sorted((number - start, output) for number, output in places))
-        return Segment(stop - start, kept_bytes, working_bytes + timeline.bytes_of(unheld), flops, names)
+        inputs = [x for x in needed if liveness.written_at[x] < start]
+        charged_inputs = [x for x in inputs if liveness.written_at[x] < 0 or liveness.held_until.get(x, -1) < start]
+        charged_saved = [x for x in saved if liveness.held_until.get(x, -1) < stop]
+        kept_bytes = liveness.bytes_of(itertools.chain(charged_inputs, charged_saved)) + self.live_out_bytes(
+            start, stop
+        )
+        unheld = (x for x in itertools.chain(charged_inputs, charged_saved) if x not in liveness.held_until)
+        positions = ((liveness.written_at[x], liveness.steps[liveness.written_at[x]].writes.index(x)) for x in saving)
+        saved_outputs = tuple(sorted((number - start, output) for number, output in positions))
+        return Segment(stop - start, kept_bytes, working_bytes + liveness.bytes_of(unheld), flops, saved_outputs)
 
 
 def _is_mask(value: Value) -> bool:

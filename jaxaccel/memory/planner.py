@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxaccel.memory import cuts, shards
 from jaxaccel.memory.derivatives import Derivatives
-from jaxaccel.memory.frontier import Choices, Frontier, spread
-from jaxaccel.memory.options import Options
+from jaxaccel.memory.frontier import Choices, Frontier, log_spaced
+from jaxaccel.memory.liveness import Liveness, Step
+from jaxaccel.memory.options import SegmentOptions
 from jaxaccel.memory.program import Program
-from jaxaccel.memory.segment import Segment, best
-from jaxaccel.memory.timeline import Step, Timeline
+from jaxaccel.memory.segment import Segment, pareto_optimal
 from jaxaccel.tracing import jaxprs
 
 _BODY_PLANS = 64
@@ -23,58 +23,61 @@ _PEAK_LIMITS = 12
 
 
 def plans_for(program: Program, workers: int = 1) -> Frontier:
-    """Returns the plans of a program whose values are marked as active and as split. `workers` is as for `replay`."""
-    return Frontier(_choices(Timeline(program, Derivatives()), workers))
+    """Returns the plans of a program whose values are marked as active and split. `workers` is as for `replay.run`."""
+    return Frontier(_choices(Liveness(program, Derivatives()), workers))
 
 
-def _choices(timeline: Timeline, workers: int) -> Choices:
-    options = Options(timeline, workers)
-    places = list(timeline.cuts)
-    narrow = cuts.narrowest(list(map(timeline.bytes_of, timeline.cuts.values())))
+def _choices(liveness: Liveness, workers: int) -> Choices:
+    """Returns the segments that may start at each cut of a program."""
+    options = SegmentOptions(liveness, workers)
+    positions = list(liveness.cuts)
+    narrow = cuts.bottlenecks(list(map(liveness.bytes_of, liveness.cuts.values())))
     is_narrow = set(narrow)
     choices = []
-    for number, ends in enumerate(cuts.spans(places, narrow)):
-        start = places[number]
-        step = timeline.steps[start]
+    for number, ends in enumerate(cuts.spans(positions, narrow)):
+        start = positions[number]
+        step = liveness.steps[start]
         if step.operation.body:
-            handed_on = options.handed_on_bytes(start, start + 1)
-            single = [
-                dataclasses.replace(x, kept_bytes=x.kept_bytes + handed_on, peak_bytes=x.peak_bytes + step.busy_bytes)
-                for x in _around_body(step, step.operation.body, timeline.derivatives, workers)
+            live_out = options.live_out_bytes(start, start + 1)
+            without_checkpoint = [
+                dataclasses.replace(
+                    x, kept_bytes=x.kept_bytes + live_out, peak_bytes=x.peak_bytes + step.transient_bytes
+                )
+                for x in _body_segments(step, step.operation.body, liveness.derivatives, workers)
             ]
         else:
-            single = [options.plain(start, places[number + 1])]
-        own = [(number + 1, x) for x in single]
+            without_checkpoint = [options.plain(start, positions[number + 1])]
+        at_cut = [(number + 1, x) for x in without_checkpoint]
         for end in ends:
-            is_near = end - number <= cuts.NEAR
-            may_slice = is_near and {number, end} <= is_narrow
-            own += [(end, x) for x in options.checkpoints(start, places[end], is_near, may_slice)]
-        choices.append(own)
+            is_short = end - number <= cuts.MAX_SHORT_SPAN
+            may_slice = is_short and {number, end} <= is_narrow
+            at_cut += [(end, x) for x in options.checkpoints(start, positions[end], is_short, may_slice)]
+        choices.append(at_cut)
     return choices
 
 
-def _around_body(step: Step, body: Program, derivatives: Derivatives, workers: int) -> list[Segment]:
+def _body_segments(step: Step, body: Program, derivatives: Derivatives, workers: int) -> list[Segment]:
     """Returns the ways to run a `scan` or a `shard_map`, with checkpoints inside it."""
     flow = step.operation.flow
     if isinstance(flow, jaxprs.ShardMap):
-        frontier = Frontier(_choices(Timeline(body, derivatives), workers))
-        plans = {frontier.segments(plan): frontier.bytes[plan] for plan in spread(frontier.bytes, 4 * _BODY_PLANS)}
+        frontier = Frontier(_choices(Liveness(body, derivatives), workers))
+        plans = {frontier.segments(plan): frontier.bytes[plan] for plan in log_spaced(frontier.bytes, 4 * _BODY_PLANS)}
         return [dataclasses.replace(_repeated(plan, 1), peak_bytes=int(peak)) for plan, peak in plans.items()]
 
     carry = body.inputs[: flow.carried]
     carry_bytes = sum(map(shards.device_bytes, carry))
     # An iteration copies its slices out of their stacks, and makes their gradients before it copies those in.
-    slice_bytes = sum(shards.device_bytes(x) * (1 + x.is_active) for x in body.inputs[flow.carried :])
+    slice_bytes = sum(shards.device_bytes(x) * (2 if x.is_active else 1) for x in body.inputs[flow.carried :])
     loops = []
-    for plan in _loop_plans(_choices(Timeline(body, derivatives, carry), workers)):
+    for plan in _loop_plans(_choices(Liveness(body, derivatives, carry), workers)):
         loop = _repeated(plan, flow.length)
         working_bytes = max((x.peak_bytes for x in plan), default=0) + slice_bytes + carry_bytes
         loops.append(dataclasses.replace(loop, peak_bytes=loop.kept_bytes + working_bytes))
-    loops = best(loops)
+    loops = pareto_optimal(loops)
     derivative = step.derivative
     if derivative.has_effects or not derivative.is_repeatable or not step.operation.is_active:
         return loops
-    return best([*loops, *(x for loop in loops for x in _in_chunks(loop, step, carry_bytes, slice_bytes))])
+    return pareto_optimal([*loops, *(x for loop in loops for x in _in_chunks(loop, step, carry_bytes, slice_bytes))])
 
 
 def _loop_plans(choices: Choices) -> Iterator[tuple[Segment, ...]]:
@@ -82,10 +85,11 @@ def _loop_plans(choices: Choices) -> Iterator[tuple[Segment, ...]]:
     lowest = {len(choices): 0}
     for start in reversed(range(len(choices))):
         lowest[start] = min(max(x.peak_bytes, lowest[end]) for end, x in choices[start])
-    peaks = np.unique([lowest[0], *(x.peak_bytes for own in choices for _, x in own if x.peak_bytes > lowest[0])])
-    for limit in peaks[spread(peaks, _PEAK_LIMITS)]:
-        frontier = Frontier([[(end, x) for end, x in own if x.peak_bytes <= limit] for own in choices], False)
-        yield from map(frontier.segments, spread(frontier.bytes, _BODY_PLANS))
+    peaks = np.unique([lowest[0], *(x.peak_bytes for at_cut in choices for _, x in at_cut if x.peak_bytes > lowest[0])])
+    for limit in peaks[log_spaced(peaks, _PEAK_LIMITS)]:
+        allowed = [[(end, x) for end, x in at_cut if x.peak_bytes <= limit] for at_cut in choices]
+        frontier = Frontier(allowed, with_peaks=False)
+        yield from map(frontier.segments, log_spaced(frontier.bytes, _BODY_PLANS))
 
 
 def _in_chunks(loop: Segment, step: Step, carry_bytes: int, slice_bytes: int) -> Iterator[Segment]:

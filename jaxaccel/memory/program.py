@@ -22,9 +22,9 @@ class Value:
     Attributes:
       aval: its type.
       constant: its value, if it is a literal or the function closes over it.
-      path: that of the parameter which it is, or is made from alone.
+      path: the path of the parameter that it is, or that it is computed from alone.
       is_active: whether it gets a cotangent: it depends on what is trained, and the loss depends on it.
-      split: for each mesh axis that divides it among devices, as a name and a size, the axis of the array.
+      split: maps the name and size of each mesh axis that shards it to the array's axis.
     """
 
     aval: Any
@@ -36,9 +36,15 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Operation:
-    """An equation. `body` is there for a `scan` or a `shard_map`, and `flow` describes that.
+    """An equation of the program.
 
-    `sliceable` remembers the results of `resizing.link_for`.
+    Attributes:
+      eqn: the equation, with the named scopes of the calls that were inlined around it.
+      inputs: the values that it reads.
+      outputs: the values that it writes.
+      flow: for a `scan` or a `shard_map`, its description from `jaxprs`, and else None.
+      body: for a `scan` or a `shard_map`, its body, and else None.
+      slice_links: a cache of the results of `resizing.link_for`, by the sliced axes of the inputs.
     """
 
     eqn: Equation
@@ -46,18 +52,20 @@ class Operation:
     outputs: list[Value]
     flow: Any = None
     body: "Program | None" = None
-    sliceable: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    slice_links: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
+        """The name of its primitive."""
         return str(self.eqn.primitive.name)
 
     @property
     def is_active(self) -> bool:
+        """Whether the backward pass goes through it."""
         return any(x.is_active for x in self.outputs) and any(x.is_active for x in self.inputs)
 
-    def links(self) -> Iterator[tuple[Value, Value]]:
-        """Yields each value that crosses the border of the body, with the value that it becomes."""
+    def body_edges(self) -> Iterator[tuple[Value, Value]]:
+        """Yields each value that enters the body, leaves it or is carried around it, with the value it becomes."""
         assert self.body is not None
         yield from zip(self.inputs[len(self.inputs) - len(self.body.inputs) :], self.body.inputs, strict=True)
         results = zip(self.body.outputs, self.outputs, strict=True)
@@ -68,9 +76,10 @@ class Operation:
 
 @dataclasses.dataclass(eq=False)
 class Program:
-    """The body of a `scan` takes the carry and the slices, and reads its constants from the program around it.
+    """A function, or the body of a `scan` or a `shard_map`, as a flat list of operations.
 
-    Its output is None for a stack that only passes through.
+    The body of a `scan` takes the carry and the slices, and reads its constants from the program around it. Its output
+    is None for a stack that only passes through.
     """
 
     inputs: list[Value]
@@ -79,7 +88,7 @@ class Program:
 
     @functools.cached_property
     def last_use(self) -> dict[Value, int]:
-        """The number of the last operation that reads each value. Outputs are read after all of them."""
+        """The index of the last operation that reads each value. Outputs count as read after all operations."""
         uses = {x: number for number, operation in enumerate(self.operations) for x in operation.inputs}
         return uses | dict.fromkeys(self.outputs, len(self.operations))
 
@@ -90,23 +99,23 @@ class Program:
             if operation.body:
                 yield from operation.body.nested()
 
-    def outline(self) -> tuple[Any, ...]:
-        """Returns the dataflow without its shapes. A plan suits every program with the same outline.
+    def dataflow(self) -> tuple[Any, ...]:
+        """Returns the operations and their connections, without shapes. A plan suits all programs that share these.
 
-        What an operation holds counts too, since a branch that gains a print may no longer be recomputed.
+        The primitives inside an operation count too, since a branch that gains a print may no longer be recomputed.
         """
         numbers = {x: number for number, x in enumerate(self.inputs)}
         rows = []
         for operation in self.nested():
-            held = () if operation.body else tuple(eqn.primitive.name for eqn in jaxprs.within(operation.eqn))
-            rows.append((operation.name, held, *map(numbers.get, operation.inputs)))
+            inner = () if operation.body else tuple(eqn.primitive.name for eqn in jaxprs.within(operation.eqn))
+            rows.append((operation.name, inner, *map(numbers.get, operation.inputs)))
             for x in (*operation.outputs, *(operation.body.inputs if operation.body else ())):
                 numbers[x] = len(numbers)
         return tuple(rows)
 
 
 def flatten(jaxpr: Any, keep_checkpoints: bool = False) -> Program:
-    """Returns a closed jaxpr with `jit` inlined, and unless they are kept, the function's own checkpoints too."""
+    """Returns a closed jaxpr as a program. It inlines `jit`, and `jax.checkpoint` too unless `keep_checkpoints`."""
     flattener = _Flattener(keep_checkpoints)
     inputs = list(map(Value, jaxpr.in_avals))
     outputs = flattener.walk(jaxpr, inputs)
@@ -120,7 +129,7 @@ def mark_active(program: Program, trained: Sequence[Value], losses: Sequence[Val
     for operation in program.nested():
         edges: list[tuple[Any, Any]] = []
         if operation.body:
-            edges += operation.links()
+            edges += operation.body_edges()
         elif operation.name != "stop_gradient":
             edges += [(x, operation) for x in operation.inputs]
             edges += [(operation, x) for x in operation.outputs]
@@ -147,6 +156,7 @@ def mark_paths(program: Program) -> None:
 
 
 def is_ref(value: Value) -> bool:
+    """Returns whether a value is a mutable `jax.Ref`."""
     return isinstance(value.aval, jax.ref.AbstractRef)
 
 
@@ -165,7 +175,7 @@ def _reachable(starts: Sequence[Value], edges: dict[Any, list[Any]]) -> set[Any]
 
 
 def _offloads(checkpoint: Equation) -> bool:
-    """Whether its policy moves residuals to the host, which no plan does."""
+    """Returns whether a checkpoint's policy moves residuals to the host, which no plan of ours does."""
     policy = jaxprs.params(checkpoint).get("policy")
     return callable(policy) and any(
         isinstance(policy(eqn.primitive, *(x.aval for x in eqn.invars), **eqn.params), Offloadable)
@@ -174,6 +184,8 @@ def _offloads(checkpoint: Equation) -> bool:
 
 
 class _Flattener(Walker[Value]):
+    """Collects the operations of a jaxpr, and of the calls that it inlines."""
+
     def __init__(self, keep_checkpoints: bool) -> None:
         self.operations: list[Operation] = []
         self._keep_checkpoints = keep_checkpoints

@@ -12,13 +12,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxaccel.memory import slicing
+from jaxaccel.memory.liveness import is_deferred
 from jaxaccel.memory.program import Operation, Program, Value
 from jaxaccel.memory.segment import Segment
-from jaxaccel.memory.timeline import is_deferred
 from jaxaccel.tracing import jaxprs
 
-_NAME = "jaxaccel_saved"
-_POLICY = jax.checkpoint_policies.save_only_these_names(_NAME)
+_SAVED_NAME = "jaxaccel_saved"
+_POLICY = jax.checkpoint_policies.save_only_these_names(_SAVED_NAME)
 
 _Arrays = MutableMapping[Value, Any]
 
@@ -30,9 +30,9 @@ def run(
 
     Args:
       program: the program.
-      plan: its segments.
+      plan: the segments that cover its operations, in order.
       inputs: its arguments.
-      workers: how many will each run the result on a part of its batch.
+      workers: how many workers will each run the result on a share of its batch.
       outer: for a body, the values that it reads from the program around it.
     """
     arrays = {**(outer or {}), **dict(zip(program.inputs, inputs, strict=True))}
@@ -41,7 +41,7 @@ def run(
         operations = program.operations[start : start + segment.length]
         start += segment.length
         if segment.body is not None:
-            outputs = _with_body(operations[0], segment, arrays, workers)
+            outputs = _run_with_body(operations[0], segment, arrays, workers)
             arrays.update(zip(operations[0].outputs, outputs, strict=True))
         elif segment.saved is None:
             _bind(operations, arrays)
@@ -56,45 +56,52 @@ def run(
 
 
 def _read(values: Sequence[Value | None], arrays: _Arrays) -> list[Any]:
+    """Returns the array of each value, and None for None."""
     return [x and (arrays[x] if x.constant is None else x.constant) for x in values]
 
 
 def _named(saved: Collection[Value], value: Value, array: Any) -> Any:
-    return checkpoint_name(array, _NAME) if value in saved else array
+    """Returns the array, with the name that the checkpoint policy looks for if its value is to be saved."""
+    return checkpoint_name(array, _SAVED_NAME) if value in saved else array
 
 
 def _bind(operations: Sequence[Operation], arrays: _Arrays, saved: Collection[Value] = ()) -> None:
+    """Runs operations as they are, and adds their outputs to `arrays`."""
     for operation in operations:
         outputs = jaxprs.in_context(jaxprs.bind)(operation.eqn, _read(operation.inputs, arrays))
         arrays.update({x: _named(saved, x, array) for x, array in zip(operation.outputs, outputs, strict=True)})
 
 
 def _checkpoint(operations: Sequence[Operation], saved: set[Value], wanted: set[Value], arrays: _Arrays) -> None:
-    """Effects run after the checkpoint, in their order, because inside it JAX would repeat a print."""
+    """Runs operations in a checkpoint, and adds the `wanted` outputs to `arrays`.
+
+    Effects run after the checkpoint, in their order, because inside it JAX would repeat a print.
+    """
     deferred = list(filter(is_deferred, operations))
     wanted = wanted.union(*(operation.inputs for operation in deferred))
     results = [x for operation in operations for x in operation.outputs if x in wanted]
 
     def compute() -> list[Any]:
-        own = collections.ChainMap({}, arrays)
-        _bind([operation for operation in operations if not is_deferred(operation)], own, saved)
-        return _read(results, own)
+        scope = collections.ChainMap({}, arrays)
+        _bind([operation for operation in operations if not is_deferred(operation)], scope, saved)
+        return _read(results, scope)
 
-    arrays.update(zip(results, _in_order(jax.checkpoint(compute, policy=_POLICY if saved else None)), strict=True))
+    arrays.update(zip(results, _call_in_order(jax.checkpoint(compute, policy=_POLICY if saved else None)), strict=True))
     _bind(deferred, arrays)
 
 
 def _checkpoint_in_slices(
     sliced: slicing.Slicing, count: int, workers: int, saved: set[Value], wanted: set[Value], arrays: _Arrays
 ) -> None:
+    """Does what `_checkpoint` does, on about `count` slices of the batch in turn."""
     groups = workers if sliced.length % workers == 0 else 1
     # Where a worker's share is too short for that many slices, each of fewer is still no larger than was planned.
-    most = sliced.length // groups
-    count = next(number for number in range(min(count, most), most + 1) if most % number == 0)
+    max_count = sliced.length // groups
+    count = next(number for number in range(min(count, max_count), max_count + 1) if max_count % number == 0)
     _bind(sliced.before, arrays)
     wanted = wanted.union(*(operation.inputs for operation in sliced.after))
-    made = (part for op, link in sliced.inside for part in zip(op.outputs, link.outputs, strict=True))
-    results = [(x, axis) for x, axis in made if x in wanted and x not in arrays]
+    produced = (output for op, link in sliced.inside for output in zip(op.outputs, link.outputs, strict=True))
+    results = [(x, axis) for x, axis in produced if x in wanted and x not in arrays]
     inputs = dict(zip(sliced.inputs, _read([x for x, _ in sliced.inputs], arrays), strict=True))
     checkpoint = functools.partial(jax.checkpoint, policy=_POLICY if saved else None)
     outputs = slicing.run(sliced, count, groups, inputs, results, checkpoint, functools.partial(_named, saved))
@@ -102,7 +109,7 @@ def _checkpoint_in_slices(
     _bind(sliced.after, arrays)
 
 
-def _in_order(checkpoint: Callable[[], list[Any]]) -> list[Any]:
+def _call_in_order(checkpoint: Callable[[], list[Any]]) -> list[Any]:
     """Calls a checkpoint so that its recomputation waits for its cotangents.
 
     Before jax 0.12, XLA's CPU compiler drops the barrier that sees to this, and then recomputes all layers at once. It
@@ -115,7 +122,8 @@ def _in_order(checkpoint: Callable[[], list[Any]]) -> list[Any]:
         return jaxprs.walk(jaxpr, [], jaxprs.bind)
 
 
-def _with_body(operation: Operation, segment: Segment, arrays: _Arrays, workers: int) -> Sequence[Any]:
+def _run_with_body(operation: Operation, segment: Segment, arrays: _Arrays, workers: int) -> Sequence[Any]:
+    """Runs a `scan` or a `shard_map` whose body follows the plan `segment.body`, and returns its outputs."""
     assert operation.body is not None and segment.body is not None
     flow = operation.flow
     constants = operation.inputs[: len(operation.inputs) - len(operation.body.inputs)]
@@ -124,7 +132,7 @@ def _with_body(operation: Operation, segment: Segment, arrays: _Arrays, workers:
 
     def rebuild(eqn: jaxprs.Equation, inputs: list[Any]) -> Sequence[Any]:
         if isinstance(flow, jaxprs.ShardMap):
-            mapped = jax.shard_map(lambda *own: tuple(body(own)), in_specs=tuple(flow.in_specs), **flow.options)
+            mapped = jax.shard_map(lambda *shards: tuple(body(shards)), in_specs=tuple(flow.in_specs), **flow.options)
             return list(mapped(*inputs))
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -13,8 +13,15 @@ from jaxaccel.memory.segment import Segment
 from jaxaccel.tape.scopes import layer_of
 
 
-class Stretch(NamedTuple):
-    """Consecutive operations that are treated alike. `kept_bytes` and `flops` are of all iterations of a loop."""
+class ReportRow(NamedTuple):
+    """Consecutive operations that a plan treats alike.
+
+    Attributes:
+      layers: the first and the last layer among them.
+      choice: what the plan does with them, in words.
+      kept_bytes: an estimate of what they keep for the backward pass, over all iterations of the loops around them.
+      flops: the work that they recompute, likewise.
+    """
 
     layers: str
     choice: str
@@ -24,18 +31,18 @@ class Stretch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryReport(Tabular):
-    """The plan of `fit_memory` for its example. Bytes are those of one device.
+    """The plan that `fit_memory` chose for its example. It prints as a table. Bytes are those of one device.
 
     Attributes:
       max_bytes: the budget.
-      peak_bytes: the plan's peak, which is XLA's own if `is_verified`, and else an estimate.
-      temporary_bytes: the part of it that is no argument, result or gradient.
-      plain_bytes: about the peak without any checkpoint.
+      peak_bytes: the plan's peak memory, which is XLA's own figure if `is_verified`, and else an estimate.
+      temporary_bytes: the part of the peak that is not an argument, a result or a gradient.
+      plain_bytes: roughly the peak without any checkpoint.
       forward_flops: the work of the forward pass.
       recomputed_flops: the work that the plan adds to the backward pass, or None if the function keeps its own
         checkpoints.
-      stretches: the rows of the table, whose bytes are estimates.
-      unverified: why XLA was not asked, or "" if it was.
+      rows: the rows of the table.
+      unverified: why the plan was not compiled, or an empty string if it was.
     """
 
     max_bytes: int
@@ -44,7 +51,7 @@ class MemoryReport(Tabular):
     plain_bytes: int
     forward_flops: int
     recomputed_flops: int | None
-    stretches: tuple[Stretch, ...]
+    rows: tuple[ReportRow, ...]
     unverified: str
 
     @property
@@ -53,7 +60,11 @@ class MemoryReport(Tabular):
         return not self.unverified
 
     def table(self) -> Table:
-        """Returns a row for each checkpoint, and for what lies between them."""
+        """Shows the plan.
+
+        Returns:
+          A table with a row for each checkpoint, and for the operations between checkpoints.
+        """
         if self.recomputed_flops is None:
             extra = "with the function's own checkpoints"
         elif self.recomputed_flops:
@@ -71,14 +82,15 @@ class MemoryReport(Tabular):
             columns=("layers", "choice", "kept", "recomputed"),
             rows=[
                 (x.layers, x.choice, format_bytes(x.kept_bytes), format_count(x.flops) if x.flops else "")
-                for x in self.stretches
+                for x in self.rows
             ],
             notes=notes,
             numbers=(2, 3),
         )
 
 
-def report_of(program: Program, plan: Plan, max_bytes: int) -> MemoryReport:
+def make_report(program: Program, plan: Plan, max_bytes: int) -> MemoryReport:
+    """Returns the report on a plan for a program."""
     return MemoryReport(
         max_bytes=max_bytes,
         peak_bytes=plan.peak.total,
@@ -86,30 +98,32 @@ def report_of(program: Program, plan: Plan, max_bytes: int) -> MemoryReport:
         plain_bytes=plan.plain_bytes,
         forward_flops=work.flops(operation.eqn for operation in program.operations),
         recomputed_flops=None if plan.segments is None else sum(x.flops for x in plan.segments),
-        stretches=tuple(_stretches(program, plan.segments or ())),
-        unverified=plan.unchecked,
+        rows=tuple(_report_rows(program, plan.segments or ())),
+        unverified=plan.unverified,
     )
 
 
-def _stretches(program: Program, plan: Sequence[Segment], repeats: int = 1, indent: str = "") -> Iterator[Stretch]:
+def _report_rows(program: Program, plan: Sequence[Segment], repeats: int = 1, indent: str = "") -> Iterator[ReportRow]:
+    """Yields the rows of a plan that runs `repeats` times. Those of a body are indented under its operation."""
     start = 0
-    for segment in _with_plain_ones_joined(plan):
+    for segment in _merge_plain_segments(plan):
         operations = program.operations[start : start + segment.length]
         start += segment.length
         totals = repeats * segment.kept_bytes, repeats * segment.flops
         if segment.body is None:
-            yield Stretch(indent + _layers(operations), _choice(segment, operations), *totals)
+            yield ReportRow(indent + _layer_range(operations), _describe_choice(segment, operations), *totals)
             continue
         (operation,) = operations
         assert operation.body is not None
         length = getattr(operation.flow, "length", 1)
         heading = f"scan of {length}" if operation.name == "scan" else operation.name
         choice = f"checkpoint every {segment.chunk}, and:" if segment.chunk else "as follows:"
-        yield Stretch(indent + heading, choice, *totals)
-        yield from _stretches(operation.body, segment.body, repeats * (segment.chunk or length), indent + "  ")
+        yield ReportRow(indent + heading, choice, *totals)
+        yield from _report_rows(operation.body, segment.body, repeats * (segment.chunk or length), indent + "  ")
 
 
-def _with_plain_ones_joined(plan: Sequence[Segment]) -> list[Segment]:
+def _merge_plain_segments(plan: Sequence[Segment]) -> list[Segment]:
+    """Returns the plan with adjacent segments that have no checkpoint and no body merged into one."""
     joined: list[Segment] = []
     for x in plan:
         if joined and all(y.saved is None and y.body is None for y in (joined[-1], x)):
@@ -119,18 +133,18 @@ def _with_plain_ones_joined(plan: Sequence[Segment]) -> list[Segment]:
     return joined
 
 
-def _layers(operations: Sequence[Operation]) -> str:
-    """Names a stretch by the first and the last parameter that it uses, or else by its operations."""
+def _layer_range(operations: Sequence[Operation]) -> str:
+    """Names some operations by the first and the last parameter that they use, or else by their primitives."""
     paths = [x.path for operation in operations for x in operation.inputs if x.path]
     names = list(map(layer_of, paths)) or [operation.name for operation in operations]
     return names[0] if names[0] == names[-1] else f"{names[0]} to {names[-1]}"
 
 
-def _choice(segment: Segment, operations: Sequence[Operation]) -> str:
+def _describe_choice(segment: Segment, operations: Sequence[Operation]) -> str:
     if segment.saved is None:
         return "keep all"
     sizes = {operations[number]: shards.device_bytes(operations[number].outputs[i]) for number, i in segment.saved}
-    saved = list(dict.fromkeys(_layers([x]) for x in sorted(sizes, key=sizes.__getitem__, reverse=True)))
+    saved = list(dict.fromkeys(_layer_range([x]) for x in sorted(sizes, key=sizes.__getitem__, reverse=True)))
     listed = ", ".join(saved[:3]) + (f" and {len(saved) - 3} more" if len(saved) > 3 else "")
     checkpoint = f"checkpoint in {segment.slices} slices" if segment.slices > 1 else "checkpoint"
     return f"{checkpoint}, saving {listed}" if saved else checkpoint

@@ -21,7 +21,7 @@ _ALWAYS_WHOLE = ("random_", "sharding_constraint", "reshard", "layout_constraint
 
 
 class _NotSliceable(ValueError):
-    """First derivatives are checked while planning, so a user meets this only in a higher one."""
+    """Raised where slices would mix examples. Planning checks first derivatives, so users meet it in higher ones."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -30,13 +30,13 @@ class _NotSliceable(ValueError):
         )
 
 
-class _Array(NamedTuple):
+class _SlicedValue(NamedTuple):
     """A value inside a function with a custom rule.
 
     Attributes:
-      array: the slice or the whole, or None while the function is only checked.
-      axis: the one that is sliced, if any.
-      uniform: the axes along which a whole value is known not to change.
+      array: the slice or the whole array, or None while the function is only being checked.
+      axis: the axis that is sliced, or None for a whole array.
+      uniform: the axes along which a whole array is known to be constant.
     """
 
     array: Any
@@ -44,28 +44,37 @@ class _Array(NamedTuple):
     uniform: frozenset[int] = frozenset()
 
 
-def link_for(eqn: Equation, given: Axes) -> Link | None:
-    """Returns how the equation runs if its inputs are sliced along these axes, or None if that changes its result.
+def link_for(eqn: Equation, sliced_axes: Axes) -> Link | None:
+    """Returns how an equation runs with its inputs sliced along these axes, or None if that changes its result.
 
     The link may ask for slices of further inputs.
     """
-    if eqn.primitive.name != "custom_jvp_call":
-        matching = (x for x in links(eqn) if all(at in (None, own) for at, own in zip(given, x.inputs, strict=True)))
-        return next(matching, None)
+    if eqn.primitive.name == "custom_jvp_call":
+        return _custom_jvp_link(eqn, sliced_axes)
+    for link in links(eqn):
+        if all(axis in (None, linked) for axis, linked in zip(sliced_axes, link.inputs, strict=True)):
+            return link
+    return None
+
+
+def _custom_jvp_link(eqn: Equation, sliced_axes: Axes) -> Link | None:
+    """Returns the link of a `custom_jvp` call, if the function and its rule both keep the slices apart."""
     if not may_repeat(eqn) or not all(map(_is_float, eqn.outvars)):
         return None
-    shapes = {x.aval.shape: at for x, at in zip(eqn.invars, given, strict=True) if at is not None}
-    inputs = [
-        _Array(None, shapes.get(x.aval.shape) if at is None else at) for x, at in zip(eqn.invars, given, strict=True)
-    ]
-    length = math.gcd(*(shape[at] for shape, at in shapes.items()))
-    moving = [number for number, x in enumerate(eqn.invars) if _is_float(x)]
+    operands = list(zip(eqn.invars, sliced_axes, strict=True))
+    # An input with the shape of a sliced one is sliced too.
+    axis_by_shape = {x.aval.shape: axis for x, axis in operands if axis is not None}
+    inputs = [_SlicedValue(None, axis_by_shape.get(x.aval.shape) if axis is None else axis) for x, axis in operands]
+    length = math.gcd(*(shape[axis] for shape, axis in axis_by_shape.items()))
+    differentiated = [number for number, x in enumerate(eqn.invars) if _is_float(x)]
+    tangents = [inputs[number] for number in differentiated]
+    checker = _Slicer(length, computes=False)
     try:
-        outputs = tuple(x.axis for x in _Slicer(length, is_run=False).step(eqn, inputs))
-        by_rule = _Slicer(length, is_run=False).walk(_trace_jvp(eqn, moving), [*inputs, *(inputs[i] for i in moving)])
+        outputs = tuple(x.axis for x in checker.step(eqn, inputs))
+        by_rule = checker.walk(_trace_jvp(eqn, differentiated), [*inputs, *tangents])
     except Exception:  # also from a rule that refuses a tangent for some of its arguments
         return None
-    agrees = None not in outputs and tuple(x.axis for x in by_rule) == 2 * outputs
+    agrees = None not in outputs and tuple(x.axis for x in by_rule) == (*outputs, *outputs)
     return Link(tuple(x.axis for x in inputs), outputs) if agrees else None
 
 
@@ -76,15 +85,16 @@ def links(eqn: Equation) -> Iterator[Link]:
     if not is_plain or not eqn.outvars or eqn.primitive.name.startswith(_ALWAYS_WHOLE) or not may_repeat(eqn):
         return
     for link in leading_links(eqn):
-        found = lengths(eqn, link)
-        stays_in_place = eqn.primitive.name == "reshape" or (len(found) == 1 and not any(link.offsets))
-        if stays_in_place and None not in link.outputs and math.gcd(*found) > 1:
+        axis_lengths = lengths(eqn, link)
+        stays_in_place = eqn.primitive.name == "reshape" or (len(axis_lengths) == 1 and not any(link.offsets))
+        if stays_in_place and None not in link.outputs and math.gcd(*axis_lengths) > 1:
             yield link
 
 
 def lengths(eqn: Equation, link: Link) -> set[int]:
-    places = zip((*eqn.invars, *eqn.outvars), (*link.inputs, *link.outputs), strict=True)
-    return {x.aval.shape[axis] for x, axis in places if axis is not None}
+    """Returns the distinct lengths of the axes that a link connects. Only a reshape may have several."""
+    pairs = zip((*eqn.invars, *eqn.outvars), (*link.inputs, *link.outputs), strict=True)
+    return {x.aval.shape[axis] for x, axis in pairs if axis is not None}
 
 
 def on_slices(link: Link, count: int) -> jaxprs.Step:
@@ -93,88 +103,101 @@ def on_slices(link: Link, count: int) -> jaxprs.Step:
     def step(eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         if eqn.primitive.name != "custom_jvp_call":
             return jaxprs.bind(eqn.replace(params=axes.local_params(eqn, link, count)), inputs)
-        return [x.array for x in _Slicer(count, is_run=True).step(eqn, list(map(_Array, inputs, link.inputs)))]
+        return [x.array for x in _Slicer(count, computes=True).step(eqn, list(map(_SlicedValue, inputs, link.inputs)))]
 
     return step
 
 
 @dataclasses.dataclass(frozen=True)
 class _Slicer:
-    """Runs or checks a function with a `custom_jvp`, such as `softmax`, whose jaxprs have the whole shapes."""
+    """Runs a function with a `custom_jvp`, such as `softmax`, on slices, though its jaxprs have the whole shapes.
+
+    Attributes:
+      count: the number of slices.
+      computes: False only checks that the function can be sliced, and follows the axes without any arrays.
+    """
 
     count: int
-    is_run: bool
+    computes: bool
 
-    def walk(self, jaxpr: Any, inputs: Sequence[_Array]) -> list[_Array]:
-        return jaxprs.walk(jaxpr, inputs, self.step, _Array)
+    def walk(self, jaxpr: Any, inputs: Sequence[_SlicedValue]) -> list[_SlicedValue]:
+        return jaxprs.walk(jaxpr, inputs, self.step, _SlicedValue)
 
-    def step(self, eqn: Equation, inputs: list[_Array]) -> Sequence[_Array]:
+    def step(self, eqn: Equation, inputs: list[_SlicedValue]) -> Sequence[_SlicedValue]:
         flow = jaxprs.control_flow(eqn)
         is_custom = eqn.primitive.name == "custom_jvp_call"
         if isinstance(flow, jaxprs.Call) and (is_custom or (flow.kind == "jit" and not jaxprs.is_placed(eqn))):
-            return (
-                self._with_rule(eqn, flow.body, inputs) if is_custom and self.is_run else self.walk(flow.body, inputs)
-            )
+            if is_custom and self.computes:
+                return self._with_rule(eqn, flow.body, inputs)
+            return self.walk(flow.body, inputs)
         if all(x.axis is None for x in inputs):
-            return self._whole(eqn, inputs)
+            return self._step_unsliced(eqn, inputs)
         link = link_for(eqn, tuple(x.axis for x in inputs))
         if link is None or any(length % self.count for length in lengths(eqn, link)):
             raise _NotSliceable
         operands = list(map(self._slice_of, inputs, link.inputs))
-        outputs = on_slices(link, self.count)(eqn, operands) if self.is_run else [None] * len(eqn.outvars)
-        return list(map(_Array, outputs, link.outputs))
+        outputs = on_slices(link, self.count)(eqn, operands) if self.computes else [None] * len(eqn.outvars)
+        return list(map(_SlicedValue, outputs, link.outputs))
 
-    def _whole(self, eqn: Equation, inputs: list[_Array]) -> list[_Array]:
-        outputs = jaxprs.bind(eqn, [x.array for x in inputs]) if self.is_run else [None] * len(eqn.outvars)
-        # A uniform axis that a reshape merges with the next one is only periodic.
-        intact = (x for x in links(eqn) if len(lengths(eqn, x)) == 1)
-        uniform = [x for x in intact if all(at in (None, *y.uniform) for y, at in zip(inputs, x.inputs, strict=True))]
-        kept = ({link.outputs[number] for link in uniform} for number in range(len(outputs)))
-        return [
-            _Array(x, None, frozenset(at for at in own if at is not None)) for x, own in zip(outputs, kept, strict=True)
+    def _step_unsliced(self, eqn: Equation, inputs: list[_SlicedValue]) -> list[_SlicedValue]:
+        """Runs an equation that reads no slice, and finds the axes along which its outputs are constant."""
+        outputs = jaxprs.bind(eqn, [x.array for x in inputs]) if self.computes else [None] * len(eqn.outvars)
+        uniform_links = [
+            link
+            for link in links(eqn)
+            # A uniform axis that a reshape merges with the next one is only periodic.
+            if len(lengths(eqn, link)) == 1
+            and all(axis in (None, *x.uniform) for x, axis in zip(inputs, link.inputs, strict=True))
         ]
+        values = []
+        for number, array in enumerate(outputs):
+            linked_axes = (link.outputs[number] for link in uniform_links)
+            values.append(_SlicedValue(array, None, frozenset(axis for axis in linked_axes if axis is not None)))
+        return values
 
-    def _slice_of(self, value: _Array, axis: int | None) -> Any:
+    def _slice_of(self, value: _SlicedValue, axis: int | None) -> Any:
+        """Returns a value as sliced along `axis`. A whole one must be constant along it, so that any slice will do."""
         if value.axis == axis:
             return value.array
         if axis is None or axis not in value.uniform:
             raise _NotSliceable
-        return (
-            lax.slice_in_dim(value.array, 0, value.array.shape[axis] // self.count, axis=axis) if self.is_run else None
-        )
+        if not self.computes:
+            return None
+        return lax.slice_in_dim(value.array, 0, value.array.shape[axis] // self.count, axis=axis)
 
-    def _with_rule(self, eqn: Equation, body: Any, inputs: list[_Array]) -> list[_Array]:
-        results = _Slicer(self.count, is_run=False).walk(body, inputs)
+    def _with_rule(self, eqn: Equation, body: Any, inputs: list[_SlicedValue]) -> list[_SlicedValue]:
+        """Calls a new `custom_jvp` function, whose body and rule are those of the equation on slices."""
+        results = _Slicer(self.count, computes=False).walk(body, inputs)
 
-        def like(values: Sequence[_Array], arrays: Sequence[Any]) -> list[_Array]:
+        def with_arrays(values: Sequence[_SlicedValue], arrays: Sequence[Any]) -> list[_SlicedValue]:
             return [value._replace(array=x) for value, x in zip(values, arrays, strict=True)]
 
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            moving = [number for number, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
-            moved = [_Array(tangents[number], inputs[number].axis) for number in moving]
-            outputs = self.walk(_trace_jvp(eqn, moving), [*like(inputs, primals), *moved])
+            differentiated = [number for number, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+            sliced_tangents = [_SlicedValue(tangents[number], inputs[number].axis) for number in differentiated]
+            outputs = self.walk(_trace_jvp(eqn, differentiated), [*with_arrays(inputs, primals), *sliced_tangents])
             arrays = [self._slice_of(x, result.axis) for x, result in zip(outputs, 2 * results, strict=True)]
             return arrays[: len(results)], arrays[len(results) :]
 
-        function = jax.custom_jvp(lambda *arrays: [x.array for x in self.walk(body, like(inputs, arrays))])
+        function = jax.custom_jvp(lambda *arrays: [x.array for x in self.walk(body, with_arrays(inputs, arrays))])
         function.defjvp(rule, symbolic_zeros=True)
-        return like(results, function(*(x.array for x in inputs)))
+        return with_arrays(results, function(*(x.array for x in inputs)))
 
 
 def _is_float(atom: Any) -> bool:
     return bool(jnp.issubdtype(atom.aval.dtype, jnp.inexact))
 
 
-def _trace_jvp(eqn: Equation, moving: Sequence[int]) -> Any:
-    """Returns the jaxpr from an equation's inputs and the tangents of some of them to its outputs and theirs."""
+def _trace_jvp(eqn: Equation, differentiated: Sequence[int]) -> Any:
+    """Returns a jaxpr from an equation's inputs and some of their tangents to its outputs and all their tangents."""
 
     def jvp(inputs: list[Any], tangents: list[Any]) -> Any:
-        def call(*given: Any) -> list[Any]:
-            replaced = dict(zip(moving, given, strict=True))
+        def call(*primals: Any) -> list[Any]:
+            replaced = dict(zip(differentiated, primals, strict=True))
             return jaxprs.bind(eqn, [replaced.get(number, x) for number, x in enumerate(inputs)])
 
-        return jax.jvp(call, [inputs[number] for number in moving], tangents)
+        return jax.jvp(call, [inputs[number] for number in differentiated], tangents)
 
     avals = [x.aval for x in eqn.invars]
     with eqn.ctx.manager:
-        return jax.make_jaxpr(jvp)(avals, [avals[number] for number in moving])
+        return jax.make_jaxpr(jvp)(avals, [avals[number] for number in differentiated])

@@ -10,38 +10,39 @@ import numpy as np
 
 from jaxaccel.display.units import format_bytes
 from jaxaccel.memory import planner
-from jaxaccel.memory.call import Call
+from jaxaccel.memory.call import TracedLoss
 from jaxaccel.memory.frontier import Frontier
 from jaxaccel.memory.segment import Segment
 
 MARGIN = 1.5
 """What an estimate of temporary memory is multiplied by where XLA does not check it."""
 
-MOST_OPERATIONS = 6000
+MAX_OPERATIONS = 6000
 """A longer program takes too long to compile several times, unless the caller asks for that."""
 
 _USUAL_RATIO = 1.1
-"""That of XLA's figure to the estimate, for the first trial."""
+"""The usual ratio of XLA's figure to the estimate, which guides the first trial."""
 
-_MOST_TRIALS = 6
-_LEAST_GAIN = 0.02
+_MAX_TRIALS = 6
+_MIN_GAIN = 0.02
 """Once a plan fits, another is compiled only if it spares this share of the extra work."""
 
-_SPARE = 1.1
+_SPARE_RATIO = 1.1
 """A plan leaves bytes to spare if the budget allows this multiple of its temporary memory."""
 
-_LEANEST = (1.0, 1.1, 1.25)
+_SMALLEST_PLAN_RATIOS = (1.0, 1.1, 1.25)
 """The smallest budget is the best of the plans at these multiples of the lowest estimate."""
 
 
-class Peak(NamedTuple):
-    """The memory of one device: for the arguments, results and gradients, and for everything else."""
+class PeakMemory(NamedTuple):
+    """The memory of one device: `fixed` for the arguments, results and gradients, and `temporary` for the rest."""
 
     fixed: int
     temporary: int
 
     @property
     def total(self) -> int:
+        """The sum that must fit in the budget."""
         return self.fixed + self.temporary
 
 
@@ -50,16 +51,16 @@ class Plan:
     """A plan that fits.
 
     Attributes:
-      segments: None if the function keeps its own checkpoints.
-      peak: XLA's, or the estimate.
-      unchecked: why XLA was not asked, or "" if it was.
-      plain_bytes: the peak without any checkpoint. It is XLA's only if that plan was compiled.
-      scale: the ratio of `peak.temporary` to the model's figure, for later plans that XLA cannot check.
+      segments: its segments, or None if the function keeps its own checkpoints.
+      peak: its memory, according to XLA or else to the estimate.
+      unverified: why it was not compiled, or an empty string if it was.
+      plain_bytes: the peak without any checkpoint. It is XLA's figure only if that plan was compiled.
+      scale: the ratio of `peak.temporary` to the planner's count, for later plans that XLA cannot check.
     """
 
     segments: tuple[Segment, ...] | None
-    peak: Peak
-    unchecked: str
+    peak: PeakMemory
+    unverified: str
     plain_bytes: int
     scale: float
 
@@ -69,45 +70,48 @@ class BudgetError(ValueError):
 
 
 class _CannotCompile(Exception):
-    pass
+    """XLA cannot compile the function here, or does not report its memory."""
 
 
 def find_plan(
-    call: Call, shapes: Sequence[Any], max_bytes: int, verify: bool | None, scale: float, workers: int
+    call: TracedLoss, shapes: Sequence[Any], max_bytes: int, verify: bool | None, scale: float, workers: int
 ) -> Plan:
     """Returns the plan with the least work that fits.
 
     Args:
-      call: with the splits of its values marked.
-      shapes: those of its inputs, with their shardings.
-      max_bytes: as for `fit_memory`.
-      verify: as for `fit_memory`.
+      call: the traced function, with the splits of its values marked.
+      shapes: the shapes of its inputs, with their shardings.
+      max_bytes: the budget, as for `fit_memory`.
+      verify: whether to compile plans, as for `fit_memory`.
       scale: what estimates are multiplied by, if XLA is not asked.
-      workers: as for `replay.run`.
+      workers: the number of workers, as for `replay.run`.
 
     Raises:
-      BudgetError: if none fits.
+      BudgetError: if no plan fits.
     """
     frontier = planner.plans_for(call.program, workers)
     fixed = call.fixed_bytes()
-    unchecked = _why_not_compile(call, shapes, fixed + int(frontier.bytes[0]), verify)
-    if not unchecked:
+    unverified = _why_not_compile(call, shapes, fixed + int(frontier.bytes[0]), verify)
+    if not unverified:
         try:
-            return _by_xla(call, shapes, frontier, max_bytes)
+            return _find_verified_plan(call, shapes, frontier, max_bytes)
         except _CannotCompile as error:
             if verify:
                 raise ValueError(f"verify=True, but {error}") from error.__cause__
-            unchecked = str(error)
+            unverified = str(error)
     temporaries = np.ceil(frontier.bytes * scale).astype(np.int64)
     number = int(np.count_nonzero(fixed + temporaries <= min(max_bytes, np.iinfo(np.int64).max))) - 1
     if number < 0:
-        raise _too_small(Peak(fixed, int(temporaries[0])))
-    peak = Peak(fixed, int(temporaries[number]))
-    return Plan(frontier.segments(number), peak, unchecked, fixed + int(temporaries[-1]), scale)
+        raise _budget_error(PeakMemory(fixed, int(temporaries[0])))
+    peak = PeakMemory(fixed, int(temporaries[number]))
+    return Plan(frontier.segments(number), peak, unverified, fixed + int(temporaries[-1]), scale)
 
 
-def _why_not_compile(call: Call, shapes: Sequence[Any], least_bytes: int, verify: bool | None) -> str:
-    """The answer does not depend on the budget, so the smallest one that an error gives is judged the same way."""
+def _why_not_compile(call: TracedLoss, shapes: Sequence[Any], least_bytes: int, verify: bool | None) -> str:
+    """Returns the reason to rely on estimates, or an empty string if plans are to be compiled.
+
+    The answer does not depend on the budget, so the smallest budget that an error names is judged in the same way.
+    """
     if verify is not None:
         return "" if verify else "verify=False"
     if any(isinstance(getattr(x.sharding, "mesh", None), jax.sharding.AbstractMesh) for x in shapes):
@@ -116,8 +120,8 @@ def _why_not_compile(call: Call, shapes: Sequence[Any], least_bytes: int, verify
         return "the function is traced inside another"
     if least_bytes > _device_memory():
         return "the function is too large for the device here"
-    if sum(1 for _ in call.program.nested()) > MOST_OPERATIONS:
-        return f"the function has over {MOST_OPERATIONS:,} operations"
+    if sum(1 for _ in call.program.nested()) > MAX_OPERATIONS:
+        return f"the function has over {MAX_OPERATIONS:,} operations"
     return ""
 
 
@@ -128,7 +132,8 @@ def _device_memory() -> float:
     return float((device.memory_stats() or {}).get("bytes_limit", np.inf))
 
 
-def _compile(call: Call, shapes: Sequence[Any], segments: Sequence[Segment] | None) -> Peak:
+def _compile(call: TracedLoss, shapes: Sequence[Any], segments: Sequence[Segment] | None) -> PeakMemory:
+    """Compiles the gradient for a plan, and returns XLA's figures for its memory."""
     traced = call.trace_gradient(segments, shapes)
     # LLVM's passes come after buffers are assigned, and take half of the time.
     options: Any = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
@@ -140,45 +145,48 @@ def _compile(call: Call, shapes: Sequence[Any], segments: Sequence[Segment] | No
     if memory is None:
         raise _CannotCompile("XLA does not report memory on this device")
     fixed = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Peak(fixed, memory.temp_size_in_bytes)
+    return PeakMemory(fixed, memory.temp_size_in_bytes)
 
 
-def _by_xla(call: Call, shapes: Sequence[Any], frontier: Frontier, max_bytes: int) -> Plan:
-    peaks: dict[int, Peak] = {}
+def _find_verified_plan(call: TracedLoss, shapes: Sequence[Any], frontier: Frontier, max_bytes: int) -> Plan:
+    """Returns a plan that XLA finds to fit. It falls back to the smallest plans, then to the user's checkpoints."""
+    peaks: dict[int, PeakMemory] = {}
 
-    def measure(number: int) -> Peak:
+    def measure(number: int) -> PeakMemory:
         if number not in peaks:
             peaks[number] = _compile(call, shapes, frontier.segments(number))
         return peaks[number]
 
-    def plan_of(segments: tuple[Segment, ...] | None, peak: Peak, estimate: float) -> Plan:
+    def plan_of(segments: tuple[Segment, ...] | None, peak: PeakMemory, estimate: float) -> Plan:
         scale = peak.temporary / estimate if estimate and peak.temporary else MARGIN
-        plain = peaks.get(len(frontier) - 1, Peak(peak.fixed, int(frontier.bytes[-1] * scale)))
+        plain = peaks.get(len(frontier) - 1, PeakMemory(peak.fixed, int(frontier.bytes[-1] * scale)))
         return Plan(segments, peak, "", plain.total, scale)
 
-    number = _climb(frontier, measure, max_bytes, call.fixed_bytes())
+    number = _search_frontier(frontier, measure, max_bytes, call.fixed_bytes())
     if number >= 0:
         number = _use_spare_bytes(frontier, measure, max_bytes, number)
         return plan_of(frontier.segments(number), peaks[number], frontier.bytes[number])
     # These do not depend on the budget, so the smallest peak among them is found again when it is asked for.
-    leanest = sorted({frontier.within(frontier.bytes[0] * factor) for factor in _LEANEST}, reverse=True)
-    for number in leanest:
+    smallest_plans = sorted(
+        {frontier.within(frontier.bytes[0] * factor) for factor in _SMALLEST_PLAN_RATIOS}, reverse=True
+    )
+    for number in smallest_plans:
         if measure(number).total <= max_bytes:
             return plan_of(frontier.segments(number), peaks[number], frontier.bytes[number])
-    lowest = [peaks[number] for number in leanest]
+    lowest = [peaks[number] for number in smallest_plans]
     if call.has_checkpoints:
         lowest.append(_compile(call, shapes, None))
         if lowest[-1].total <= max_bytes:
             return plan_of(None, lowest[-1], 0)
-    raise _too_small(min(lowest, key=lambda peak: peak.total))
+    raise _budget_error(min(lowest, key=lambda peak: peak.total))
 
 
-def _climb(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, fixed: int) -> int:
-    """Returns the last plan that was found to fit, or -1. Each peak from XLA corrects the guess for the next trial."""
+def _search_frontier(frontier: Frontier, measure: Callable[[int], PeakMemory], max_bytes: int, fixed: int) -> int:
+    """Returns the index of the best plan that was found to fit, or -1. Each peak from XLA corrects the next guess."""
     fits = -1
     fails = len(frontier)
     estimate = (max_bytes - fixed) / _USUAL_RATIO
-    for _ in range(_MOST_TRIALS):
+    for _ in range(_MAX_TRIALS):
         number = _next_trial(frontier, estimate, fits, fails)
         if number is None:
             break
@@ -192,24 +200,25 @@ def _climb(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, f
             estimate = float(np.interp(max_bytes, totals, frontier.bytes[[fits, fails]]))
         else:
             estimate = frontier.bytes[number] * (max_bytes - peak.fixed) / max(peak.temporary, 1)
-            estimate *= 1.0 if fits >= 0 else 0.98
+            if fits < 0:
+                estimate *= 0.98  # Nothing fits yet, so aim a little below the budget.
     return fits
 
 
-def _use_spare_bytes(frontier: Frontier, measure: Callable[[int], Peak], max_bytes: int, fits: int) -> int:
-    """Returns the plan that `fits`, or a better one from one more trial.
+def _use_spare_bytes(frontier: Frontier, measure: Callable[[int], PeakMemory], max_bytes: int, fits: int) -> int:
+    """Returns the index `fits`, or that of a better plan from one more trial.
 
-    XLA's peak does not always rise with the estimate. So one plan that was underestimated can end the climb far below
-    the budget, though later ones fit. This trial goes by the ratio of the plan that fits alone.
+    XLA's peak does not always rise with the estimate. So one plan that was underestimated can end the search far below
+    the budget, though later ones fit. This trial goes only by the ratio of the plan that fits.
     """
     peak = measure(fits)
     growth = (max_bytes - peak.fixed) / max(peak.temporary, 1)
-    if growth < _SPARE:
+    if growth < _SPARE_RATIO:
         return fits
     least_work = frontier.work[frontier.within(frontier.bytes[fits] * growth)]
-    # Of the plans with about that work, the leanest is the likeliest to fit.
-    number = int(np.count_nonzero(frontier.work > (1 + _LEAST_GAIN) * least_work))
-    is_worthwhile = frontier.work[number] < (1 - _LEAST_GAIN) * frontier.work[fits]
+    # Of the plans with about that work, the smallest is the likeliest to fit.
+    number = int(np.count_nonzero(frontier.work > (1 + _MIN_GAIN) * least_work))
+    is_worthwhile = frontier.work[number] < (1 - _MIN_GAIN) * frontier.work[fits]
     return number if is_worthwhile and measure(number).total <= max_bytes else fits
 
 
@@ -221,12 +230,12 @@ def _next_trial(frontier: Frontier, estimate: float, fits: int, fails: int) -> i
     number = min(frontier.within(estimate), fails - 1)
     if fits < 0:
         return number if number >= 0 else None
-    worthwhile = int(np.count_nonzero(frontier.work >= (1 - _LEAST_GAIN) * frontier.work[fits]))
+    worthwhile = int(np.count_nonzero(frontier.work >= (1 - _MIN_GAIN) * frontier.work[fits]))
     number = max(number, worthwhile)
     return number if number < fails and frontier.bytes[number] <= 1.1 * estimate else None
 
 
-def _too_small(smallest: Peak) -> BudgetError:
+def _budget_error(smallest: PeakMemory) -> BudgetError:
     return BudgetError(
         f"max_bytes cannot be met: the smallest budget possible is {smallest.total} bytes "
         f"({format_bytes(smallest.total)}) on each device. The arguments, results and gradients take "

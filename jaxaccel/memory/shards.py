@@ -16,24 +16,26 @@ from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.training.split import axes
 
 Split = dict[tuple[str, int], int]
-"""As `Value.split`."""
+"""Maps the name and size of each mesh axis that shards an array to the array's axis."""
 
 
-def whole_bytes(aval: Any) -> int:
+def total_bytes(aval: Any) -> int:
+    """Returns the size of an array of this type, on all devices together."""
     return int(aval.size * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0  # a token has no dtype
 
 
-def parts(value: Value) -> int:
-    """Returns into how many different shards a value is divided."""
+def shard_count(value: Value) -> int:
+    """Returns the number of different shards that a value is split into."""
     return math.prod(size for _, size in value.split)
 
 
 def device_bytes(value: Value) -> int:
-    return whole_bytes(value.aval) // parts(value)
+    """Returns the size of one device's shard of a value."""
+    return total_bytes(value.aval) // shard_count(value)
 
 
 def split_of(sharding: Any) -> Split:
-    """Returns the split that a sharding, or None, stands for."""
+    """Returns the split that a sharding stands for. It is empty for anything but a `NamedSharding`."""
     if not isinstance(sharding, jax.NamedSharding):
         return {}
     sizes = sharding.mesh.shape
@@ -43,11 +45,11 @@ def split_of(sharding: Any) -> Split:
 
 def gathered_bytes(operation: Operation) -> int:
     """Returns the size of the parameters that must be gathered, because their mesh axes split the examples too."""
-    taken = {axis for x in operation.inputs if x.path is None for axis in x.split}
-    kept = {axis for x in operation.outputs for axis in x.split}
+    input_axes = {axis for x in operation.inputs if x.path is None for axis in x.split}
+    output_axes = {axis for x in operation.outputs for axis in x.split}
     weights = [x for x in operation.inputs if x.path is not None]
-    gathered = [math.prod(size for _, size in x.split.keys() & taken & kept) for x in weights]
-    return sum(device_bytes(x) * count for x, count in zip(weights, gathered, strict=True) if count > 1)
+    gather_sizes = [math.prod(size for _, size in x.split.keys() & input_axes & output_axes) for x in weights]
+    return sum(device_bytes(x) * count for x, count in zip(weights, gather_sizes, strict=True) if count > 1)
 
 
 def leading_links(eqn: Equation) -> Iterator[axes.Link]:
@@ -64,72 +66,72 @@ def leading_links(eqn: Equation) -> Iterator[axes.Link]:
 def mark_splits(program: Program, splits: Sequence[Split]) -> None:
     """Sets the `split` of every value, from those of the inputs."""
     for value, split in zip(program.inputs, splits, strict=True):
-        value.split = _in_type(value) | split
+        value.split = _split_in_type(value) | split
     operations = list(program.nested())
     for operation in operations:
         for x in (*operation.outputs, *(operation.body.inputs if operation.body else ())):
-            x.split = _in_type(x)
+            x.split = _split_in_type(x)
         if sharding := jaxprs.constraint(operation.eqn):
             operation.outputs[0].split |= split_of(sharding)
     has_map = any(isinstance(operation.flow, jaxprs.ShardMap) for operation in operations)
     if has_map or any(splits) or any(x.split for operation in operations for x in operation.outputs):
-        _spread_forward(program)
-        _spread_backward([operation for operation in operations if not operation.body])
+        _propagate_forward(program)
+        _propagate_backward([operation for operation in operations if not operation.body])
 
 
-def _in_type(value: Value) -> Split:
+def _split_in_type(value: Value) -> Split:
     return split_of(getattr(value.aval, "sharding", None))
 
 
-def _spread_forward(program: Program) -> None:
+def _propagate_forward(program: Program) -> None:
     for operation in program.operations:
         if operation.body:
-            _spread_through_body(operation, operation.body)
+            _propagate_through_body(operation, operation.body)
         elif not jaxprs.constraint(operation.eqn) and any(x.split for x in operation.inputs):
             links = list(_links(operation))
             # Where a mesh axis splits both examples and weights, XLA gathers the weights.
             for number, source in sorted(enumerate(operation.inputs), key=lambda pair: pair[1].path is not None):
                 for link in links:
                     for target, axis in zip(operation.outputs, link.outputs, strict=False):
-                        _pass_on(source, link.inputs[number], target, axis)
+                        _copy_split(source, link.inputs[number], target, axis)
 
 
-def _spread_through_body(operation: Operation, body: Program) -> None:
+def _propagate_through_body(operation: Operation, body: Program) -> None:
     is_map = isinstance(operation.flow, jaxprs.ShardMap)
     manual = operation.flow.options["axis_names"] if is_map else ()
     # The second round is for a carry that starts whole, as zeros do, and is split by the body.
     for _ in range(1 if is_map else 2):
-        _cross_border(operation, manual)
-        _spread_forward(body)
-    _cross_border(operation, manual)
+        _propagate_over_body_edges(operation, manual)
+        _propagate_forward(body)
+    _propagate_over_body_edges(operation, manual)
     if is_map:
         options = operation.flow.options
         for x, spec in zip(operation.outputs, options["out_specs"], strict=True):
             x.split |= split_of(jax.NamedSharding(options["mesh"], spec))
 
 
-def _cross_border(operation: Operation, manual: Any) -> None:
-    for source, target in operation.links():
+def _propagate_over_body_edges(operation: Operation, manual: Any) -> None:
+    for source, target in operation.body_edges():
         shift = len(getattr(target.aval, "shape", ())) - len(getattr(source.aval, "shape", ()))
         for (name, size), axis in source.split.items():
             if name not in manual and axis + shift >= 0:
                 target.split.setdefault((name, size), axis + shift)
 
 
-def _spread_backward(operations: Sequence[Operation]) -> None:
-    """Splits what is made from no argument, such as random bits, as the values that it meets are."""
-    made = {x for operation in operations for x in operation.outputs if not x.split and not x.is_active}
+def _propagate_backward(operations: Sequence[Operation]) -> None:
+    """Splits values that depend on no argument, such as random bits, like the values that they are combined with."""
+    unsplit = {x for operation in operations for x in operation.outputs if not x.split and not x.is_active}
     for operation in reversed(operations):
-        if not any(x.split for x in operation.outputs) or made.isdisjoint(operation.inputs):
+        if not any(x.split for x in operation.outputs) or unsplit.isdisjoint(operation.inputs):
             continue
         for link in _links(operation):
             for target, axis in zip(operation.inputs, link.inputs, strict=False):
-                if target in made:
-                    _pass_on(operation.outputs[0], link.outputs[0], target, axis)
+                if target in unsplit:
+                    _copy_split(operation.outputs[0], link.outputs[0], target, axis)
 
 
 def _links(operation: Operation) -> Iterator[axes.Link]:
-    """Yields the axes that run through an operation. In a call or a branch, axes of one place and length are one."""
+    """Yields the axes that run through an operation. In a call or a branch, axes are matched by position and length."""
     if links := list(leading_links(operation.eqn)):
         yield from links
         return
@@ -144,7 +146,8 @@ def _links(operation: Operation) -> Iterator[axes.Link]:
         )
 
 
-def _pass_on(source: Value, source_axis: int | None, target: Value, target_axis: int | None) -> None:
+def _copy_split(source: Value, source_axis: int | None, target: Value, target_axis: int | None) -> None:
+    """Splits `target_axis` over the mesh axes that split `source_axis`, if their sizes divide its length."""
     for (name, size), axis in source.split.items():
         if axis == source_axis and target_axis is not None and target.aval.shape[target_axis] % size == 0:
             target.split.setdefault((name, size), target_axis)

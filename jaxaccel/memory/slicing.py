@@ -18,132 +18,150 @@ from jaxaccel.memory.program import Operation, Value
 from jaxaccel.tracing import jaxprs
 from jaxaccel.training.split.axes import Link
 
-Part = tuple[Value, int | None]
+ValueSlice = tuple[Value, int | None]
 """A value with the axis along which it is sliced, or with None for all of it."""
 
 
 @dataclasses.dataclass
 class Slicing:
-    """How some operations divide into those on slices, and those that run whole before and after them.
+    """How some operations divide into those that run on slices, and those that run whole before and after them.
 
     Attributes:
-      before: those that read nothing that is sliced, such as a mask or the draw of random bits.
-      inside: those on slices, each with the axis that runs through it.
-      after: those that join the slices, such as a mean over the batch, and all that follows from them.
-      inputs: what `inside` reads from elsewhere.
-      length: the largest number of slices, of which any divisor will do.
+      before: the operations that read nothing sliced, such as a mask or the draw of random bits.
+      inside: the operations on slices, each with the axis that runs through it.
+      after: the operations that combine the slices, such as a mean over the batch, and all that depend on them.
+      inputs: the values that `inside` reads from elsewhere.
+      length: the largest possible number of slices. Any divisor of it works too.
     """
 
     before: list[Operation] = dataclasses.field(default_factory=list)
     inside: list[tuple[Operation, Link]] = dataclasses.field(default_factory=list)
     after: list[Operation] = dataclasses.field(default_factory=list)
-    inputs: list[Part] = dataclasses.field(default_factory=list)
+    inputs: list[ValueSlice] = dataclasses.field(default_factory=list)
     length: int = 0
 
 
 def find(operations: Sequence[Operation], axis: int) -> Slicing | None:
-    """Follows an axis of the largest input that is no parameter. Returns None if no operation can be sliced on it."""
-    makers = {x: operation for operation in operations for x in operation.outputs}
-    outer = [x for op in operations for x in op.inputs if x not in makers and x.path is None and x.constant is None]
+    """Slices the largest input that is not a parameter along `axis`, and follows that axis through the operations.
+
+    Returns None if no operation can run on such slices.
+    """
+    producers = {x: operation for operation in operations for x in operation.outputs}
+    outer = [x for op in operations for x in op.inputs if x not in producers and x.path is None and x.constant is None]
     outer = [x for x in outer if isinstance(x.aval, jax.core.ShapedArray) and x.aval.ndim > axis]
     if not outer or any(x.split for operation in operations for x in (*operation.inputs, *operation.outputs)):
         return None
-    sliced = {max(outer, key=lambda x: (x.is_active, x.aval.size)): axis}
-    joined: set[Value] = set()
-    known: set[Part] = set()
+    sliced_axes = {max(outer, key=lambda x: (x.is_active, x.aval.size)): axis}
+    after_slices: set[Value] = set()
+    available: set[ValueSlice] = set()
     slicing = Slicing()
 
     def add(operation: Operation, link: Link) -> None:
-        for part in zip(operation.inputs, link.inputs, strict=True):
-            if part not in known:
-                provide(*part)
+        for key in zip(operation.inputs, link.inputs, strict=True):
+            if key not in available:
+                provide(*key)
         slicing.inside.append((operation, link))
-        known.update(zip(operation.outputs, link.outputs, strict=True))
+        available.update(zip(operation.outputs, link.outputs, strict=True))
         slicing.length = math.gcd(slicing.length, *resizing.lengths(operation.eqn, link))
 
-    def provide(value: Value, at: int | None) -> None:
-        """A broadcast is made again for each slice, so that it is never stored whole."""
-        maker = makers.get(value)
-        if at is not None and maker and maker.name == "broadcast_in_dim":
-            for link in resizing.links(maker.eqn):
-                if link.outputs == (at,):
-                    return add(maker, link)
-        known.add((value, at))
-        return slicing.inputs.append((value, at))
+    def provide(value: Value, value_axis: int | None) -> None:
+        """Makes a value an input. A broadcast is instead repeated for each slice, so that it is never stored whole."""
+        producer = producers.get(value)
+        if value_axis is not None and producer and producer.name == "broadcast_in_dim":
+            for link in resizing.links(producer.eqn):
+                if link.outputs == (value_axis,):
+                    add(producer, link)
+                    return
+        available.add((value, value_axis))
+        slicing.inputs.append((value, value_axis))
 
     for operation in operations:
-        given = tuple(map(sliced.get, operation.inputs))
-        is_late = not operation.outputs or not joined.isdisjoint(operation.inputs)
-        if not is_late and all(at is None for at in given):
+        input_axes = tuple(map(sliced_axes.get, operation.inputs))
+        must_run_after = not operation.outputs or not after_slices.isdisjoint(operation.inputs)
+        if not must_run_after and all(x is None for x in input_axes):
             slicing.before.append(operation)
             continue
-        if not is_late and given not in operation.sliceable:
-            operation.sliceable[given] = resizing.link_for(operation.eqn, given)
-        if not is_late and (link := operation.sliceable[given]):
+        link = None if must_run_after else _cached_link(operation, input_axes)
+        if link:
             add(operation, link)
-            sliced |= {x: at for x, at in zip(operation.outputs, link.outputs, strict=True) if at is not None}
+            outputs = zip(operation.outputs, link.outputs, strict=True)
+            sliced_axes |= {x: output_axis for x, output_axis in outputs if output_axis is not None}
         else:
             slicing.after.append(operation)
-            joined.update(operation.outputs)
+            after_slices.update(operation.outputs)
     return slicing if slicing.length > 1 else None
+
+
+def _cached_link(operation: Operation, input_axes: tuple[int | None, ...]) -> Link | None:
+    if input_axes not in operation.slice_links:
+        operation.slice_links[input_axes] = resizing.link_for(operation.eqn, input_axes)
+    link: Link | None = operation.slice_links[input_axes]
+    return link
 
 
 def run(
     slicing: Slicing,
     count: int,
     groups: int,
-    inputs: Mapping[Part, Any],
-    results: Sequence[Part],
+    inputs: Mapping[ValueSlice, Any],
+    results: Sequence[ValueSlice],
     checkpoint: Callable[[Callable[..., Any]], Callable[..., Any]],
     named: Callable[[Value, Any], Any],
 ) -> list[Any]:
-    """Runs the operations `inside`, and returns some of their values whole.
+    """Runs the operations in `slicing.inside` on each slice in turn, and returns some of their values whole.
 
     Args:
-      slicing: from `find`.
+      slicing: the result of `find`.
       count: the number of slices.
-      groups: each slice takes an equal share of this many parts of the axis, so that every worker has some of it.
+      groups: the number of equal blocks along the axis. Each slice takes an equal share of every block, so that every
+        worker has some of it.
       inputs: the whole array for each of `slicing.inputs`.
       results: the values to return.
-      checkpoint: wraps the work on one slice.
-      named: from a value and its slice, returns the slice as later operations are to see it.
+      checkpoint: wraps the function that works on one slice.
+      named: takes a value and its slice, and returns the slice as later operations are to see it.
     """
-    stacked = [part for part in inputs if part[1] is not None]
-    widened = {(x, at): jnp.astype(array, jnp.float32) for (x, at), array in inputs.items() if is_widened(x, at)}
+    stacked = [key for key in inputs if key[1] is not None]
+    widened = {
+        (x, axis): jnp.astype(array, jnp.float32)
+        for (x, axis), array in inputs.items()
+        if accumulates_in_float32(x, axis)
+    }
 
     def step(slices: list[Any]) -> list[Any]:
         # JAX hoists these casts out of the loop, but not their transposes, so the sums stay in float32.
         narrowed = [array.astype(x.aval.dtype) for (x, _), array in widened.items()]
         return list(checkpoint(on_slice)([*slices, *narrowed]))
 
-    def on_slice(given: list[Any]) -> list[Any]:
-        arrays = {**inputs, **dict(zip([*stacked, *widened], given, strict=True))}
+    def on_slice(step_inputs: list[Any]) -> list[Any]:
+        arrays = {**inputs, **dict(zip([*stacked, *widened], step_inputs, strict=True))}
         for operation, link in slicing.inside:
-            operands = [arrays[part] for part in zip(operation.inputs, link.inputs, strict=True)]
+            operands = [arrays[key] for key in zip(operation.inputs, link.inputs, strict=True)]
             outputs = jaxprs.in_context(resizing.on_slices(link, count))(operation.eqn, operands)
-            for value, at, array in zip(operation.outputs, link.outputs, outputs, strict=True):
-                arrays[value, at] = named(value, array)
-        return [arrays[part] for part in results]
+            for value, axis, array in zip(operation.outputs, link.outputs, outputs, strict=True):
+                arrays[value, axis] = named(value, array)
+        return [arrays[key] for key in results]
 
-    stacks = [_stack(inputs[value, at], at, count, groups) for value, at in stacked if at is not None]
+    stacks = [_stack(inputs[value, axis], axis, count, groups) for value, axis in stacked if axis is not None]
     outputs = lax.map(step, stacks)
-    return [_join(x, at, groups) for x, (_, at) in zip(outputs, results, strict=True) if at is not None]
+    return [_join(x, axis, groups) for x, (_, axis) in zip(outputs, results, strict=True) if axis is not None]
 
 
-def is_widened(value: Value, axis: int | None) -> bool:
-    """Whether an input's gradient is summed over the slices in float32, as within one product, and not in its dtype."""
+def accumulates_in_float32(value: Value, axis: int | None) -> bool:
+    """Returns whether an input's gradient is summed over the slices in float32, as it would be within one matmul."""
     return axis is None and value.is_active and value.aval.dtype.itemsize < 4
 
 
 def _stack(x: Any, axis: int, count: int, groups: int) -> Any:
+    """Cuts an array into `count` slices along `axis`, and stacks them on a new first axis."""
     before = jnp.shape(x)[:axis]
     after = jnp.shape(x)[axis + 1 :]
-    parts = jnp.reshape(x, (*before, groups, count, -1, *after))
-    return jnp.moveaxis(parts, axis + 1, 0).reshape(count, *before, -1, *after)
+    blocks = jnp.reshape(x, (*before, groups, count, -1, *after))
+    return jnp.moveaxis(blocks, axis + 1, 0).reshape(count, *before, -1, *after)
 
 
 def _join(stack: Any, axis: int, groups: int) -> Any:
+    """Undoes `_stack`."""
     before = stack.shape[1 : axis + 1]
     after = stack.shape[axis + 2 :]
-    parts = stack.reshape(len(stack), *before, groups, -1, *after)
-    return jnp.moveaxis(parts, 0, axis + 1).reshape(*before, -1, *after)
+    blocks = stack.reshape(len(stack), *before, groups, -1, *after)
+    return jnp.moveaxis(blocks, 0, axis + 1).reshape(*before, -1, *after)

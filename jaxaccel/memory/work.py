@@ -7,14 +7,16 @@ from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.jaxprs import Equation
 
 _FLOPS_PER_BYTE = 100
-"""For collectives and foreign calls, which have no count. An accelerator does about this many per byte moved."""
+"""The charge for collectives and foreign calls, which have no count. An accelerator does about this many per byte."""
 
 
 def flops(eqns: Iterable[Equation]) -> int:
+    """Returns the FLOPs of some equations. A `while_loop` counts once, and a `cond` its most expensive branch."""
     return sum(map(_flops_of, eqns))
 
 
 def is_collective(eqn: Equation) -> bool:
+    """Returns whether an equation exchanges data between devices."""
     return costs.cost(eqn).kind == "collective"
 
 
@@ -27,7 +29,7 @@ def _flops_of(eqn: Equation) -> int:
         case jaxprs.Cond():
             return max(flops(jaxprs.opened(branch).eqns) for branch in flow.branches)
     if eqn.primitive.name == convolutions.PRIMITIVE:
-        return convolutions.Convolutions().flops(eqn, frozenset())
+        return convolutions.ConvolutionCounter().flops(eqn, frozenset())
     cost = costs.cost(eqn)
     if cost.flops is None or cost.kind == "collective":
         return _FLOPS_PER_BYTE * cost.bytes

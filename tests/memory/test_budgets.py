@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 import jaxaccel as ja
-from jaxaccel.memory import search, timeline
+from jaxaccel.memory import liveness, search
 from tests.memory import networks
 from tests.memory.networks import assert_close, filled, floats, leanest, recomputed_flops, smallest_budget, xla_peak
 
@@ -128,8 +128,8 @@ def test_the_budget_is_for_each_device_of_a_mesh():
 
 def test_the_work_of_planning_grows_no_faster_than_depth(monkeypatch):
     visits = []
-    count = timeline.Timeline.bytes_of
-    monkeypatch.setattr(timeline.Timeline, "bytes_of", lambda *args: visits.append(1) or count(*args))
+    count = liveness.Liveness.bytes_of
+    monkeypatch.setattr(liveness.Liveness, "bytes_of", lambda *args: visits.append(1) or count(*args))
     counts = []
     for layers in (4, 8):
         visits.clear()
@@ -170,7 +170,9 @@ def test_bad_arguments_are_named(options, error, message):
 
 
 def test_the_functions_own_checkpoints_stay_where_only_they_fit(monkeypatch):
-    monkeypatch.setattr(search, "_compile", lambda call, shapes, plan: search.Peak(0, 10 if plan is None else 10**6))
+    monkeypatch.setattr(
+        search, "_compile", lambda call, shapes, plan: search.PeakMemory(0, 10 if plan is None else 10**6)
+    )
     shapes = [floats(8, 8)] * 2, floats(64, 8)
     own = jax.checkpoint(chain)
     fitted = ja.fit_memory(own, *shapes, max_bytes=smallest_budget(own, *shapes))
@@ -185,7 +187,7 @@ def test_one_underestimated_plan_does_not_end_the_search(monkeypatch):
 
     def compile_first_badly(call, shapes, plan):
         trials.append(sum(x.flops for x in plan))
-        return search.Peak(0, budget + 1 if len(trials) == 1 else budget // 2)
+        return search.PeakMemory(0, budget + 1 if len(trials) == 1 else budget // 2)
 
     monkeypatch.setattr(search, "_compile", compile_first_badly)
     fitted = ja.fit_memory(chain, *shapes, max_bytes=budget)
