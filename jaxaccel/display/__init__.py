@@ -1,1 +1,1 @@
-"""Showing plain data to people."""
+"""Output for people: tables, plots, progress bars and warnings."""

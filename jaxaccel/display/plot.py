@@ -13,30 +13,47 @@ _STYLES = {"forward": ("#0072b2", "o"), "backward": ("#e69f00", "D"), "other": (
 
 
 class Bar(NamedTuple):
-    """A row of a profile: its `seconds`, the `parts` of them by phase, and the `least` that it could take."""
+    """One row of a profile.
+
+    Attributes:
+      label: the name of the row.
+      seconds: its time.
+      by_phase: the seconds of each phase within that time.
+      least_seconds: its time on the roofline, or None if that is unknown.
+    """
 
     label: str
     seconds: float
-    parts: Mapping[str, float]
-    least: float | None
+    by_phase: Mapping[str, float]
+    least_seconds: float | None
+
+
+class Point(NamedTuple):
+    """One matmul on a roofline. `intensity` is its FLOPs per byte, and `seconds` the time of all its runs."""
+
+    phase: str
+    intensity: float
+    seconds: float
 
 
 def times(bars: Sequence[Bar], title: str, axes: Any) -> Any:
-    """Draws the bars from the top down. Time that has no phase is pale."""
+    """Draws a profile's bars from the top down, and returns the figure. Time that has no phase is pale."""
     axes = _axes_or_new(axes, height=1.3 + 0.26 * len(bars))
-    places = np.arange(len(bars))
-    axes.barh(places, [1e3 * bar.seconds for bar in bars], color="#d4d4d4")
+    positions = np.arange(len(bars))
+    axes.barh(positions, [1e3 * bar.seconds for bar in bars], color="#d4d4d4")
     left = np.zeros(len(bars))
     for phase, (color, _) in _STYLES.items():
-        widths = np.array([1e3 * bar.parts.get(phase, 0.0) for bar in bars])
+        widths = np.array([1e3 * bar.by_phase.get(phase, 0.0) for bar in bars])
         if widths.any():
-            axes.barh(places, widths, left=left, color=color, label=phase)
+            axes.barh(positions, widths, left=left, color=color, label=phase)
             left = left + widths
-    if marks := [(1e3 * bar.least, place) for place, bar in enumerate(bars) if bar.least is not None]:
+    if marks := [
+        (1e3 * bar.least_seconds, position) for position, bar in enumerate(bars) if bar.least_seconds is not None
+    ]:
         axes.scatter(*zip(*marks, strict=True), marker="|", s=130, color="black", zorder=3, label="on the roofline")
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="lower right", frameon=False)
-    axes.set_yticks(places, [printable(bar.label) for bar in bars], parse_math=False)
+    axes.set_yticks(positions, [printable(bar.label) for bar in bars], parse_math=False)
     axes.set(xlabel="milliseconds", ylim=(len(bars) - 0.4, -0.6))
     axes.set_title(title, loc="left", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
@@ -54,13 +71,15 @@ def _axes_or_new(axes: Any, height: float) -> Any:
     return axes
 
 
-def roofline(points: Sequence[tuple[str, float, float]], flops: float, bandwidth: float, title: str, axes: Any) -> Any:
-    """Each point is a phase, FLOPs per byte, and seconds."""
+def roofline(points: Sequence[Point], flops: float, bandwidth: float, title: str, axes: Any) -> Any:
+    """Draws the roofline of a device with these two rates, marks the points on it, and returns the figure."""
     axes = _axes_or_new(axes, height=4.2)
     from matplotlib import ticker
 
-    ridge, intensities = flops / bandwidth, [intensity for _, intensity, _ in points]
-    low, high = min(*intensities, ridge / 8) / 2, max(*intensities, ridge * 8) * 2
+    ridge = flops / bandwidth
+    intensities = [point.intensity for point in points]
+    low = min(*intensities, ridge / 8) / 2
+    high = max(*intensities, ridge * 8) * 2
     axes.loglog([low, ridge, high], [low * bandwidth, flops, flops], color="black", linewidth=1.2, zorder=1)
     axes.axvspan(low, ridge, color="#f2f2f2", zorder=0)
     for x, text in (
@@ -68,10 +87,10 @@ def roofline(points: Sequence[tuple[str, float, float]], flops: float, bandwidth
         ((ridge * high) ** 0.5, f"bound by arithmetic\n{format_count(flops, 'FLOP/s')}"),
     ):
         axes.text(x, 0.96, text, transform=axes.get_xaxis_transform(), ha="center", va="top", color="#444444")
-    total = sum(seconds for *_, seconds in points)
+    total = sum(point.seconds for point in points)
     for phase, (color, marker) in reversed(_STYLES.items()):
-        if own := [(intensity, seconds) for name, intensity, seconds in points if name == phase]:
-            x, seconds = np.array(own).T
+        if in_phase := [(point.intensity, point.seconds) for point in points if point.phase == phase]:
+            x, seconds = np.array(in_phase).T
             label = f"{phase}: {seconds.sum() / total:.0%} of the time"
             style = {"color": color, "marker": marker, "alpha": 0.65, "edgecolors": "white", "label": label}
             axes.scatter(x, np.minimum(x * bandwidth, flops), s=20 + 1500 * seconds / total, zorder=2, **style)

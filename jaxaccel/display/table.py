@@ -1,4 +1,4 @@
-"""Tables for terminals and notebooks, in which what a user named stays text."""
+"""Tables for terminals and notebooks, with users' names escaped so that they stay plain text."""
 
 import dataclasses
 import html
@@ -10,22 +10,23 @@ from rich.cells import cell_len
 from jaxaccel.display.terminal import encodable, printable
 
 _BLOCKS = " ▏▎▍▌▋▊▉█"
-"""By their width in eighths."""
+"""The block characters, indexed by their width in eighths."""
 _ASCII_BLOCKS = str.maketrans(_BLOCKS, "    #####")
 
 
 def bar(share: float, width: int = 12) -> str:
     """Returns a bar that fills `share` of `width` characters.
 
-    >>> bar(0.5, width=5)
-    '██▌'
+    Examples:
+      >>> bar(0.5, width=5)
+      '██▌'
     """
     whole, eighths = divmod(round(share * width * 8), 8)
     return _BLOCKS[8] * whole + _BLOCKS[eighths].strip()
 
 
 def _for_stdout(cell: str) -> str:
-    """Returns the cell in characters that standard output has. Where it lacks blocks, a bar is made of #."""
+    """Returns the cell in characters that standard output can encode. Without block characters, a bar is made of #."""
     is_bar = not cell.strip(_BLOCKS)
     if is_bar and encodable(_BLOCKS) != _BLOCKS:
         return cell.translate(_ASCII_BLOCKS)
@@ -34,9 +35,17 @@ def _for_stdout(cell: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """A long table shows its first and last rows. The columns in `numbers` are set to the right.
+    """A table that prints as aligned text in a terminal, and as HTML in a notebook.
 
-    `summary` comes under the title, and `notes` under the rows.
+    Attributes:
+      title: the first line.
+      columns: the name of each column. In HTML, an unnamed column after the first is styled for bars.
+      rows: the cells of each row. They are shown with `str`.
+      notes: the lines under the rows.
+      numbers: the indices of the columns that are aligned to the right.
+      has_total: whether the last row is a total, which is set apart.
+      most_rows: how many rows a long table shows. It keeps the first and the last ones, and counts the rest.
+      summary: the lines between the title and the rows.
     """
 
     title: str
@@ -49,10 +58,18 @@ class Table:
     summary: Sequence[str] = ()
 
     def text(self, heading: bool = True) -> str:
-        """Returns the table for standard output. Without `heading`, its rows continue an earlier table."""
+        """Formats the table for a terminal.
+
+        Args:
+          heading: whether to include the title, the summary and the names of the columns. Without them, the rows
+            continue an earlier table.
+
+        Returns:
+          The lines of the table, in characters that standard output can encode.
+        """
         cells = [[_for_stdout(cell) for cell in row] for row in self._cells()]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-        rule = ["-" * width * bool(name or not i) for i, (width, name) in enumerate(zip(widths, cells[0], strict=True))]
+        rule = ["-" * widths[column] if name or column == 0 else "" for column, name in enumerate(cells[0])]
         cells = [cells[0], rule, *cells[1:-1], rule, cells[-1]] if self.has_total else [cells[0], rule, *cells[1:]]
 
         def padded(column: int, cell: str) -> str:
@@ -64,41 +81,63 @@ class Table:
         return encodable("\n".join([*lines, *map(printable, self.notes)]))
 
     def html(self) -> str:
-        def element(tag: str, text: str, style: str = "", right: bool = False) -> str:
-            style = f"text-align: {'right' if right else 'left'}; {style}"
-            return f'<{tag} style="{style.strip()}">{html.escape(printable(text))}</{tag}>'
+        """Formats the table for a notebook.
 
-        cells, rows = self._cells(), []
-        for number, row in enumerate(cells):
-            style = "padding: 0.15em 0.7em; white-space: pre;"
-            if self.has_total and number == len(cells) - 1:
-                style += " font-weight: bold; border-top: 1px solid #999;"
-            tag, color = "td" if number else "th", " color: #4c8fc4; font-family: monospace;"
-            styles = (style + color * (not name and column > 0) for column, name in enumerate(self.columns))
-            rows.append(
-                "".join(element(tag, c, s, i in self.numbers) for i, (c, s) in enumerate(zip(row, styles, strict=True)))
-            )
-        heading = html.escape(printable(self.title))
-        heading += "".join(element("div", line, "font-weight: normal;") for line in self.summary)
-        caption = f'<caption style="text-align: left; caption-side: top; font-weight: bold;">{heading}</caption>'
-        table = (
-            f'<table style="border-collapse: collapse">{caption}{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
+        Returns:
+          An HTML `table` element, followed by a paragraph for each note. All the text in them is escaped.
+        """
+        cells = self._cells()
+        rows = "".join(
+            self._html_row(row, is_header=number == 0, is_total=self.has_total and number == len(cells) - 1)
+            for number, row in enumerate(cells)
         )
-        return table + "".join(element("p", note, "margin: 0.3em 0;") for note in self.notes)
+        heading = html.escape(printable(self.title))
+        heading += "".join(_html_element("div", line, "font-weight: normal;") for line in self.summary)
+        caption = f'<caption style="text-align: left; caption-side: top; font-weight: bold;">{heading}</caption>'
+        notes = "".join(_html_element("p", note, "margin: 0.3em 0;") for note in self.notes)
+        return f'<table style="border-collapse: collapse">{caption}{rows}</table>{notes}'
 
-    __repr__, _repr_html_ = text, html
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+    def _html_row(self, cells: Sequence[str], is_header: bool, is_total: bool) -> str:
+        elements = []
+        for column, (cell, name) in enumerate(zip(cells, self.columns, strict=True)):
+            style = "padding: 0.15em 0.7em; white-space: pre;"
+            if is_total:
+                style += " font-weight: bold; border-top: 1px solid #999;"
+            if column > 0 and not name:
+                style += " color: #4c8fc4; font-family: monospace;"
+            elements.append(_html_element("th" if is_header else "td", cell, style, align_right=column in self.numbers))
+        return f"<tr>{''.join(elements)}</tr>"
 
     def _cells(self) -> list[list[str]]:
-        rows, half = list(self.rows), self.most_rows // 2
+        """Returns the header and the rows that are shown, as printable text."""
+        rows = list(self.rows)
         if len(rows) > self.most_rows + 1:
-            rows[half:-half] = [["...", f"{len(rows) - self.most_rows} more", *[""] * (len(self.columns) - 2)]]
+            half = self.most_rows // 2
+            blanks = ["" for _ in self.columns[2:]]
+            rows[half:-half] = [["...", f"{len(rows) - self.most_rows} more", *blanks]]
         return [[printable(str(cell)) for cell in row] for row in [self.columns, *rows]]
 
 
+def _html_element(tag: str, text: str, style: str, align_right: bool = False) -> str:
+    alignment = "right" if align_right else "left"
+    return f'<{tag} style="text-align: {alignment}; {style}">{html.escape(printable(text))}</{tag}>'
+
+
 class Tabular:
-    """Gives a class that has a `table` its forms for a terminal and for a notebook."""
+    """A base class that prints as its `table`, in a terminal and in a notebook."""
 
     def table(self) -> Table:
+        """Shows the object as a table.
+
+        Returns:
+          The table that the object prints as.
+        """
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Text on its way to a terminal, where what a user or a file named must not act as an escape code."""
+"""Text on its way to a terminal, where a name from a user or a file must not act as an escape code."""
 
 import inspect
 import sys
@@ -6,14 +6,15 @@ import unicodedata
 import warnings
 
 _LIBRARIES = ("jaxaccel", "jax", "flax", "optax", "contextlib", "functools")
-"""Their frames lie between a user's call and our warning."""
+"""The packages whose stack frames may lie between a user's call and our warning."""
 
 
 def printable(text: str) -> str:
     r"""Returns `text` on one line, with line breaks, escape codes and other invisible characters spelled out.
 
-    >>> print(printable("w\x1b[31m\nb"))
-    w\x1b[31m\nb
+    Examples:
+      >>> print(printable("w\x1b[31m\nb"))
+      w\x1b[31m\nb
     """
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 

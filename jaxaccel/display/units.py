@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formatting and parsing sizes, counts and times."""
 
 import fractions
 import re
@@ -7,12 +7,14 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 
 
 def parse_bytes(text: str) -> int:
-    """Returns the whole bytes in a size whose unit is decimal, or with an `i` binary.
+    """Returns the number of bytes in a size such as "100MB". Units are decimal, or binary with an `i`.
 
-    >>> parse_bytes("100MB"), parse_bytes("1.5 GiB"), parse_bytes("4096")
-    (100000000, 1610612736, 4096)
+    Examples:
+      >>> parse_bytes("100MB"), parse_bytes("1.5 GiB"), parse_bytes("4096")
+      (100000000, 1610612736, 4096)
     """
-    if not (found := _SIZE.fullmatch(text)):
+    found = _SIZE.fullmatch(text)
+    if not found:
         raise ValueError(f"{text!r} is no size; write it as 100MB, 1.5GiB or 100000000")
     number, prefix, binary = found.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
@@ -20,10 +22,11 @@ def parse_bytes(text: str) -> int:
 
 
 def format_bytes(count: float) -> str:
-    """In decimal units.
+    """Returns a size in decimal units.
 
-    >>> format_bytes(144_500_000), format_bytes(12)
-    ('144.5 MB', '12 B')
+    Examples:
+      >>> format_bytes(144_500_000), format_bytes(12)
+      ('144.5 MB', '12 B')
     """
     for unit, size in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
@@ -32,10 +35,11 @@ def format_bytes(count: float) -> str:
 
 
 def format_count(count: float, unit: str = "") -> str:
-    """To three digits.
+    """Returns a number with three significant digits and an SI prefix, followed by `unit`.
 
-    >>> format_count(291_648_307_200, "FLOP"), format_count(999_999), format_count(12)
-    ('292 GFLOP', '1.00 M', '12')
+    Examples:
+      >>> format_count(291_648_307_200, "FLOP"), format_count(999_999), format_count(12)
+      ('292 GFLOP', '1.00 M', '12')
     """
     rounded = float(f"{count:.3g}")
     power = min((len(f"{abs(rounded):.0f}") - 1) // 3, 7)
@@ -44,9 +48,13 @@ def format_count(count: float, unit: str = "") -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Returns a time in seconds, milliseconds or microseconds.
+
+    Examples:
+      >>> format_seconds(0.01234)
+      '12.3 ms'
     """
-    >>> format_seconds(0.01234)
-    '12.3 ms'
-    """
-    unit, size = next(((u, s) for u, s in (("s", 1), ("ms", 1e-3)) if seconds >= s), ("us", 1e-6))
-    return f"{seconds / size:.1f} {unit}"
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds / 1e-6:.1f} us"

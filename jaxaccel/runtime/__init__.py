@@ -1,1 +1,1 @@
-"""Devices, what they can do, and moving and keeping arrays for them."""
+"""Devices, what they can do, and moving arrays to and from them."""

@@ -1,4 +1,4 @@
-"""Host memory in huge pages, where streaming a model's weights misses far fewer address translations."""
+"""Host memory in huge pages, in which streaming through a model's weights causes far fewer TLB misses."""
 
 import contextlib
 import math
@@ -8,39 +8,39 @@ from typing import Any
 
 import numpy as np
 
-_CHUNK = 64 << 20
-_HUGE_PAGE = 2 << 20
-_LINE = 64
+_CHUNK_BYTES = 64 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+_CACHE_LINE_BYTES = 64
 
 
 class Arena:
-    """Its memory is freed chunk by chunk, with the last array in each."""
+    """A bump allocator for NumPy arrays. Each chunk of its memory is freed together with the last array in it."""
 
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """Returns an array that is aligned so that a CPU device takes it where it lies."""
+        """Returns an array of zeros, aligned so that a CPU device can use it without a copy."""
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
             if size > len(self._free):
-                self._free = _new_chunk(max(size, _CHUNK))
-            own = self._free[:size]
-            self._free = self._free[size + -size % _LINE :]
-        return own.view(dtype).reshape(shape)
+                self._free = _new_chunk(max(size, _CHUNK_BYTES))
+            buffer = self._free[:size]
+            self._free = self._free[size + -size % _CACHE_LINE_BYTES :]
+        return buffer.view(dtype).reshape(shape)
 
     def copy(self, x: Any) -> np.ndarray:
-        """Returns `x` in an arena. If it lies in one already, it stays there."""
+        """Returns a copy of `x` in this arena, or `x` itself if it is in some arena already."""
         if isinstance(x, np.ndarray) and x.flags.c_contiguous and _is_in_chunk(x):
             return x
-        own = self.zeros(x.shape, x.dtype)
-        own[...] = x
-        return own
+        array = self.zeros(x.shape, x.dtype)
+        array[...] = x
+        return array
 
 
 class _Chunk(mmap.mmap):
-    """Memory of an arena, as apart from a mapped file."""
+    """An arena's memory. It has a class of its own so that it can be told from a mapped file."""
 
 
 def _is_in_chunk(x: np.ndarray) -> bool:
@@ -49,8 +49,8 @@ def _is_in_chunk(x: np.ndarray) -> bool:
 
 
 def _new_chunk(size: int) -> np.ndarray:
-    memory = _Chunk(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    memory = _Chunk(-1, size + _HUGE_PAGE_BYTES, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux takes the advice.
         memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)
-    return whole[-whole.ctypes.data % _HUGE_PAGE :]
+    return whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :]

@@ -20,6 +20,7 @@ _DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8")
 
 
 def check_name(name: object) -> None:
+    """Raises `ValueError` unless `name` has the form of a device's name. It does not look for the device."""
     if not (isinstance(name, str) and re.fullmatch(r"auto|metal|(cpu|cuda|tpu)(:[0-9]+)?", name)):
         raise ValueError(f"a device is 'auto', 'cpu', 'cuda:N', 'tpu:N' or 'metal', not {name!r}")
 
@@ -33,32 +34,43 @@ def _of_kind(kind: str) -> list[Any]:
     return []
 
 
-def _named() -> dict[str, Any]:
-    found = ((kind, number, device) for kind in _BACKENDS for number, device in enumerate(_of_kind(kind)))
-    return {kind if kind in ("cpu", "metal") and not n else f"{kind}:{n}": device for kind, n, device in found}
+def _devices_by_name() -> dict[str, Any]:
+    """Returns this process's devices by name. The first CPU and the first Metal device have no number."""
+    named = {}
+    for kind in _BACKENDS:
+        for number, device in enumerate(_of_kind(kind)):
+            name = kind if kind in ("cpu", "metal") and number == 0 else f"{kind}:{number}"
+            named[name] = device
+    return named
 
 
 def find(name: str) -> Any:
-    """`"auto"` is the first TPU or NVIDIA GPU, or else the CPU, whose kernels a Metal plug-in does not have."""
+    """Returns the device with a name such as `"cuda:1"`, or raises `ValueError`.
+
+    `"auto"` is the first TPU or NVIDIA GPU, or else the CPU. It is never Metal, which has none of our kernels.
+    """
     check_name(name)
     kind, _, number = name.partition(":")
     found = (_of_kind("tpu") or _of_kind("cuda") or _of_kind("cpu")) if kind == "auto" else _of_kind(kind)
     if int(number or 0) >= len(found):
         plug_in = {"metal": "jax-mps", "cuda": "jax[cuda13]", "tpu": "jax[tpu]"}.get(kind)
         advice = f". JAX finds one only with {plug_in} installed" if plug_in and not found else ""
-        raise ValueError(f"there is no device {name!r}; this machine has {', '.join(_named())}{advice}")
+        raise ValueError(f"there is no device {name!r}; this machine has {', '.join(_devices_by_name())}{advice}")
     return found[int(number or 0)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Capabilities:
-    """What a device answered. None stands for what it does not tell.
+    """What one device can do. A field is None if the device does not report it.
 
     Attributes:
-      dtypes: those in which it gave a matrix product, and `tf32` if it rounded float32 to that on request.
-      compute_units: the cores that this process may use, a GPU's multiprocessors, or a TPU's cores.
-      unified_memory: whether it reads the host's arrays where they lie.
-      kernels: the code that a packed matmul becomes.
+      name: its name for `Runtime`, such as `"cpu"` or `"cuda:0"`.
+      kind: its model, as in `jax.Device.device_kind`.
+      dtypes: the dtypes in which it computed a test matmul, and `"tf32"` if it rounded float32 to that on request.
+      memory_bytes: the machine's memory for a CPU, and the memory that JAX may use for an accelerator.
+      compute_units: the CPU cores that this process may use, a GPU's multiprocessors, or a TPU's cores.
+      unified_memory: whether it reads the host's arrays without a copy.
+      kernels: what a packed matmul runs on it: `"native"` with an instruction set, `"pallas"` with a chip, or `"xla"`.
     """
 
     name: str
@@ -71,25 +83,38 @@ class Capabilities:
 
 
 class Devices(Tabular, tuple[Capabilities, ...]):
-    """A tuple of `Capabilities` that prints as a table."""
+    """A tuple of `Capabilities` that prints as a table. `devices` returns one."""
 
     def table(self) -> Table:
-        def cells(d: Capabilities) -> list[object]:
-            unified = None if d.unified_memory is None else "yes" if d.unified_memory else "no"
-            told = d.memory_bytes and format_bytes(d.memory_bytes), d.compute_units, unified
-            return [d.name, d.kind, *(value or "unknown" for value in told), d.kernels, " ".join(d.dtypes)]
+        """Shows what the devices can do.
 
+        Returns:
+          A table with a row for each device.
+        """
         columns = "device", "kind", "memory", "compute units", "unified memory", "kernels", "dtypes"
-        return Table("Devices", columns, list(map(cells, self)))
+        return Table("Devices", columns, [_table_row(device) for device in self])
+
+
+def _table_row(device: Capabilities) -> list[object]:
+    memory = format_bytes(device.memory_bytes) if device.memory_bytes else "unknown"
+    units = device.compute_units or "unknown"
+    unified = {None: "unknown", True: "yes", False: "no"}[device.unified_memory]
+    return [device.name, device.kind, memory, units, unified, device.kernels, " ".join(device.dtypes)]
 
 
 def devices() -> Devices:
-    """The `Capabilities` of each of this process's devices. They print as a table."""
-    return Devices(_ask(name, device) for name, device in _named().items())
+    """Asks each of this process's devices what it can do, and runs a small matmul on it in each dtype.
+
+    Returns:
+      The `Capabilities` of each device, in a tuple that prints as a table.
+    """
+    return Devices(_query(name, device) for name, device in _devices_by_name().items())
 
 
-def _ask(name: str, device: Any) -> Capabilities:
-    dtypes = (*(dtype for dtype in _DTYPES if _multiplies(device, dtype)), *["tf32"] * _rounds_to_tf32(device))
+def _query(name: str, device: Any) -> Capabilities:
+    dtypes = tuple(dtype for dtype in _DTYPES if _can_multiply(device, dtype))
+    if _rounds_to_tf32(device):
+        dtypes += ("tf32",)
     if device.platform != "cpu":
         memory = (device.memory_stats() or {}).get("bytes_limit")
         units = getattr(device, "core_count", None) or getattr(device, "num_cores", None)
@@ -109,8 +134,8 @@ def _accelerator_kernels(name: str, device: Any) -> str:
     return f"pallas {chip.family} {chip.name}"
 
 
-def _product(device: Any, value: float, dtype: str, **options: Any) -> float | None:
-    """`value` times the identity, or None if the device cannot compute it."""
+def _scaled_identity(device: Any, value: float, dtype: str, **options: Any) -> float | None:
+    """Returns a diagonal element of `(value * I) @ I` as the device computes it, or None if it cannot."""
     try:
         operands = jax.device_put([(np.eye(128) * x).astype(jnp.dtype(dtype)) for x in (value, 1)], device)
         return float(np.asarray(jax.jit(lambda a, b: lax.dot(a, b, **options))(*operands))[0, 0])
@@ -118,10 +143,11 @@ def _product(device: Any, value: float, dtype: str, **options: Any) -> float | N
         return None
 
 
-def _multiplies(device: Any, dtype: str) -> bool:
-    return _product(device, 3, dtype, preferred_element_type="int32" if dtype == "int8" else "float32") == 3
+def _can_multiply(device: Any, dtype: str) -> bool:
+    return _scaled_identity(device, 3, dtype, preferred_element_type="int32" if dtype == "int8" else "float32") == 3
 
 
 def _rounds_to_tf32(device: Any) -> bool:
     # TF32 keeps the first of these small bits. float32 keeps both, and bfloat16 neither.
-    return _product(device, 1 + 2**-9 + 2**-15, "float32", precision=lax.DotAlgorithmPreset.TF32_TF32_F32) == 1 + 2**-9
+    result = _scaled_identity(device, 1 + 2**-9 + 2**-15, "float32", precision=lax.DotAlgorithmPreset.TF32_TF32_F32)
+    return result == 1 + 2**-9

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -13,17 +14,28 @@ from jaxaccel.kernels.checks import check_count
 from jaxaccel.runtime import devices
 
 
-def prefetch(batches: Iterable[Any], device: Any = "auto", depth: int = 2) -> Generator[Any, None, None]:
-    """Yields each batch with its arrays on the device, and meanwhile reads and moves up to `depth` more.
+def prefetch(
+    batches: Iterable[chex.ArrayTree], device: str | chex.Device | jax.sharding.Sharding = "auto", depth: int = 2
+) -> Generator[chex.ArrayTree, None, None]:
+    """Moves batches to a device on other threads, ahead of the loop that uses them.
 
-    An error from `batches` is raised in its batch's turn. No thread outlives the batch that it reads.
+    An error from `batches` is raised when the loop reaches that batch. Each thread ends with the batch that it reads,
+    so stopping early leaves none running.
 
     Args:
-      batches: pytrees. Leaves that are not arrays of numbers pass as they are.
-      device: a name as for `Runtime`, a `jax.Device` or a sharding.
+      batches: an iterable of pytrees. Leaves that are not arrays of numbers pass through unchanged.
+      device: where the arrays go: a name as for `Runtime`, a `jax.Device` or a sharding.
+      depth: how many batches to read and move ahead of the one in use.
 
-    >>> [float(x.sum()) for x in prefetch((np.ones(n) for n in (1, 2)), "cpu")]
-    [1.0, 2.0]
+    Returns:
+      A generator of the batches in their order, with their arrays on the device.
+
+    Raises:
+      ValueError: if `depth` is below 1, or there is no such device.
+
+    Examples:
+      >>> [float(x.sum()) for x in prefetch((np.ones(n) for n in (1, 2)), "cpu")]
+      [1.0, 2.0]
     """
     check_count("depth", depth, least=1)
     if not isinstance(device, jax.Device | jax.sharding.Sharding):
@@ -32,20 +44,28 @@ def prefetch(batches: Iterable[Any], device: Any = "auto", depth: int = 2) -> Ge
 
 
 class _Fetch(threading.Thread):
-    """Reads one batch, after the fetch before it has read its own."""
+    """A thread that reads and moves one batch, once the previous fetch has finished.
 
-    def __init__(self, source: Iterator[Any], device: Any, before: "_Fetch | None", stopped: threading.Event) -> None:
+    Attributes:
+      batches: holds the batch once it has arrived. It stays empty if the source is exhausted or fails.
+      error: what the source raised, if anything.
+    """
+
+    def __init__(self, source: Iterator[Any], device: Any, previous: "_Fetch | None", stopped: threading.Event) -> None:
         super().__init__(name="jaxaccel-prefetch", daemon=True)
-        self._source, self._device, self._before, self._stopped = source, device, before, stopped
+        self._source = source
+        self._device = device
+        self._previous = previous
+        self._stopped = stopped
         self.batches: list[Any] = []
         self.error: BaseException | None = None
         self._x64 = jax.config.jax_enable_x64  # which may be set for the caller's thread alone
         self.start()
 
     def run(self) -> None:
-        if self._before:
-            self._before.join()
-            self._before = None
+        if self._previous:
+            self._previous.join()
+            self._previous = None
         try:
             if not self._stopped.is_set():
                 with jax.enable_x64(self._x64):
@@ -56,14 +76,15 @@ class _Fetch(threading.Thread):
 
     def _move(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMmT":
-            # A CPU would use the array where it lies, and the source may fill it again.
+            # A CPU would use the array without a copy, and the source may fill it again.
             return jax.device_put(np.array(leaf), self._device)
         return jax.device_put(leaf, self._device) if isinstance(leaf, jax.Array) else leaf
 
 
 def _prefetched(source: Iterator[Any], device: Any, depth: int) -> Generator[Any, None, None]:
     pending: collections.deque[_Fetch] = collections.deque()
-    stopped, is_finalizing = threading.Event(), sys.is_finalizing
+    stopped = threading.Event()
+    is_finalizing = sys.is_finalizing  # At exit, the module's globals may be gone before this generator is closed.
     try:
         while True:
             while len(pending) <= depth and not (pending and stopped.is_set()):
@@ -77,5 +98,6 @@ def _prefetched(source: Iterator[Any], device: Any, depth: int) -> Generator[Any
             yield fetch.batches.pop()
     finally:
         stopped.set()
-        for fetch in () if is_finalizing() else pending:  # when threads no longer run
-            fetch.join()
+        if not is_finalizing():  # Threads no longer run once the interpreter shuts down.
+            for fetch in pending:
+                fetch.join()

@@ -7,6 +7,7 @@ import threading
 import weakref
 from typing import IO, Any
 
+import chex
 import jax
 import numpy as np
 
@@ -18,6 +19,8 @@ _CACHE = "layers"
 
 @dataclasses.dataclass(frozen=True)
 class _OnDisk:
+    """Stands for an array that is in the temporary file."""
+
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -29,20 +32,29 @@ def _discard(file: IO[bytes]) -> None:
 
 
 class Shelf:
+    """Keeps pytrees off the device until they are needed.
+
+    Args:
+      on_disk: whether to keep them in a temporary file, and not in the host's memory.
+      device: the device that `fetch` moves them to.
+    """
+
     def __init__(self, on_disk: bool, device: Any) -> None:
-        self._device, self._lock = device, threading.Lock()
+        self._device = device
+        self._lock = threading.Lock()
         self._file = None
         if on_disk:  # The usual temporary folder is often in memory.
             folder = make_cache_folder(_CACHE)
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as the shelf)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as this object)
             weakref.finalize(self, _discard, self._file)
 
-    def store(self, tree: Any) -> Any:
-        """The tree, with leaves that only `fetch` understands."""
+    def store(self, tree: chex.ArrayTree) -> Any:
+        """Stores a tree's arrays. Returns a tree of the same structure, whose leaves only `fetch` understands."""
         return jax.tree.map(self._store, tree)
 
-    def fetch(self, tree: Any) -> Any:
-        arena = Arena()  # whose memory goes back to the system with the tree, as the allocator's would not
+    def fetch(self, tree: Any) -> chex.ArrayTree:
+        """Returns the arrays of a tree from `store`, on the device."""
+        arena = Arena()  # Its memory goes back to the system with the tree, which that of `malloc` would not.
         return jax.device_put(jax.tree.map(lambda leaf: self._fetch(leaf, arena), tree), self._device)
 
     def _store(self, leaf: Any) -> Any:

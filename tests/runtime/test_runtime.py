@@ -3,6 +3,7 @@ import os
 import types
 from unittest import mock
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -32,16 +33,20 @@ def test_layers_from_disk_give_the_same_tokens_and_are_not_kept(tiny_model):
         before = len(jax.live_arrays())
         return ja.text_generation(tiny_model, "int4", runtime=runtime), len(jax.live_arrays()) - before
 
-    (resident, many), (streamed, few) = load(None), load(dataclasses.replace(ja.Runtime.low_memory(), max_batch=2))
+    resident, many = load(None)
+    streamed, few = load(dataclasses.replace(ja.Runtime.low_memory(), max_batch=2))
     prompts = [IDS[:70], IDS[:3]]
     assert streamed.tokens(prompts, 9, True) == resident.tokens(prompts, 9, True) and few < many / 4
 
 
-def test_a_shelf_in_host_memory_gives_back_what_it_got():
-    shelf, tree = Shelf(False, jax.devices()[1]), (weight("int4", 33, 7)[0], np.float32(2))
+def test_a_tree_in_host_memory_comes_back_unchanged():
+    shelf = Shelf(False, jax.devices()[1])
+    tree = weight("int4", 33, 7)[0], np.float32(2)
     stored = shelf.store(tree)
     assert not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(stored))
-    assert jax.tree.all(jax.tree.map(np.array_equal, shelf.fetch(stored), tree))
+    fetched = shelf.fetch(stored)
+    chex.assert_trees_all_equal_shapes(fetched, tree)
+    chex.assert_trees_all_equal(fetched, tree)
 
 
 def test_fast_math_and_the_optimization_level_reach_the_compiler(monkeypatch):
@@ -49,7 +54,8 @@ def test_fast_math_and_the_optimization_level_reach_the_compiler(monkeypatch):
         return Executor(ja.Runtime(**settings)).jit(lambda x, y: (x + y) - y)(normal(64), np.float32(1e9))
 
     assert not sums().any() and np.array_equal(sums(fast_math=True), normal(64))
-    monkeypatch.setattr(jax, "jit", jit := mock.Mock(wraps=jax.jit))
+    jit = mock.Mock(wraps=jax.jit)
+    monkeypatch.setattr(jax, "jit", jit)
     assert not sums(optimization_level=0).any()
     assert jit.call_args.kwargs["compiler_options"] == {"xla_backend_optimization_level": 0}
 
