@@ -12,8 +12,8 @@ ERRORS = {"int4": 0.081, "q4_k": 0.071, "int5": 0.040, "int6": 0.020, "int8": 0.
 NARROW_FORMATS = ("int4", "q4_k", "int5", "int6")
 """A weight chooses among these, the format of 8 bits that suits its use, and its floats."""
 
-_MOST_PLANS = 8192
-"""Of the plans whose sizes differ by less than this part of the budget, only the best is followed."""
+_MAX_PLANS = 8192
+"""If more plans than this are on the Pareto front, they are binned by size and only the best of each bin is kept."""
 
 
 class Option(NamedTuple):
@@ -25,6 +25,7 @@ class Option(NamedTuple):
 
 
 def check_size(smallest: int, max_bytes: int) -> None:
+    """Raises `ValueError` if even the smallest possible size is over the budget."""
     if smallest > max_bytes:
         raise ValueError(
             f"the parameters cannot fit max_bytes={max_bytes}: the smallest possible size is {smallest} bytes "
@@ -33,37 +34,44 @@ def check_size(smallest: int, max_bytes: int) -> None:
 
 
 def allocate(options: Mapping[str, Sequence[Option]], max_bytes: int) -> dict[str, str | None]:
-    """Returns the formats with the least sum of losses whose bytes are within `max_bytes`, as the smallest must be.
+    """Chooses one option for each weight, so as to minimize the total loss within a size.
 
-    This is a knapsack problem. Weight by weight, it keeps the plans that no smaller one is as good as.
+    This is a multiple-choice knapsack problem. It adds one weight at a time, and keeps the Pareto front of the plans.
+
+    Args:
+      options: the options of each weight, by path.
+      max_bytes: the budget, which must be enough for the smallest option of every weight.
+
+    Returns:
+      The chosen format of each weight, by path.
     """
-    least = {path: min(option.nbytes for option in own) for path, own in options.items()}
-    spare = max_bytes - sum(least.values())
+    smallest = {path: min(option.nbytes for option in candidates) for path, candidates in options.items()}
+    spare = max_bytes - sum(smallest.values())
     sizes = np.zeros(1, np.int64)
     losses = np.zeros(1)
     history = []
-    for path, own in options.items():
-        sizes = np.add.outer(sizes, [option.nbytes - least[path] for option in own]).reshape(-1)
-        losses = np.add.outer(losses, [option.loss for option in own]).reshape(-1)
-        kept = _best_plans(sizes, losses, spare)
+    for path, candidates in options.items():
+        sizes = np.add.outer(sizes, [option.nbytes - smallest[path] for option in candidates]).reshape(-1)
+        losses = np.add.outer(losses, [option.loss for option in candidates]).reshape(-1)
+        kept = _pareto_front(sizes, losses, spare)
         sizes = sizes[kept]
         losses = losses[kept]
         history.append(kept)
     formats = {}
     plan = len(sizes) - 1
-    for (path, own), kept in zip(reversed(list(options.items())), reversed(history), strict=True):
-        plan, choice = divmod(int(kept[plan]), len(own))
-        formats[path] = own[choice].format
+    for (path, candidates), kept in zip(reversed(list(options.items())), reversed(history), strict=True):
+        plan, choice = divmod(int(kept[plan]), len(candidates))
+        formats[path] = candidates[choice].format
     return formats
 
 
-def _best_plans(sizes: np.ndarray, losses: np.ndarray, spare: int) -> np.ndarray:
-    """Returns the numbers of the plans to follow, by rising size and falling loss."""
+def _pareto_front(sizes: np.ndarray, losses: np.ndarray, spare: int) -> np.ndarray:
+    """Returns the indices of the plans within `spare` bytes that no other beats, by rising size and falling loss."""
     order = np.lexsort((losses, sizes))
     order = order[sizes[order] <= min(spare, int(sizes.max()))]
     best_so_far = np.minimum.accumulate(losses[order])
     order = order[np.diff(best_so_far, prepend=np.inf) < 0]
-    if len(order) <= _MOST_PLANS:
+    if len(order) <= _MAX_PLANS:
         return order
-    classes = np.ceil(sizes[order] / sizes[order[-1]] * _MOST_PLANS)
-    return order[np.diff(classes, append=np.inf) > 0]
+    bins = np.ceil(sizes[order] / sizes[order[-1]] * _MAX_PLANS)
+    return order[np.diff(bins, append=np.inf) > 0]

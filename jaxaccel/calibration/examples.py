@@ -1,4 +1,4 @@
-"""Calibration examples: checking them against the function's own, and holding some out."""
+"""Calibration examples: checking them against the function's main example, and holding some out."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ from jaxaccel.tracing.calls import Statics
 T = TypeVar("T")
 
 HELD_OUT_PERIOD = 8
-"""One example in so many is held out."""
+"""One example in this many is held out."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,45 +28,58 @@ class Example:
 
 
 @dataclasses.dataclass(frozen=True)
-class Data:
-    """The calls that a function's build has: its own example, and the two parts of any calibration data."""
+class Examples:
+    """All the calls that are known when a function is built.
 
-    own: Example
+    Attributes:
+      main: the example that the function was traced with, which may have only shapes.
+      fit: the calibration examples to round the weights against.
+      held_out: the calibration examples to measure the error on.
+      has_weights: whether the parameters have values.
+    """
+
+    main: Example
     fit: Sequence[Example]
     held_out: Sequence[Example]
     has_weights: bool = True
 
     @classmethod
-    def of(cls, own: Example, items: Sequence[Any], statics: Statics) -> "Data":
-        """Returns it from tuples of arguments, if each has the structure of the function's own example."""
-        return cls(own, *hold_out([_checked(name_of(number), item, own, statics) for number, item in enumerate(items)]))
+    def of(cls, main: Example, items: Sequence[Any], statics: Statics) -> "Examples":
+        """Checks that each tuple of arguments has the structure of the main example, and holds some out."""
+        fit, held_out = hold_out([_checked(name_of(number), item, main, statics) for number, item in enumerate(items)])
+        return cls(main, fit, held_out)
 
     @property
-    def own_with_values(self) -> list[Example]:
-        leaves = jax.tree.leaves((self.own.args, self.own.kwargs))
+    def runnable(self) -> list[Example]:
+        """The main example if it and the parameters have values, and otherwise nothing."""
+        leaves = jax.tree.leaves((self.main.args, self.main.kwargs))
         has_values = self.has_weights and not any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
-        return [self.own] if has_values else []
+        return [self.main] if has_values else []
 
     @property
     def measured(self) -> list[Sequence[Example]]:
-        """Groups that each have an error, of which the worst counts. One example alone has no part to hold out."""
-        return [self.held_out] if self.held_out else [group for group in (self.own_with_values, self.fit) if group]
+        """The groups of examples on which the error is measured. The worst group's error counts."""
+        if self.held_out:
+            return [self.held_out]
+        return [group for group in (self.runnable, self.fit) if group]
 
     @property
     def timed(self) -> Example:
-        return next(iter([*self.own_with_values, *self.held_out, *self.fit]), self.own)
+        """The example on which the speedup is measured."""
+        return [*self.runnable, *self.held_out, *self.fit, self.main][0]
 
 
 def name_of(number: int) -> str:
+    """Returns what error messages call the calibration example with this number."""
     return f"calibration example {number} (counted from 0)"
 
 
-def listed(data: Any) -> tuple[Any, ...]:
+def as_items(data: Any) -> tuple[Any, ...]:
     """Returns the items of calibration data. NumPy arrays are copied, since a loader may fill one buffer again."""
     # These can be iterated, but would yield characters, keys, rows or the names of columns.
-    is_one_thing = isinstance(data, str | bytes | Mapping) or trees.is_array(data) or hasattr(data, "columns")
+    is_single_value = isinstance(data, str | bytes | Mapping) or trees.is_array(data) or hasattr(data, "columns")
     is_texts = getattr(getattr(data, "dtype", None), "kind", None) in ("U", "O", "T")
-    if (is_one_thing and not is_texts) or not isinstance(data, Iterable):
+    if (is_single_value and not is_texts) or not isinstance(data, Iterable):
         raise TypeError(
             "calibration must be an iterable of argument tuples, or for a text model of strings, not "
             f"{type(data).__name__}"
@@ -78,12 +91,13 @@ def listed(data: Any) -> tuple[Any, ...]:
 
 
 def hold_out(items: Sequence[T]) -> tuple[list[T], list[T]]:
-    """Returns the items to round against, and those to measure on: every eighth from the last, of two or more."""
+    """Returns the items to round against and those to measure on: every eighth from the last, but never the first."""
     held = range(len(items) - 1, 0, -HELD_OUT_PERIOD)
     return [item for number, item in enumerate(items) if number not in held], [items[number] for number in held]
 
 
 def _checked(name: str, item: Any, like: Example, statics: Statics) -> Example:
+    """Returns a calibration item as an `Example`, if it has the structure of `like` and valid values."""
     count = len(like.args)
     if not isinstance(item, tuple | list):
         raise TypeError(
@@ -93,14 +107,15 @@ def _checked(name: str, item: Any, like: Example, statics: Statics) -> Example:
     if len(item) != count + has_kwargs:
         raise ValueError(f"{name} has {len(item)} arguments, and the function's example has {count}")
     example = Example(name, tuple(item[:count]), {**like.kwargs, **(item[-1] if has_kwargs else {})})
-    (leaves, structure), (expected_leaves, expected) = (_flatten(call, statics) for call in (example, like))
+    leaves, structure = _flatten(example, statics)
+    expected_leaves, expected = _flatten(like, statics)
     if structure != expected:
         raise ValueError(printable(f"{name} has the structure {structure}, and the function's example has {expected}"))
     for (keys, leaf), (_, expected_leaf) in zip(leaves, expected_leaves, strict=True):
-        place = printable(f"{name}: argument {trees.spell(keys[1:])}")
+        label = printable(f"{name}: argument {trees.spell(keys[1:])}")
         if _kind(leaf) != _kind(expected_leaf):
-            raise ValueError(f"{place} is {_kind(leaf)}, and in the function's example {_kind(expected_leaf)}")
-        _check_values(place, leaf)
+            raise ValueError(f"{label} is {_kind(leaf)}, and in the function's example {_kind(expected_leaf)}")
+        _check_values(label, leaf)
     return example
 
 
@@ -119,10 +134,10 @@ def _kind(leaf: Any) -> str:
     return f"an array of {holds} with {getattr(leaf, 'ndim', 0)} axes"
 
 
-def _check_values(place: str, leaf: Any) -> None:
+def _check_values(label: str, leaf: Any) -> None:
     if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
-        raise ValueError(f"{place} has a shape but no values")
+        raise ValueError(f"{label} has a shape but no values")
     is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
     has_floats = isinstance(leaf, float) or (is_array and jnp.issubdtype(leaf.dtype, jnp.floating))
     if has_floats and not np.all(np.asarray(leaf) < np.inf):  # A mask may hold -Inf.
-        raise ValueError(f"{place} holds NaN or Inf")
+        raise ValueError(f"{label} holds NaN or Inf")

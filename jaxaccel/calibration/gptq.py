@@ -1,4 +1,4 @@
-"""Rounding a matrix input by input, so that each makes up for the errors of those before (Frantar et al., 2022)."""
+"""GPTQ: rounding a matrix one input at a time, each compensating for the errors before it (Frantar et al., 2022)."""
 
 import dataclasses
 import functools
@@ -15,18 +15,18 @@ from jaxaccel.formats.fit import HEADROOM, as_stored, divide, fit
 from jaxaccel.formats.loops import repeat
 from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format, Scales, panel_count
 
-_TRIED_SCALES = 12
+_CANDIDATE_SCALES = 12
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class Feedback(NamedTuple):
-    """How errors are passed on among the padded inputs.
+    """How rounding errors are passed on among the padded inputs.
 
     Attributes:
-      order: the inputs in the order of rounding, in which those of a group stay together. The others use this order.
+      order: the inputs in the order of rounding, in which a group stays together. The other fields are in this order.
       gains: strictly lower triangular. Row `i` says how much of each earlier error is added to input `i`.
-      costs: what the square of each input's own rounding adds to the error of the product.
+      costs: what the squared rounding error of each input adds to the squared error of the product.
     """
 
     order: jax.Array | np.ndarray
@@ -36,7 +36,7 @@ class Feedback(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=2)
 def round_with_feedback(w: jax.Array, feedback: Feedback, format: str) -> QuantizedArray:
-    """Returns finite `float32[inputs, outputs]`, packed."""
+    """Packs a finite `float32[inputs, outputs]` matrix with GPTQ's error feedback."""
     spec = FORMATS[format]
     inputs, outputs = w.shape
     exponent = jnp.maximum(jnp.frexp(jnp.abs(w).max())[1] - HEADROOM, -126)
@@ -49,11 +49,15 @@ def round_with_feedback(w: jax.Array, feedback: Feedback, format: str) -> Quanti
 
 
 def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the stored codes and scales. Those of a group are chosen when it is reached, and any others first."""
+    """Returns one panel's stored codes and scales.
+
+    A scale per group is chosen when that group is reached. Any other kind of scale is fitted beforehand.
+    """
     groups = len(w) // GROUP
     group_order = jnp.asarray(feedback.order)[::GROUP] // GROUP
     chooses_scales = spec.scales is Scales.GROUP
-    scales = minima = jnp.zeros((groups, PANEL), jnp.float32)
+    scales = jnp.zeros((groups, PANEL), jnp.float32)
+    minima = jnp.zeros_like(scales)
     if not chooses_scales:
         stored = fit(spec, w)[1]
         scale, minimum = layout.factors(spec.scales, stored.astype(jnp.int32))
@@ -65,15 +69,16 @@ def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Ar
         errors, steps, scales = state
         group = group_order[number]
         first = number * GROUP
-        own, gains, costs = (
-            lax.dynamic_slice_in_dim(x, first, GROUP) for x in (ordered, feedback.gains, feedback.costs)
-        )
-        targets = own + jnp.dot(gains, errors, precision="highest")
-        tried = _tried_scales(spec, targets) if chooses_scales else scales[group][None]
+        values = lax.dynamic_slice_in_dim(ordered, first, GROUP)
+        gains = lax.dynamic_slice_in_dim(feedback.gains, first, GROUP)
+        costs = lax.dynamic_slice_in_dim(feedback.costs, first, GROUP)
+        targets = values + jnp.dot(gains, errors, precision="highest")
+        candidates = _candidate_scales(spec, targets) if chooses_scales else scales[group][None]
         inner_gains = lax.dynamic_slice_in_dim(gains, first, GROUP, axis=1)
-        own_steps, scale = _round_group(spec, own, targets, inner_gains, costs, tried)
-        errors = lax.dynamic_update_slice_in_dim(errors, own - own_steps * scale[None], first, 0)
-        return errors, lax.dynamic_update_slice_in_dim(steps, own_steps, first, 0), scales.at[group].set(scale)
+        group_steps, scale = _round_group(spec, values, targets, inner_gains, costs, candidates)
+        errors = lax.dynamic_update_slice_in_dim(errors, values - group_steps * scale[None], first, 0)
+        steps = lax.dynamic_update_slice_in_dim(steps, group_steps, first, 0)
+        return errors, steps, scales.at[group].set(scale)
 
     _, steps, scales = repeat(groups, round_group, (jnp.zeros_like(w), jnp.zeros_like(w), scales))
     codes = jnp.zeros(w.shape, jnp.int32).at[feedback.order].set(steps.astype(jnp.int32) + spec.offset)
@@ -81,10 +86,11 @@ def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Ar
     return words, layout.pack_group_scales(scales.astype(jnp.float16)) if chooses_scales else stored
 
 
-def _tried_scales(spec: Format, targets: jax.Array) -> jax.Array:
-    """Returns `[tries, columns]` scales for one group. Most leave room for what its own errors will add."""
-    low, high = targets.min(axis=0), targets.max(axis=0)
-    peak_codes = np.linspace(spec.offset - 2 * (spec.offset / 8) ** 0.75, spec.offset + 1, _TRIED_SCALES)
+def _candidate_scales(spec: Format, targets: jax.Array) -> jax.Array:
+    """Returns `[candidates, columns]` scales for one group. Most leave room for what the feedback will add."""
+    low = targets.min(axis=0)
+    high = targets.max(axis=0)
+    peak_codes = np.linspace(spec.offset - 2 * (spec.offset / 8) ** 0.75, spec.offset + 1, _CANDIDATE_SCALES)
     # There is one more negative step than positive ones, so the scale takes the sign that gives it to the peak.
     return jnp.where(high > -low, high, low)[None] / -peak_codes.astype(np.float32)[:, None]
 
@@ -92,10 +98,10 @@ def _tried_scales(spec: Format, targets: jax.Array) -> jax.Array:
 def _round_group(
     spec: Format, w: jax.Array, targets: jax.Array, gains: jax.Array, costs: jax.Array, scales: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Rounds one group with each of `[tries, columns]` scales.
+    """Rounds one group with each of `[candidates, columns]` scales.
 
     Returns:
-      For each column's best try, its codes less the format's offset, and its scale as it will be stored.
+      For each column's best candidate, its codes minus the format's offset, and its scale as it will be stored.
     """
     inverses = divide(1.0, scales)
     highest = 1 if spec.bits == 2 else 2**spec.bits - 1 - spec.offset
@@ -110,9 +116,14 @@ def _round_group(
     if spec.scales is not Scales.GROUP:
         return steps[:, 0], scales[0]
     # With the steps known, each scale is fitted again by least squares.
-    given = steps + jnp.tensordot(gains, steps, 1, precision="highest")
+    effective_steps = steps + jnp.tensordot(gains, steps, 1, precision="highest")
     weights = costs[:, None, None]
-    fitted = divide((weights * given * wanted[:, None]).sum(axis=0), (weights * given * given).sum(axis=0))
+    fitted = divide(
+        (weights * effective_steps * wanted[:, None]).sum(axis=0),
+        (weights * effective_steps * effective_steps).sum(axis=0),
+    )
     fitted = as_stored(jnp.clip(fitted, -_LARGEST_HALF, _LARGEST_HALF).astype(jnp.float16))
-    best = jnp.argmin((weights * jnp.square(wanted[:, None] - fitted[None] * given)).sum(axis=0), 0, keepdims=True)
+    best = jnp.argmin(
+        (weights * jnp.square(wanted[:, None] - fitted[None] * effective_steps)).sum(axis=0), 0, keepdims=True
+    )
     return jnp.take_along_axis(steps, best[None], axis=1)[:, 0], jnp.take_along_axis(fitted, best, axis=0)[0]

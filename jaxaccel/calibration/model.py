@@ -1,4 +1,7 @@
-"""A function whose weights are tapped: each run of it asks its caller for every product and lookup."""
+"""Running a function whose weights are tapped, so that its caller computes every product and lookup with them.
+
+A tap is an equation from `tracing/taps.py` that names a weight in place of reading it.
+"""
 
 import collections
 import dataclasses
@@ -12,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccel.calibration.examples import Example
-from jaxaccel.calibration.replay import Pair, Replayer, Time, is_tap, on_both
+from jaxaccel.calibration.replay import Pair, Position, Replayer, is_tap, on_both
 from jaxaccel.formats import trees
 from jaxaccel.formats.array import Split
 from jaxaccel.formats.shards import unsharded, without_explicit_axes
@@ -22,7 +25,8 @@ from jaxaccel.tracing.jaxprs import Equation
 
 Kind = Literal["product", "transposed", "lookup"]
 CACHED_MATRICES = 4
-_LEAST_ROUTED_ROWS = 64
+"""How many of the most recently used matrices are kept in float32."""
+_MIN_ROUTED_ROWS = 64
 """The rows of an expert are padded to a power of two, and to at least this, so that few shapes are compiled."""
 
 
@@ -35,16 +39,21 @@ class Layer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """What a run asks for: `apply(kind, operand, matrix)`, with the matrix of `layer`.
+    """A request from a run for `apply(kind, operand, matrix)`.
 
-    `residual` is an earlier value that the result is added to, so that the product can make up for its errors too.
-    The last `padding` rows of the operand are zeros that only fill up its shape.
+    Attributes:
+      layer: which matrix.
+      kind: how it is used.
+      operand: the rows to multiply, or the ids to look up.
+      position: where in the run the use occurs.
+      residual: an earlier value that the result is added to, so that the product can compensate for its errors too.
+      padding: how many rows at the end of the operand are zeros that only fill up its shape.
     """
 
     layer: Layer
     kind: Kind
     operand: Pair
-    time: Time
+    position: Position
     residual: Pair | None = None
     padding: int = 0
 
@@ -67,7 +76,7 @@ Run = Generator[list[Use], list[Pair], list[Pair]]
 
 
 class TappedModel:
-    """A function, with some of its weights read only when a run needs them.
+    """A function in which some weights are read only when a run needs them.
 
     Args:
       fn: a function of the parameters.
@@ -76,7 +85,7 @@ class TappedModel:
       read: returns the floats of the weight at a path.
 
     Attributes:
-      weights: the stand-ins, by path.
+      weights: the `TappedWeight`s, by path.
       matrix: returns a `Layer` as `float32[inputs, outputs]`.
     """
 
@@ -93,6 +102,7 @@ class TappedModel:
         )
 
     def layers(self, path: str) -> list[Layer]:
+        """Returns the matrices of a weight, of which there are several if it is a stack."""
         return [Layer(path, number) for number in range(self.weights[path].split.matrices[0])]
 
     def counts(self, example: Example) -> collections.Counter[tuple[str, Kind]]:
@@ -100,19 +110,20 @@ class TappedModel:
         return _count(self._trace(example)[0], 1)
 
     def start(self, example: Example) -> Run:
+        """Starts a run of an example, as a generator that pauses at each tap."""
         jaxpr, inputs = self._trace(example)
         run = self._replayer.run(jaxpr, list(map(Pair.same, inputs)))
         result: Any = None
         while True:
             try:
-                eqn, operands, time = run.send(result)
+                eqn, operands, position = run.send(result)
             except StopIteration as stop:
                 return list(stop.value)
-            del result
-            result = yield from _by_layer(eqn, time, *operands)
+            del result  # Many runs wait at once, so each holds only what it still needs.
+            result = yield from _by_layer(eqn, position, *operands)
 
-    def outputs(self, example: Example, answer: Callable[[Use], Pair]) -> list[Pair]:
-        """Runs an example to its end, with `answer` giving the result of each use."""
+    def outputs(self, example: Example, evaluate: Callable[[Use], Pair]) -> list[Pair]:
+        """Runs an example to its end and returns its output arrays. `evaluate` computes the result of each use."""
         run = self.start(example)
         results: Any = None
         while True:
@@ -120,10 +131,10 @@ class TappedModel:
                 uses = run.send(results)
             except StopIteration as stop:
                 return list(stop.value)
-            results = [answer(use) for use in uses]
+            results = [evaluate(use) for use in uses]
 
     def in_float(self, use: Use) -> Pair:
-        """Returns the result of a use in the float model, on both sides."""
+        """Returns the result of a use in the float model, as both halves of a pair."""
         return Pair.same(apply(use.kind, use.operand.exact, self.matrix(use.layer)))
 
     def _trace(self, example: Example) -> tuple[Any, list[Any]]:
@@ -138,7 +149,8 @@ class TappedModel:
             leaves = jax.tree.leaves(result, lambda node: trees.is_stored(node) or trees.is_variable(node))
             return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
-        if (key := (frame, tuple(map(jax.typeof, inputs)))) not in self._jaxprs:
+        key = frame, tuple(map(jax.typeof, inputs))
+        if key not in self._jaxprs:
             try:
                 self._jaxprs[key] = jaxprs.without_dead_code(jax.make_jaxpr(run)(*inputs))
             except (TypeError, ValueError, IndexError) as error:
@@ -147,7 +159,7 @@ class TappedModel:
 
 
 def _by_layer(
-    eqn: Equation, time: Time, operand: Pair, picks: Pair, residual: Pair | None = None
+    eqn: Equation, position: Position, operand: Pair, picks: Pair, residual: Pair | None = None
 ) -> Generator[list[Use], list[Pair], Pair]:
     """Turns a tap into one use of each layer that it picks. An entry with a negative layer has a result of zeros."""
     layers = np.asarray(picks.exact)
@@ -156,54 +168,59 @@ def _by_layer(
     like = eqn.outvars[0].aval
     numbers = np.unique(layers[layers >= 0]).tolist()
     if len(numbers) == 1 and layers.min() >= 0:
-        (result,) = yield [Use(Layer(path, numbers[0]), kind, operand, time, residual)]
+        (result,) = yield [Use(Layer(path, numbers[0]), kind, operand, position, residual)]
         return result
 
     entry_shape = like.shape[layers.ndim :]
     entry_rows = max(math.prod(entry_shape[:-1]), 1)
-    places = []
+    indices = []
     uses = []
     for number in numbers:
         entries = np.flatnonzero(layers == number).astype(np.int32)
-        length = max(len(entries), math.ceil(_LEAST_ROUTED_ROWS / entry_rows))
+        length = max(len(entries), math.ceil(_MIN_ROUTED_ROWS / entry_rows))
         padding = (1 << (length - 1).bit_length()) - len(entries)
-        places.append(np.pad(entries, (0, padding), constant_values=layers.size))
-        part = on_both(functools.partial(_gather, places=places[-1], entry_axes=layers.ndim), operand)
-        uses.append(Use(Layer(path, number), kind, part, time, padding=padding * math.prod(entry_shape[:-1])))
+        indices.append(np.pad(entries, (0, padding), constant_values=layers.size))
+        routed = on_both(functools.partial(_gather, indices=indices[-1], entry_axes=layers.ndim), operand)
+        uses.append(Use(Layer(path, number), kind, routed, position, padding=padding * math.prod(entry_shape[:-1])))
     results = (yield uses) if uses else []
-    return on_both(lambda *parts: _merge(parts, places, (layers.size, *entry_shape), like), *results)
+    return on_both(lambda *parts: _merge(parts, indices, (layers.size, *entry_shape), like), *results)
 
 
 @functools.partial(jax.jit, static_argnames="entry_axes")
-def _gather(operand: jax.Array, places: jax.Array, entry_axes: int) -> jax.Array:
-    """Returns the entries at these flat places of the leading axes, with zeros for a place past the end."""
+def _gather(operand: jax.Array, indices: jax.Array, entry_axes: int) -> jax.Array:
+    """Returns the entries at these flat indices of the leading axes, with zeros for an index past the end."""
     entries = unsharded(operand).reshape(math.prod(operand.shape[:entry_axes]), *operand.shape[entry_axes:])
-    return entries.at[places].get(mode="fill", fill_value=0)
+    return entries.at[indices].get(mode="fill", fill_value=0)
 
 
-def _merge(parts: Sequence[jax.Array], places: Sequence[np.ndarray], flat_shape: Sequence[int], like: Any) -> jax.Array:
-    """Returns an array of the type `like`, with each part's entries at their places and zeros elsewhere."""
+def _merge(
+    parts: Sequence[jax.Array], indices: Sequence[np.ndarray], flat_shape: Sequence[int], like: Any
+) -> jax.Array:
+    """Returns an array of the type `like`, with each part's entries at their indices and zeros elsewhere."""
     merged = jnp.zeros(flat_shape, jnp.float32)
-    for part, own_places in zip(parts, places, strict=True):
-        merged = _scatter(merged, own_places, part)
+    for part, part_indices in zip(parts, indices, strict=True):
+        merged = _scatter(merged, part_indices, part)
     merged = merged.reshape(like.shape)
     return _with_sharding(merged, like.sharding) if parts and any(like.sharding.spec) else merged
 
 
 _with_sharding = jax.jit(jax.sharding.reshard, static_argnums=1)
-"""Outside `jit`, the abstract mesh of a type would not do."""
+"""It is jitted because, outside `jit`, `reshard` does not accept the abstract mesh of a type."""
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _scatter(merged: jax.Array, places: jax.Array, part: jax.Array) -> jax.Array:
-    return merged.at[places].add(part, mode="drop")
+def _scatter(merged: jax.Array, indices: jax.Array, part: jax.Array) -> jax.Array:
+    return merged.at[indices].add(part, mode="drop")
 
 
 def _kind(eqn: Equation) -> Kind:
-    return "lookup" if eqn.primitive is taps.lookup else "transposed" if eqn.params["transposed"] else "product"
+    if eqn.primitive is taps.lookup:
+        return "lookup"
+    return "transposed" if eqn.params["transposed"] else "product"
 
 
 def _count(jaxpr: Any, repeats: float) -> collections.Counter[Any]:
+    """Returns an upper bound on the uses in a jaxpr that runs `repeats` times, by path and kind."""
     counts: Any = collections.Counter()
     for eqn in jaxprs.opened(jaxpr).eqns:
         if is_tap(eqn):

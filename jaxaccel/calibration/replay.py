@@ -21,20 +21,21 @@ from jaxaccel.tracing.jaxprs import Equation
 
 
 class Pair(NamedTuple):
-    """A value as the float weights make it, and as the packed ones do. Until they differ, it is one object twice."""
+    """A value in the float model and in the packed model. Until they differ, it is the same object twice."""
 
     exact: Any
     packed: Any
 
     @classmethod
     def same(cls, value: Any) -> "Pair":
+        """Returns a pair for a value that is the same in both models."""
         return cls(value, value)
 
 
-Time = tuple[int, ...]
-"""A place in a run: the numbers of the steps, branches and passes of loops around it. Later places are greater."""
-Run = Generator[tuple[Equation, list[Pair], Time], Pair, list[Pair]]
-"""Yields a tap with its operands and its time, is sent the tap's result, and returns the outputs.
+Position = tuple[int, ...]
+"""A point in a run: the numbers of the steps, branches and iterations around it. Later points compare greater."""
+Run = Generator[tuple[Equation, list[Pair], Position], Pair, list[Pair]]
+"""Yields a tap with its operands and its position, is sent the tap's result, and returns the outputs.
 
 The operands of a product end with its residual, if it has one: an earlier value that its result is added to.
 """
@@ -49,12 +50,21 @@ def on_both(fn: Callable[..., Any], *operands: Pair) -> Pair:
 
 
 def is_tap(eqn: Equation) -> bool:
+    """Returns whether an equation is a product or a lookup with a tapped weight."""
     return eqn.primitive in (taps.product, taps.lookup)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
-    """A compiled `program` of several equations, or else the one equation `eqn`. `dead` is not read after it."""
+    """Either several equations that run as one compiled program, or one that cannot be compiled.
+
+    Attributes:
+      inputs: the variables and literals that it reads.
+      outputs: the variables that it defines.
+      dead: the variables that nothing reads after it.
+      eqn: its first equation.
+      program: the compiled program, or None if `eqn` runs on its own.
+    """
 
     inputs: Sequence[Any]
     outputs: Sequence[Any]
@@ -64,13 +74,14 @@ class _Step:
 
 
 class Replayer:
-    """Keeps the compiled programs. Loops and branches follow the exact values, so that both sides take the same way."""
+    """Runs jaxprs and caches their compiled steps. Both models follow the float model's loops and branches."""
 
     def __init__(self) -> None:
         self._steps: dict[Any, list[_Step]] = {}
         self._programs: dict[Any, Callable[..., list[Any]]] = {}
 
-    def run(self, jaxpr: Any, inputs: Sequence[Pair], time: Time = ()) -> Run:
+    def run(self, jaxpr: Any, inputs: Sequence[Pair], position: Position = ()) -> Run:
+        """Starts a run of a jaxpr, as a generator that pauses at each tap. `position` is that of the enclosing step."""
         constants = map(Pair.same, getattr(jaxpr, "consts", ()))
         jaxpr = jaxprs.opened(jaxpr)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
@@ -79,55 +90,57 @@ class Replayer:
             return [Pair.same(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
         if jaxpr not in self._steps:
-            self._steps[jaxpr] = self._cut(jaxpr)
+            self._steps[jaxpr] = self._split_into_steps(jaxpr)
         for number, step in enumerate(self._steps[jaxpr]):
-            results = yield from self._step(step, read(step.inputs), (*time, number))
+            results = yield from self._step(step, read(step.inputs), (*position, number))
             values.update(zip(step.outputs, results, strict=True))
             del results  # Many runs wait at once, so each holds only what it still needs.
             for variable in step.dead:
                 del values[variable]
         return read(jaxpr.outvars)
 
-    def _step(self, step: _Step, inputs: list[Pair], time: Time) -> Run:
+    def _step(self, step: _Step, inputs: list[Pair], position: Position) -> Run:
         if step.program:
             return list(map(Pair, *on_both(step.program, *inputs)))
         if is_tap(step.eqn):
-            return [(yield step.eqn, inputs, time)]
+            return [(yield step.eqn, inputs, position)]
         match jaxprs.control_flow(step.eqn) if _holds_tap(step.eqn) else None:
             case jaxprs.Call(body=body):
-                return (yield from self.run(body, inputs, time))
+                return (yield from self.run(body, inputs, position))
             case jaxprs.Cond(branches=branches):
                 branch = int(inputs[0].exact)
-                return (yield from self.run(branches[branch], inputs[1:], (*time, branch)))
+                return (yield from self.run(branches[branch], inputs[1:], (*position, branch)))
             case jaxprs.While() as loop:
-                return (yield from self._while_loop(loop, inputs, time))
+                return (yield from self._while_loop(loop, inputs, position))
             case jaxprs.Scan() as loop:
-                return (yield from self._scan(loop, jaxprs.params(step.eqn)["reverse"], inputs, time))
-        # It has effects, such as making or writing a `Ref`, so each side needs its own.
-        return list(map(Pair, *(jaxprs.bind(step.eqn, [operand[side] for operand in inputs]) for side in (0, 1))))
+                return (yield from self._scan(loop, jaxprs.params(step.eqn)["reverse"], inputs, position))
+        # It has effects, such as making or writing a `Ref`, so it must run once for each model.
+        exact = jaxprs.bind(step.eqn, [operand.exact for operand in inputs])
+        packed = jaxprs.bind(step.eqn, [operand.packed for operand in inputs])
+        return list(map(Pair, exact, packed))
 
-    def _while_loop(self, loop: jaxprs.While, inputs: list[Pair], time: Time) -> Run:
+    def _while_loop(self, loop: jaxprs.While, inputs: list[Pair], position: Position) -> Run:
         for_condition, for_body, carry = jaxprs.cut(inputs, loop.condition_constants, loop.body_constants)
         for count in itertools.count():
-            (goes_on,) = yield from self.run(loop.condition, for_condition + carry, (*time, count, 0))
-            if not goes_on.exact:
+            (continues,) = yield from self.run(loop.condition, for_condition + carry, (*position, count, 0))
+            if not continues.exact:
                 break
-            carry = yield from self.run(loop.body, for_body + carry, (*time, count, 1))
+            carry = yield from self.run(loop.body, for_body + carry, (*position, count, 1))
         return carry
 
-    def _scan(self, loop: jaxprs.Scan, reverse: bool, inputs: list[Pair], time: Time) -> Run:
+    def _scan(self, loop: jaxprs.Scan, reverse: bool, inputs: list[Pair], position: Position) -> Run:
         constants, carry, stacks = jaxprs.cut(inputs, loop.constants, loop.carried)
         direction = -1 if reverse else 1
         results = []
         for count, index in enumerate(range(loop.length)[::direction]):
             slices = [on_both(_slice, stack, Pair.same(index)) for stack in stacks]
-            outputs = yield from self.run(loop.body, constants + carry + slices, (*time, count))
+            outputs = yield from self.run(loop.body, constants + carry + slices, (*position, count))
             carry = outputs[: loop.carried]
             results.append(outputs[loop.carried :])
         stacked = [on_both(lambda *each: jnp.stack(each), *each) for each in zip(*results[::direction], strict=True)]
         return carry + stacked
 
-    def _cut(self, jaxpr: Any) -> list[_Step]:
+    def _split_into_steps(self, jaxpr: Any) -> list[_Step]:
         """Returns the steps of an open jaxpr."""
         groups: list[list[Equation]] = []
         for can_compile, run in itertools.groupby(jaxpr.eqns, _can_compile):
@@ -153,6 +166,8 @@ class Replayer:
         return steps[::-1]
 
     def _compiled(self, eqns: list[Equation], inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
+        """Returns these equations as a jitted function, which is shared with any others of the same structure."""
+
         def run(*arrays: Any) -> list[Any]:
             values = dict(zip(inputs, arrays, strict=True))
             for eqn in eqns:
@@ -215,8 +230,8 @@ def _holds_tap(eqn: Equation) -> bool:
 
 
 def _can_compile(eqn: Equation) -> bool:
-    gives_arrays = all(isinstance(variable.aval, jax.core.ShapedArray) for variable in eqn.outvars)
-    return gives_arrays and not (is_tap(eqn) or jaxprs.has_effects(eqn) or _holds_tap(eqn))
+    returns_arrays = all(isinstance(variable.aval, jax.core.ShapedArray) for variable in eqn.outvars)
+    return returns_arrays and not (is_tap(eqn) or jaxprs.has_effects(eqn) or _holds_tap(eqn))
 
 
 @jax.jit

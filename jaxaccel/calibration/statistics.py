@@ -10,29 +10,35 @@ import numpy as np
 from jaxaccel.calibration.replay import Pair
 from jaxaccel.formats.shards import unsharded
 
-_CHECK_PERIOD = 8
-"""One use in so many goes to the check."""
-_FIRST_CHECK = 3
-_LEAST_ROWS = 256
-"""Fewer rows wait for more, since each update reads and writes the whole of the sums."""
+_VALIDATION_PERIOD = 8
+"""One use in this many supplies validation rows."""
+_FIRST_VALIDATION = 3
+_MIN_ROWS = 256
+"""Rows are buffered until there are this many, since each update reads and writes the whole of the sums."""
 
 
 class Moments(NamedTuple):
-    """For the rows `p` of the model as it is packed so far.
+    """The second moments of the rows `p` that a matrix `w` gets in the model as it is packed so far.
 
     Attributes:
       hessian: `p.T @ p`.
-      pull: `p.T @ missing`, where `missing` is what `p @ w` would have to gain for the float model's result.
-      rows: how many there were.
+      cross: `p.T @ deficit`, where `deficit` is the float model's result minus `p @ w`.
+      rows: the number of rows.
     """
 
     hessian: np.ndarray
-    pull: np.ndarray
+    cross: np.ndarray
     rows: int
 
 
 class _Rows(NamedTuple):
-    """Some rows, with the float model's less these, and the same difference of the residual. None stands for zeros."""
+    """Some input rows of the packed model, and how far the float model's are from them. None stands for zeros.
+
+    Attributes:
+      packed: the rows of the packed model.
+      drift: the float model's rows minus those.
+      residual_drift: the same difference for the value that the product is added to.
+    """
 
     packed: jax.Array
     drift: jax.Array | None
@@ -40,31 +46,32 @@ class _Rows(NamedTuple):
 
 
 class Statistics:
-    """Moments to round `float32[inputs, outputs]` against, and those of other rows to check the result on.
+    """Accumulates the moments of one matrix's inputs, split into rows to fit and rows to validate on.
 
     Args:
-      w: the matrix.
-      least_uses: how many uses with rows are sure to come. The rows of one use may be much alike, so it serves both
-        the fit and the check only if there may be no other.
+      w: the matrix, as `float32[inputs, outputs]`.
+      min_uses: how many uses with rows are sure to come. The rows of one use may be much alike, so a use is split
+        between fitting and validation only if there may be no other.
 
     Attributes:
-      rows: how many it has taken.
+      rows: how many rows have been added.
     """
 
-    def __init__(self, w: jax.Array, least_uses: int = 1) -> None:
-        self._cuts_first = least_uses < 2
-        self._first_check = _FIRST_CHECK if self._cuts_first else min(_FIRST_CHECK, least_uses - 1)
+    def __init__(self, w: jax.Array, min_uses: int = 1) -> None:
+        self._splits_first_use = min_uses < 2
+        self._first_validation = _FIRST_VALIDATION if self._splits_first_use else min(_FIRST_VALIDATION, min_uses - 1)
         self._fit = _Sums(w)
-        self._check = _Sums(w)
+        self._validation = _Sums(w)
         self._uses = 0
         self.rows = 0
 
     @staticmethod
     def nbytes(inputs: int, outputs: int) -> int:
+        """Returns the memory that the statistics of a matrix of this shape take."""
         return 4 * inputs * (4 * inputs + 3 * outputs)
 
     def add(self, operand: Pair, residual: Pair | None, count: int) -> None:
-        """Takes the `[..., inputs]` operand of one use, and any value that its product is added to.
+        """Adds the `[..., inputs]` operand of one use, and any value that its product is added to.
 
         Rows after the first `count` are zeros, and do not count.
         """
@@ -73,24 +80,28 @@ class Statistics:
         if residual is not None and residual.exact is residual.packed:
             residual = None
         rows = _as_rows(operand.exact, None if operand.exact is operand.packed else operand.packed, residual)
-        if self._uses == 0 and self._cuts_first:
+        if self._uses == 0 and self._splits_first_use:
             fit_count = count * 3 // 4 or 1
-            first, last = _cut(rows, fit_count) if count == len(rows.packed) else _cut_by_zeros(rows, fit_count)
+            has_padding = count != len(rows.packed)
+            first, last = _split_by_mask(rows, fit_count) if has_padding else _split_rows(rows, fit_count)
             self._fit.add(first, fit_count)
-            self._check.add(last, count - fit_count)
+            self._validation.add(last, count - fit_count)
+        elif self._uses % _VALIDATION_PERIOD == self._first_validation:
+            self._validation.add(rows, count)
         else:
-            (self._check if self._uses % _CHECK_PERIOD == self._first_check else self._fit).add(rows, count)
+            self._fit.add(rows, count)
         self._uses += 1
         self.rows += count
 
     def moments(self) -> tuple[Moments, Moments] | None:
-        """Returns those for the fit and for the check, or None if either has no rows."""
-        fit, check = self._fit.total(), self._check.total()
-        return (fit, check) if fit.rows and check.rows else None
+        """Returns the moments to fit and those to validate on, or None if either has no rows."""
+        fit = self._fit.total()
+        validation = self._validation.total()
+        return (fit, validation) if fit.rows and validation.rows else None
 
 
 class _Totals(NamedTuple):
-    """The pull is `of_inputs @ w + of_outputs`. Each update adds to the one that takes less work."""
+    """Running sums. The cross moment is `of_inputs @ w + of_outputs`, and each update adds to the cheaper one."""
 
     hessian: jax.Array
     of_inputs: jax.Array
@@ -98,31 +109,33 @@ class _Totals(NamedTuple):
 
 
 class _Sums:
+    """Running sums over rows, which are buffered to make the updates fewer."""
+
     def __init__(self, w: jax.Array) -> None:
         self._w = w
         self._totals = _zeros(w)
         self._rows = 0
-        self._waiting: list[_Rows] = []
-        self._waiting_rows = 0
+        self._pending: list[_Rows] = []
+        self._pending_rows = 0
 
     def add(self, rows: _Rows, count: int) -> None:
         self._rows += count
-        if self._waiting and [x is None for x in rows] != [x is None for x in self._waiting[0]]:
+        if self._pending and [x is None for x in rows] != [x is None for x in self._pending[0]]:
             self._flush()
-        self._waiting.append(rows)
-        self._waiting_rows += len(rows.packed)
-        if self._waiting_rows >= _LEAST_ROWS:
+        self._pending.append(rows)
+        self._pending_rows += len(rows.packed)
+        if self._pending_rows >= _MIN_ROWS:
             self._flush()
 
     def total(self) -> Moments:
         self._flush()
-        return Moments(np.asarray(self._totals.hessian), np.asarray(_pull(self._totals, self._w)), self._rows)
+        return Moments(np.asarray(self._totals.hessian), np.asarray(_cross_moment(self._totals, self._w)), self._rows)
 
     def _flush(self) -> None:
-        if self._waiting_rows:
-            self._totals = _updated(self._totals, self._waiting, self._w)
-        self._waiting = []
-        self._waiting_rows = 0
+        if self._pending_rows:
+            self._totals = _updated(self._totals, self._pending, self._w)
+        self._pending = []
+        self._pending_rows = 0
 
 
 _dot = functools.partial(jnp.dot, precision="highest")
@@ -130,7 +143,7 @@ _dot = functools.partial(jnp.dot, precision="highest")
 
 @jax.jit
 def _as_rows(exact: jax.Array, packed: jax.Array | None, residual: Pair | None) -> _Rows:
-    """Differences that are not finite, as those of a mask are, count as none."""
+    """Flattens an operand to rows and takes its drift. Non-finite differences, as a mask has, count as zero."""
 
     def difference(exact: jax.Array, packed: jax.Array) -> jax.Array:
         change = (exact.astype(jnp.float32) - packed.astype(jnp.float32)).reshape(len(rows), -1)
@@ -143,13 +156,13 @@ def _as_rows(exact: jax.Array, packed: jax.Array | None, residual: Pair | None) 
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _cut(rows: _Rows, count: int) -> tuple[_Rows, _Rows]:
+def _split_rows(rows: _Rows, count: int) -> tuple[_Rows, _Rows]:
     return jax.tree.map(lambda x: x[:count], rows), jax.tree.map(lambda x: x[count:], rows)
 
 
 @jax.jit
-def _cut_by_zeros(rows: _Rows, count: jax.Array) -> tuple[_Rows, _Rows]:
-    """Both parts keep the whole shape, so that one program serves every count."""
+def _split_by_mask(rows: _Rows, count: jax.Array) -> tuple[_Rows, _Rows]:
+    """Splits rows by zeroing the others. Both parts keep the whole shape, so that one program serves every count."""
     is_first = jnp.arange(len(rows.packed))[:, None] < count
     first = jax.tree.map(lambda x: jnp.where(is_first, x, 0), rows)
     last = jax.tree.map(lambda x: jnp.where(is_first, 0, x), rows)
@@ -164,18 +177,18 @@ def _zeros(w: jax.Array) -> _Totals:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _updated(totals: _Totals, parts: list[_Rows], w: jax.Array) -> _Totals:
-    packed, drift, missing = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
+    packed, drift, deficit = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
     hessian, of_inputs, of_outputs = totals
     inputs, outputs = w.shape
-    if drift is not None and inputs < outputs * (2 if missing is None else 1):
+    if drift is not None and inputs < outputs * (2 if deficit is None else 1):
         of_inputs += _dot(packed.T, drift)
     elif drift is not None:
-        missing = _dot(drift, w) + (0 if missing is None else missing)
-    if missing is not None:
-        of_outputs += _dot(packed.T, missing)
+        deficit = _dot(drift, w) + (0 if deficit is None else deficit)
+    if deficit is not None:
+        of_outputs += _dot(packed.T, deficit)
     return _Totals(hessian + _dot(packed.T, packed), of_inputs, of_outputs)
 
 
 @jax.jit
-def _pull(totals: _Totals, w: jax.Array) -> jax.Array:
+def _cross_moment(totals: _Totals, w: jax.Array) -> jax.Array:
     return _dot(totals.of_inputs, w) + totals.of_outputs

@@ -27,10 +27,10 @@ from jaxaccel.display.terminal import printable
 from jaxaccel.formats.array import QuantizedArray, Split
 from jaxaccel.formats.convert import dequantize
 
-MOST_INPUTS = 16384
-"""A matrix with more is rounded plainly, since its statistics grow with the square."""
+MAX_INPUTS = 16384
+"""A matrix with more inputs is rounded to nearest, since its statistics grow with their square."""
 SHARED_BYTES = 1 << 30
-"""For the statistics of matrices with several uses. Those that do not fit wait for another pass."""
+"""The memory for the statistics of matrices with several uses. Those that do not fit wait for another pass."""
 _LEAVES = ("codes", "scales", "exponent")
 
 
@@ -47,11 +47,11 @@ class Sweep:
 
     Args:
       model: the function.
-      formats: for each tapped path.
+      formats: the format of each tapped path.
       rotate: the paths of the weights that may be rotated.
-      baselines: packings to beat and to fall back on, for weights that without data would not get the nearest codes.
+      baselines: packings to beat and to fall back on, for weights that are not rounded to nearest even without data.
         These must not be among `rotate`.
-      advance: is told the size of each matrix that is packed.
+      advance: a progress callback, called with the size of each matrix that is packed.
     """
 
     def __init__(
@@ -72,23 +72,23 @@ class Sweep:
         self._advance = advance
         self._reached: set[str] = set()
         self._rotated: dict[str, bool] = {}
-        self._squares: dict[Layer, tuple[float, float]] = {}
+        self._squared_sums: dict[Layer, tuple[float, float]] = {}
         self._calibrated: collections.Counter[str] = collections.Counter()
         self._counts: collections.Counter[tuple[str, Kind]] = collections.Counter()
         self._repeated: set[Layer] = set()
         self._shared: dict[Layer, Statistics] = {}
-        self._is_crowded = False
+        self._needs_another_pass = False
 
     def run(self, examples: Sequence[Example]) -> dict[str, Packing]:
-        """Returns by path the weights in which the data changed some layer."""
+        """Calibrates on the examples, and returns by path the weights in which the data changed some layer."""
         for example in examples:
             self._counts |= self._model.counts(example)
         for path, weight in self._model.weights.items():
-            if not self._counts[path, "product"] or weight.split.matrices[1] > MOST_INPUTS:
+            if not self._counts[path, "product"] or weight.split.matrices[1] > MAX_INPUTS:
                 self._pack_rest(path)
         self._repeated = self._repeated_layers(examples)
         self._run_once(examples)
-        while self._is_crowded:
+        while self._needs_another_pass:
             self._run_once(examples)
         for path in self._model.weights:
             self._pack_rest(path)
@@ -98,12 +98,12 @@ class Sweep:
         """Returns the reason that `run` left a weight out."""
         if not self._counts[path, "product"]:
             return "calibration does not cover the way it is used"
-        if self._model.weights[path].split.matrices[1] > MOST_INPUTS:
-            return f"it has over {MOST_INPUTS:,} inputs"
+        if self._model.weights[path].split.matrices[1] > MAX_INPUTS:
+            return f"it has over {MAX_INPUTS:,} inputs"
         return "the data showed no better way" if path in self._reached else "the data never reaches it"
 
-    def _answer(self, use: Use) -> Pair:
-        """Returns the result of a use, with the matrix in float on both sides if it is not packed yet.
+    def _evaluate(self, use: Use) -> Pair:
+        """Returns the result of a use, with the matrix in float in both models if it is not packed yet.
 
         Activations are not rounded. Later layers could only shrink that noise, and a tolerance may yet remove it.
         """
@@ -123,15 +123,16 @@ class Sweep:
         leaves: dict[str, Any] = {name: stacked(name) for name in _LEAVES}
         weight = like.split.abstract(self._formats[path], like.dtype, like.shape)
         weight = dataclasses.replace(weight, **leaves, rotated=self._rotated[path])
-        lost, whole = (sum(squares) for squares in zip(*(self._squares[layer] for layer in layers), strict=True))
-        return Packing(weight, (lost / whole) ** 0.5 if whole else 0.0, self._calibrated[path])
+        squared_errors, squared_values = zip(*(self._squared_sums[layer] for layer in layers), strict=True)
+        error = (sum(squared_errors) / sum(squared_values)) ** 0.5 if sum(squared_values) else 0.0
+        return Packing(weight, error, self._calibrated[path])
 
     def _repeated_layers(self, examples: Sequence[Example]) -> set[Layer]:
         """Returns the matrices that one run multiplies in several places."""
         sizes = {path: weight.split.matrices[0] for path, weight in self._model.weights.items()}
-        busy = [path for path, size in sizes.items() if self._counts[path, "product"] > size]
-        repeated = {Layer(path, 0) for path in busy if sizes[path] == 1}
-        if len(repeated) < len(busy):  # Only the values tell which layers of a stack each product picks.
+        overused = [path for path, size in sizes.items() if self._counts[path, "product"] > size]
+        repeated = {Layer(path, 0) for path in overused if sizes[path] == 1}
+        if len(repeated) < len(overused):  # Only the values tell which layers of a stack each product picks.
             for example in examples:
                 repeated |= {layer for layer, count in self._products(example).items() if count > 1}
         return repeated
@@ -140,17 +141,18 @@ class Sweep:
         """Runs an example in float, and returns how many products it makes with each matrix."""
         products: collections.Counter[Layer] = collections.Counter()
 
-        def answer(use: Use) -> Pair:
+        def evaluate(use: Use) -> Pair:
             if use.kind == "product":
                 products[use.layer] += 1
             return self._model.in_float(use)
 
-        self._model.outputs(example, answer)
+        self._model.outputs(example, evaluate)
         return products
 
     def _run_once(self, examples: Sequence[Example]) -> None:
-        self._is_crowded = False
-        runs = {example: self._waits(example) for example in examples}
+        """Makes one pass over the examples, and packs each matrix once all its rows have been seen."""
+        self._needs_another_pass = False
+        runs = {example: self._run_until_unpacked(example) for example in examples}
         waiting = {example: uses for example, run in runs.items() if (uses := next(run, None))}
         while waiting:
             self._pack_earliest(waiting)
@@ -162,24 +164,24 @@ class Sweep:
             self._pack(layer, self._shared.pop(layer))
 
     def _pack_earliest(self, waiting: Mapping[Example, list[Use]]) -> None:
-        """Packs the matrices of the earliest wait, by falling rows, since the first decides the rotation."""
+        """Packs the matrices of the earliest tap. The one with the most rows is first, and decides the rotation."""
         by_layer = collections.defaultdict(list)
         rows: collections.Counter[Layer] = collections.Counter()
         for example, uses in waiting.items():
             for use in uses:
                 by_layer[use.layer].append((example, use))
                 rows[use.layer] += use.rows
-        now = min((uses[0].time, uses[0].layer.path) for uses in waiting.values())
+        earliest = min((uses[0].position, uses[0].layer.path) for uses in waiting.values())
         for layer, _ in rows.most_common():
-            if any((use.time, layer.path) == now for _, use in by_layer[layer]):
-                filled_uses = sum(use.rows > 0 for _, use in by_layer[layer])
-                statistics = Statistics(self._model.matrix(layer), filled_uses)
+            if any((use.position, layer.path) == earliest for _, use in by_layer[layer]):
+                nonempty_uses = sum(use.rows > 0 for _, use in by_layer[layer])
+                statistics = Statistics(self._model.matrix(layer), nonempty_uses)
                 for example, use in by_layer[layer]:
                     _observe(statistics, use, example)
                 self._pack(layer, statistics)
                 del statistics
 
-    def _waits(self, example: Example) -> Iterator[list[Use]]:
+    def _run_until_unpacked(self, example: Example) -> Iterator[list[Use]]:
         """Runs an example up to its last product, and yields the uses of each tap that wait for their matrices."""
         products_left = sum(count for (_, kind), count in self._model.counts(example).items() if kind == "product")
         run = self._model.start(example)
@@ -194,27 +196,29 @@ class Sweep:
                 if awaited := [use for use in unpacked if use.layer not in self._repeated]:
                     yield awaited
             try:
-                uses = run.send([self._answer(use) for use in uses]) if products_left else None
+                uses = run.send([self._evaluate(use) for use in uses]) if products_left else None
             except StopIteration:
                 return
 
     def _add_shared(self, use: Use, example: Example) -> None:
+        """Adds a use of a matrix that has several, unless its statistics would not fit in `SHARED_BYTES`."""
         if use.layer not in self._shared:
             shapes = [self._model.weights[layer.path].split.matrices[1:] for layer in (*self._shared, use.layer)]
             if self._shared and sum(Statistics.nbytes(*shape) for shape in shapes) > SHARED_BYTES:
-                self._is_crowded = True
+                self._needs_another_pass = True
                 return
             self._shared[use.layer] = Statistics(self._model.matrix(use.layer))
-        # Each of its uses would make up for the same error of the residual.
+        # Each of its uses would compensate for the same error of the residual.
         _observe(self._shared[use.layer], dataclasses.replace(use, residual=None), example)
 
     def _pack_rest(self, path: str) -> None:
+        """Packs without data the layers of a weight that are not packed yet."""
         for layer in self._model.layers(path):
             if layer not in self._packed:
                 self._pack(layer, None)
 
     def _pack(self, layer: Layer, statistics: Statistics | None) -> None:
-        """The first layer of a stack to be packed decides for all whether they are rotated."""
+        """Packs one matrix. The first layer of a stack to be packed decides for all whether they are rotated."""
         path = layer.path
         w = self._model.matrix(layer)
         if path in self._baselines:
@@ -230,12 +234,12 @@ class Sweep:
             packed = solver.solve(w, plain, *moments, may_rotate=may_rotate, has_other_uses=has_other_uses)
         self._rotated[path] = packed.rotated
         self._calibrated[path] += packed is not plain
-        self._squares[layer] = solver.squares(packed, w)
+        self._squared_sums[layer] = solver.squared_sums(packed, w)
         self._packed[layer] = packed
         self._advance(w.size)
 
     def _may_rotate(self, first: Layer) -> bool:
-        """The other layers of its stack would be rotated too, also those that the data then does nothing for."""
+        """Whether a stack may be rotated. That must not hurt its other layers, for which the data may do nothing."""
         path = first.path
         others = (self._model.matrix(layer) for layer in self._model.layers(path) if layer != first)
         return path in self._rotate and all(solver.survives_rotation(w, self._formats[path], path) for w in others)
@@ -244,11 +248,11 @@ class Sweep:
 def check_inputs(model: TappedModel, example: Example) -> None:
     """Runs an example in float, and raises `ValueError` if it multiplies a weight by NaN or Inf."""
 
-    def answer(use: Use) -> Pair:
+    def evaluate(use: Use) -> Pair:
         _check_finite(use, example)
         return model.in_float(use)
 
-    model.outputs(example, answer)
+    model.outputs(example, evaluate)
 
 
 def _layer_of(stack: QuantizedArray, number: int) -> QuantizedArray:
