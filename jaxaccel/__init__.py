@@ -18,8 +18,9 @@ from jaxaccel.memory.fit import FittedFunction, fit_memory
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.accelerated import Accelerated
 from jaxaccel.pipeline.aware import quantization_aware, ternary_aware
-from jaxaccel.pipeline.build import accelerate, build_inference
+from jaxaccel.pipeline.build import build_inference
 from jaxaccel.pipeline.export import export
+from jaxaccel.pipeline.functions import accelerate
 from jaxaccel.pipeline.graph import Event, Graph, Node, Parameter
 from jaxaccel.pipeline.loaded import LoadedModel, load
 from jaxaccel.pipeline.modules import AcceleratedKerasModel, accelerate_module

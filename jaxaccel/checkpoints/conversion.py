@@ -22,48 +22,53 @@ from jaxaccel.pipeline.settings import CASTS
 from jaxaccel.runtime.arena import Arena
 from jaxaccel.runtime.shelf import Shelf
 
-_MOST_READERS = 4
-"""Each holds a tensor twice, and more of them would wait for Python's lock."""
+_MAX_READERS = 4
+"""Each reading thread holds a tensor twice, and more threads would only wait for the GIL."""
 
 
 class Placer:
-    """Puts parameters where a model runs them from: on the device, or a layer's on the shelf if there is one.
+    """Puts parameters where a model runs them from: on the device, or for a layer in the offload store if there is one.
 
     Attributes:
-      platform: where the model will run, which is the device's unless parameters only wait there.
-      keeps_everything: whether there is no shelf.
+      platform: where the model will run. That is the device's platform, unless parameters are only staged there.
+      keeps_everything: whether every parameter stays on the device.
     """
 
-    def __init__(self, device: Any, shelf: Shelf | None, platform: str | None = None) -> None:
+    def __init__(self, device: Any, offload: Shelf | None, platform: str | None = None) -> None:
         self.platform = platform or device.platform
-        self.keeps_everything = shelf is None
+        self.keeps_everything = offload is None
         self._device = device
-        self._shelf = shelf
+        self._offload = offload
         self._arena = Arena()
 
     def place(self, path: str, value: Any) -> Any:
-        if self._shelf and path.startswith("layers/"):
-            return self._shelf.store(value)
+        """Stores a parameter, and returns it on the device or else as a handle for `fetch`."""
+        if self._offload and path.startswith("layers/"):
+            return self._offload.store(value)
         on_cpu = self._device.platform == "cpu"
         return jax.device_put(jax.tree.map(self._arena.copy, value) if on_cpu else value, self._device)
 
     def fetch(self, path: str, placed: Any) -> Any:
-        return self._shelf.fetch(placed) if self._shelf and path.startswith("layers/") else placed
+        """Returns a parameter on the device, from what `place` returned."""
+        return self._offload.fetch(placed) if self._offload and path.startswith("layers/") else placed
 
 
 class Converter:
-    """A parameter is an array, or a tuple of those that make it up along its outputs.
+    """Reads and packs a checkpoint's parameters on demand. It is the `fitting.WeightSource` of a checkpoint.
+
+    A parameter is an array, or a tuple of pieces that each hold some of its outputs.
 
     Args:
-      checkpoint: where the parameters come from.
-      graph: of its model.
-      device: where they are packed.
+      checkpoint: the source of the parameters.
+      graph: the graph of its model.
+      device: the device to pack on.
       placer: keeps each result, so that it is packed once. Without one, nothing is kept.
-      advance: is told the size of each parameter that is converted.
-      calibrated: weights to take in place of packing them.
+      advance: a progress callback, called with the size of each parameter that is converted.
+      calibrated: weights to use in place of packing them.
 
     Attributes:
-      reports: for each piece, by path and the format that was asked for.
+      parameters: the graph's parameters, by path.
+      reports: a report for each piece, by path and the format that was asked for.
     """
 
     def __init__(
@@ -96,15 +101,16 @@ class Converter:
         self._advance(math.prod(self.parameters[path].shape))
         value = results[0][0] if len(results) == 1 else tuple(value for value, _ in results)
         if self._placer:
-            value = self._placed[path, format] = self._placer.place(path, value)
+            value = self._placer.place(path, value)
+            self._placed[path, format] = value
         return value
 
-    def place_ahead(self, formats: Mapping[str, str]) -> None:
-        """Places the matrices that are only copied on several threads, where the checkpoint and the placer allow it."""
+    def preload(self, formats: Mapping[str, str]) -> None:
+        """Reads the matrices that need no packing on several threads, if the checkpoint and the placer allow it."""
         if not (self._checkpoint.is_thread_safe and self._placer and self._placer.keeps_everything):
             return
-        paths = [path for path, format in formats.items() if self._is_settled(path, format)]
-        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as pool:
+        paths = [path for path, format in formats.items() if self._keeps_author_format(path, format)]
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_READERS)) as pool:
             list(pool.map(self.placed, paths, map(formats.get, paths)))
 
     def release(self, path: str) -> None:
@@ -118,40 +124,46 @@ class Converter:
 
     def original(self, path: str, format: str) -> Any:
         """Returns the NumPy floats that this format would be fitted to, or the parameter if it stays as it is."""
-        if self._is_settled(path, format):
+        if self._keeps_author_format(path, format):
             return self.value(path, format)
         with jax.default_device(self.device):
             pieces = self._read(path)
-        return self.value(path, format, pieces) if self._stays(path, pieces, format) else _joined_floats(pieces)
+        return (
+            self.value(path, format, pieces) if self._stays_as_stored(path, pieces, format) else _joined_floats(pieces)
+        )
 
     def floats(self, path: str, format: str) -> np.ndarray | None:
-        """With `stored` and `twin`, this makes it a `fitting.Weights`."""
+        """Returns the floats that this format would be fitted to, or None if the parameter stays as it is."""
         pieces = self._read(path)
-        return None if self._stays(path, pieces, format) else _joined_floats(pieces)
+        return None if self._stays_as_stored(path, pieces, format) else _joined_floats(pieces)
 
     def stored(self, path: str, format: str | None) -> tuple[Any, int]:
+        """Returns the parameter as it is stored in this format, and its bytes."""
         return self.value(path, format), sum(report.bytes_after for report in self.reports[path, format])
 
-    def twin(self, path: str, format: str | None) -> str:
+    def canonical_path(self, path: str, format: str | None) -> str:
+        """Returns `path`, since our models hold a tied weight only once."""
         return path
 
     def _read(self, path: str) -> list[Any]:
         return self._checkpoint.read(path, self.parameters[path].shape)
 
-    def _is_settled(self, path: str, format: str | None) -> bool:
+    def _keeps_author_format(self, path: str, format: str | None) -> bool:
         """Returns whether it is a matrix whose format the checkpoint's author chose, and nobody has named another."""
         return self._checkpoint.settled and len(self.parameters[path].shape) > 1 and format in (None, "auto")
 
-    def _stays(self, path: str, pieces: list[Any], format: str | None) -> bool:
-        return self._is_settled(path, format) or (_is_quantized(pieces) and format not in CASTS)
+    def _stays_as_stored(self, path: str, pieces: list[Any], format: str | None) -> bool:
+        return self._keeps_author_format(path, format) or (_is_quantized(pieces) and format not in CASTS)
 
     def _pack(self, path: str, pieces: list[Any], format: str | None) -> list[tuple[Any, WeightReport]]:
+        """Returns the value and the report of each piece. A parameter that is converted becomes one piece."""
         parameter = self.parameters[path]
         note = self._notes[path]  # It says why a weight is left in float.
-        if not self._stays(path, pieces, format):
-            value, report = self._calibrated.get((path, format)) or pack(
-                parameter, _joined_floats(pieces), format or "float32", "" if format else note
-            )
+        if not self._stays_as_stored(path, pieces, format):
+            if (path, format) in self._calibrated:
+                value, report = self._calibrated[path, format]
+            else:
+                value, report = pack(parameter, _joined_floats(pieces), format or "float32", "" if format else note)
             return [(value, dataclasses.replace(report, bytes_before=sum(piece.nbytes for piece in pieces)))]
         note = self._checkpoint.note(path) or ("" if _is_quantized(pieces) else note)
         if self._platform != "cpu":  # where XLA multiplies plain floats well

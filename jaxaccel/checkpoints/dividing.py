@@ -1,4 +1,4 @@
-"""Cutting a decoder's parameters on the host, and giving each device of a mesh its part."""
+"""Cutting a decoder's parameters on the host, and giving each device of a mesh its shard."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ from jaxaccel.runtime.mesh import DeviceGroup, replicated
 
 
 class Divider:
-    """Places parameters for a `shard_map`. A packed weight has the static data of one device's part."""
+    """Places a decoder's parameters for a `shard_map`. A packed weight has the static shape of one device's shard."""
 
     def __init__(self, division: Division, group: DeviceGroup) -> None:
         self._division = division
@@ -22,7 +22,7 @@ class Divider:
         self._arena = Arena()
 
     def place(self, path: str, value: Any) -> Any:
-        """Returns a parameter on the devices. It is an array, or a tuple of those with some of the outputs each."""
+        """Returns a parameter on the devices. It is an array, or a tuple of pieces with some of its outputs each."""
         projections = self._division.outputs(path.split("/")[-2])
         if not projections:
             return replicated(np.array(value), self._group.mesh)
@@ -39,23 +39,25 @@ class Divider:
         return tuple(placed) if isinstance(value, tuple) else placed[0]
 
     def _divided(self, piece: Any, outputs: np.ndarray) -> Any:
-        """`outputs` has a row for each of this process's devices."""
+        """Shards one piece. Each row of `outputs` lists the outputs of one local device, with -1 for padding."""
         if not is_packed(piece):
-            return self._joined([_take_rows(np.asarray(piece), own) for own in outputs])
-        parts = [take_outputs(piece, own) for own in outputs]
+            return self._joined([_take_rows(np.asarray(piece), rows) for rows in outputs])
+        shards = [take_outputs(piece, rows) for rows in outputs]
         return dataclasses.replace(
-            parts[0],
-            codes=self._joined([part.codes for part in parts]),
-            scales=self._joined([part.scales for part in parts]),
+            shards[0],
+            codes=self._joined([shard.codes for shard in shards]),
+            scales=self._joined([shard.scales for shard in shards]),
             exponent=replicated(np.array(piece.exponent), self._group.mesh),
         )
 
-    def _joined(self, parts: list[Any]) -> jax.Array:
+    def _joined(self, shards: list[Any]) -> jax.Array:
+        """Returns one array on the mesh, from the shard of each local device."""
         on_cpu = self._group.mesh.devices[0].platform == "cpu"
-        return self._group.divided([self._arena.copy(part) for part in parts] if on_cpu else parts)
+        return self._group.divided([self._arena.copy(shard) for shard in shards] if on_cpu else shards)
 
 
 def _take_rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    part = values[rows]
-    part[rows < 0] = 0
-    return part
+    """Returns these rows of `values`, with zeros for a negative index."""
+    shard = values[rows]
+    shard[rows < 0] = 0
+    return shard

@@ -28,7 +28,14 @@ DEFAULT_TOKENS = 24576
 
 @dataclasses.dataclass(frozen=True)
 class Fitted:
-    """The graph with its final formats, the weights that were calibrated, and what is needed to measure them."""
+    """The result of `fit`.
+
+    Attributes:
+      graph: the graph with its final formats.
+      calibrated: the weights that were rounded against the texts.
+      model: the model with those weights tapped, or None without calibration.
+      held_out: the examples to measure the error on.
+    """
 
     graph: Graph
     calibrated: Calibrated = dataclasses.field(default_factory=dict)
@@ -37,15 +44,15 @@ class Fitted:
 
     @property
     def ids(self) -> Any:
-        """The tokens of the largest held-out run, or None if there is none."""
+        """The token ids of the largest held-out example, or None if there is none."""
         return max((example.args[0] for example in self.held_out), key=lambda ids: ids.size, default=None)
 
     def error(self, value_of: Callable[[str], Any]) -> float:
-        """Returns the relative error of the logits on the held-out text, with each calibrated weight as it is given."""
+        """Returns the relative error of the logits on the held-out text. `value_of` returns a packed weight by path."""
         model = self.model
         assert model is not None
 
-        def answer(use: Use) -> Pair:
+        def evaluate(use: Use) -> Pair:
             matrix = model.matrix(use.layer)
             value = value_of(use.layer.path)
             exact, packed = use.operand
@@ -53,12 +60,13 @@ class Fitted:
                 return Pair(apply(use.kind, exact, matrix), apply(use.kind, packed, matrix))
             return Pair(apply(use.kind, exact, matrix), _apply_packed(use.kind, packed, value))
 
-        lost = whole = 0.0
+        squared_error = 0.0
+        squared_norm = 0.0
         for example in self.held_out:
-            ((exact, packed),) = model.outputs(example, answer)
-            lost += float(jnp.square(packed - exact).sum())
-            whole += float(jnp.square(exact).sum())
-        return math.sqrt(lost / whole) if whole else 0.0
+            ((exact, packed),) = model.outputs(example, evaluate)
+            squared_error += float(jnp.square(packed - exact).sum())
+            squared_norm += float(jnp.square(exact).sum())
+        return math.sqrt(squared_error / squared_norm) if squared_norm else 0.0
 
 
 def fit(checkpoint: Checkpoint, graph: Graph, device: Any, progress: bool) -> Fitted:
@@ -85,10 +93,10 @@ def fit(checkpoint: Checkpoint, graph: Graph, device: Any, progress: bool) -> Fi
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_packed(kind: Kind, operand: jax.Array, weight: QuantizedArray) -> jax.Array:
-    """Our models multiply each weight from one side only."""
+    """Returns a use's result with a packed weight. Our models never multiply a weight transposed."""
     return lookup(weight, operand) if kind == "lookup" else matmul(operand, weight)
 
 
 def _root_of_probabilities(logits: jax.Array) -> jax.Array:
-    """For small changes, the squared error of this is half the KL divergence."""
+    """Returns the square roots of the probabilities, whose squared error is about half the KL divergence."""
     return jnp.exp(jax.nn.log_softmax(logits) / 2)

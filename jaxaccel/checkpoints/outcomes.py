@@ -1,4 +1,4 @@
-"""Keeping the outcome of measuring a large GGUF file, which takes longer than reading it."""
+"""A disk cache for the outcome of measuring a large GGUF file, which takes longer than reading it."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,7 @@ from jaxaccel.formats.draft import draft_of
 from jaxaccel.pipeline.backoff import Choice
 
 LEAST_BYTES = 1 << 26
-"""A smaller model is measured in no time."""
+"""A smaller model is measured too quickly to be worth caching."""
 _CACHE = "measured"
 
 
@@ -25,9 +25,9 @@ class Outcome(NamedTuple):
 
 
 def key_of(files: Sequence[Path], settings: Any) -> str | None:
-    """Returns a name for measuring these files under these settings, or None if that is not worth keeping.
+    """Returns the cache key for measuring these files under these settings, or None if they are too small to cache.
 
-    Any write to a file changes its `st_ctime`, and so the name.
+    Any write to a file changes its `st_ctime`, and so the key.
     """
     stats = [file.stat() for file in files]
     if sum(stat.st_size for stat in stats) < LEAST_BYTES:
@@ -38,7 +38,7 @@ def key_of(files: Sequence[Path], settings: Any) -> str | None:
 
 
 def read(key: str) -> Outcome | None:
-    """Returns the outcome that is kept under `key`, or None if there is none or it is damaged."""
+    """Returns the outcome that is cached under `key`, or None if there is none or it is damaged."""
     try:
         entry = json.loads((cache_folder(_CACHE) / f"{key}.json").read_bytes())
         changes = {path: Choice(*choice) for path, choice in entry["changes"].items()}
@@ -49,7 +49,7 @@ def read(key: str) -> Outcome | None:
 
 
 def write(key: str, outcome: Outcome) -> None:
-    """Keeps an outcome if the cache can be written. If not, the next process measures again."""
+    """Caches an outcome. If the cache cannot be written, the next process measures again."""
     with contextlib.suppress(OSError), draft_of(make_cache_folder(_CACHE) / f"{key}.json") as draft:
         draft.write_text(json.dumps(_as_entry(outcome)))
 

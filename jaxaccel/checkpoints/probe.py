@@ -22,21 +22,27 @@ from jaxaccel.pipeline.report import output_error
 
 _DECODER_SHAPE = 2, 32
 _ENCODER_SHAPE = 16, 8
-"""Texts and tokens. A classifier has few logits for each text, so it needs more texts."""
+"""The number of random texts and their length. A classifier has few logits for each text, so it needs more texts."""
 _SAMPLED_PANELS = 8
-"""Of the vocabulary, so that its tables are never whole in float32. Each row is packed apart from the others."""
+"""How many panels of the vocabulary are used, so that its tables are never whole in float32.
+
+Each row is packed independently, so a sample of rows has the same errors as the whole table.
+"""
 
 
 class Probe:
-    """A `backoff.Trial`. Sensitivities are the errors of each weight's own product, which one pass gives for all.
+    """A `backoff.Evaluator`. A weight's sensitivity is the error of its own product, so one pass measures them all.
 
     Args:
-      model: with only the shapes of its parameters.
-      exact: returns the parameter at a path as errors are measured against it.
-      packed: returns the parameter at a path for some choices.
+      model: the model, with only the shapes of its parameters.
+      exact: returns the reference value of the parameter at a path.
+      packed: returns the parameter at a path under some choices.
       cache: the 16-bit dtype of the keys and values. Rounding to it counts with the activations of `qkv`.
       first_token: the id that texts start with, if any. Its states often hold a model's largest features.
-      ids: `[texts, tokens]` to measure on. Without them the tokens are seeded random ones.
+      ids: the `[texts, tokens]` to measure on. Without them the tokens are seeded random ones.
+
+    Attributes:
+      last_error: the latest result of `error`.
     """
 
     def __init__(
@@ -61,12 +67,14 @@ class Probe:
         self.last_error = 0.0
 
     def error(self, choices: Mapping[str, Choice]) -> float:
+        """Returns the relative error of the logits under these choices."""
         if choices:
             logits = self._run(lambda path: self._sample(path, self._packed(path, choices)))
             self.last_error = output_error(logits, self._expected)
         return self.last_error
 
     def sensitivity(self, path: str, choice: Choice, cause: Cause) -> float:
+        """Returns the error of one weight's product, from rounding the weight or from rounding its inputs."""
         return self._sensitivities.get((path, cause), 0.0)
 
     def _draw_tokens(self, shape: tuple[int, int], first_token: int | None) -> np.ndarray:
@@ -90,7 +98,8 @@ class Probe:
                 weight, activations = map(float, _local_errors(inputs.get(path), values[path], packed))
                 if path == "embedding/kernel" and path in inputs:  # It is both multiplied and read by rows.
                     weight = max(weight, float(_local_errors(None, values[path], packed)[0]))
-                if (layer := path.removesuffix("qkv/kernel")) + ROUNDED_CACHE in inputs:
+                layer = path.removesuffix("qkv/kernel")
+                if layer + ROUNDED_CACHE in inputs:
                     from_cache = _feature_error(inputs[layer + ROUNDED_CACHE], inputs[layer + "out/kernel"])
                     activations = math.hypot(activations, from_cache)
                 found[path, "weight"] = weight
@@ -142,6 +151,8 @@ def _local_errors(x: jax.Array | None, exact: Any, packed: Any) -> tuple[jax.Arr
 def _feature_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     """Returns the root mean square of each feature's relative error, so that a large feature hides no other's."""
     rows = range(expected.ndim - 1)
-    lost = jnp.square(actual - expected).sum(rows)
-    whole = jnp.square(expected).sum(rows)
-    return jnp.sqrt(jnp.where(lost == 0, 0, jnp.nan_to_num(lost / whole, nan=1.0, posinf=1.0)).mean())
+    squared_errors = jnp.square(actual - expected).sum(rows)
+    squared_norms = jnp.square(expected).sum(rows)
+    return jnp.sqrt(
+        jnp.where(squared_errors == 0, 0, jnp.nan_to_num(squared_errors / squared_norms, nan=1.0, posinf=1.0)).mean()
+    )

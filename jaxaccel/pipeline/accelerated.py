@@ -8,14 +8,14 @@ import jax
 
 from jaxaccel.formats import trees
 from jaxaccel.pipeline.batching import Batcher
-from jaxaccel.pipeline.graph import Graph
+from jaxaccel.pipeline.graph import Graph, Params
 from jaxaccel.pipeline.report import Report
 from jaxaccel.tracing import ahead, calls
 from jaxaccel.tracing.function import PackedFunction
 
 
 class Accelerated:
-    """A jitted function of packed parameters. Other shapes and static values trace it again.
+    """A jitted function of packed parameters, from `accelerate`. New shapes and static values trace it again.
 
     Attributes:
       graph: the graph that it was built from.
@@ -28,7 +28,17 @@ class Accelerated:
         self.graph = graph
         self.report = report
 
-    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, params: Params, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the function.
+
+        Args:
+          params: the packed parameters.
+          *args: the original function's other positional arguments.
+          **kwargs: its keyword arguments.
+
+        Returns:
+          The original function's result, up to the error of packing.
+        """
         return self._batcher(params, (args, kwargs)) if self._batcher else self._function(params, *args, **kwargs)
 
     def __repr__(self) -> str:
@@ -38,43 +48,72 @@ class Accelerated:
         return Accelerated(self._function, self._batcher, self.graph, self.report)
 
     def __deepcopy__(self, memo: Any) -> "Accelerated":
-        """Its parts never change, so a copy shares them and their compiled programs."""
+        """Returns a shallow copy. Nothing in it ever changes, so copies can share the compiled programs."""
         return copy.copy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Accelerated, (self._function, self._batcher, _without_data(self.graph), self.report)
 
-    def trace(self, params: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        """Returns this call as `jax.jit(...).trace` would. With a `batch_size`, its program is that of one piece."""
+    def trace(self, params: Params, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """Traces a call, as `jax.jit(...).trace` does.
+
+        Args:
+          params: the packed parameters.
+          *args: the other positional arguments. An array may be a `jax.ShapeDtypeStruct`.
+          **kwargs: the keyword arguments.
+
+        Returns:
+          The traced call. With a `batch_size`, its program is that of one chunk.
+        """
         if self._batcher:
-            traced = _in_pieces(self._function, self._batcher, params, args, kwargs)
+            traced = _trace_one_chunk(self._function, self._batcher, params, args, kwargs)
         else:
             traced = self._function.trace(params, *args, **kwargs)
         adapter = ahead.with_statics(self.graph.program.statics, (params, *args), kwargs)
         return ahead.Traced(traced, adapter) if adapter else traced  # type: ignore[return-value]
 
-    def lower(self, params: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """Returns this call as `jax.jit(...).lower` would. Compiled, it is called with or without static arguments."""
+    def lower(self, params: Params, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Lowers a call, as `jax.jit(...).lower` does.
+
+        Args:
+          params: the packed parameters.
+          *args: the other positional arguments. An array may be a `jax.ShapeDtypeStruct`.
+          **kwargs: the keyword arguments.
+
+        Returns:
+          The lowered call. Once compiled, it can be called with or without the static arguments.
+        """
         return self.trace(params, *args, **kwargs).lower()
 
-    def eval_shape(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Returns the result of this call with a `ShapeDtypeStruct` for each array, and runs nothing."""
+    def eval_shape(self, params: Params, /, *args: Any, **kwargs: Any) -> Any:
+        """Finds the shapes and dtypes of a call's result, as `jax.eval_shape` does.
+
+        Args:
+          params: the packed parameters.
+          *args: the other positional arguments. An array may be a `jax.ShapeDtypeStruct`.
+          **kwargs: the keyword arguments.
+
+        Returns:
+          The result, with a `jax.ShapeDtypeStruct` for each array.
+        """
         prepare_for_tracing(self, params, args, kwargs)
         arrays, frame = calls.take_apart((params, *args), kwargs, self.graph.program.statics)
         return jax.eval_shape(lambda arrays: calls.run_pure(self, frame, *arrays)[0], arrays)
 
 
 def prepare_for_tracing(fast: Accelerated, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Does the check of a `batch_size` that a call with these arguments needs, which cannot run under `jit`."""
+    """Checks that `batch_size` is safe for these arguments. The check runs the function, so it must precede `jit`."""
     if fast._batcher:
         fast._batcher.check(params, (args, kwargs))
 
 
-def _in_pieces(function: PackedFunction, batcher: Batcher, params: Any, args: Any, kwargs: Any) -> Any:
-    def adapter(compiled: Any, params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return batcher.through(compiled, params, (args, kwargs))
+def _trace_one_chunk(function: PackedFunction, batcher: Batcher, params: Any, args: Any, kwargs: Any) -> Any:
+    """Traces the function for one chunk, wrapped so that the compiled program still takes whole batches."""
 
-    args, kwargs = batcher.piece((args, kwargs))
+    def adapter(compiled: Any, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return batcher.run_compiled(compiled, params, (args, kwargs))
+
+    args, kwargs = batcher.chunk((args, kwargs))
     return ahead.Rearranged(function.trace(params, *args, **kwargs), adapter)
 
 

@@ -1,4 +1,4 @@
-"""`quantization_aware`: any function, trained with the rounded weights that it will be packed to."""
+"""`quantization_aware`: training any function with the rounded weights that it will be packed to."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -6,52 +6,67 @@ from typing import Any
 from jaxaccel.display.terminal import warn
 from jaxaccel.formats import trees
 from jaxaccel.formats.rounding import round_as
-from jaxaccel.formats.spec import FITTED
+from jaxaccel.formats.spec import FITTED, FittedFormat
 from jaxaccel.pipeline.trace import trace_graph
 from jaxaccel.tracing.function import PackedFunction
 
 
 def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) -> Callable[..., Any]:
-    """`fn(params, *args, **kwargs)`, with its weights rounded as in `TernaryLinear`.
+    """Makes a function round its weights to ternary in every call, as `TernaryLinear` does.
 
     This is `quantization_aware(fn, "ternary", exclude=exclude)`.
 
-    >>> import jax, jax.numpy as jnp, jaxaccel as ja
-    >>> model = ternary_aware(lambda params, x: x @ params["w"])
-    >>> params, x = {"w": jax.random.normal(jax.random.key(0), (256, 128))}, jnp.ones((1, 256))
-    >>> fast, packed = ja.accelerate(model, params, x)
-    >>> packed["w"].format, fast.report.output_error < 1e-5
-    ('ternary', True)
-    """
-    return quantization_aware(fn, "ternary", exclude=exclude)
-
-
-def quantization_aware(fn: Callable[..., Any], format: str, *, exclude: str | Iterable[str] = ()) -> Callable[..., Any]:
-    """`fn(params, *args, **kwargs)`, with its weights rounded to a packed format in every call.
-
-    That holds for each weight that `accelerate` could pack, but for embedding tables. Gradients pass straight through
-    the rounding. After training, pass this function, not `fn`, to `accelerate`: it packs the values that were trained.
-
     Args:
-      fn: a function of the parameters.
-      format: any that `quantize` makes.
+      fn: a function of the parameters, called as `fn(params, *args, **kwargs)`.
       exclude: globs of the paths of weights that are not to be rounded.
 
     Returns:
       A function with the signature of `fn`.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, jaxaccel as ja
+      >>> model = ternary_aware(lambda params, x: x @ params["w"])
+      >>> params = {"w": jax.random.normal(jax.random.key(0), (256, 128))}
+      >>> fast, packed = ja.accelerate(model, params, jnp.ones((1, 256)))
+      >>> packed["w"].format, fast.report.output_error < 1e-5
+      ('ternary', True)
+    """
+    return quantization_aware(fn, "ternary", exclude=exclude)
+
+
+def quantization_aware(
+    fn: Callable[..., Any], format: FittedFormat, *, exclude: str | Iterable[str] = ()
+) -> Callable[..., Any]:
+    """Makes a function round its weights to a packed format in every call, for quantization-aware training.
+
+    Every weight that `accelerate` could pack is rounded, except embedding tables. Gradients pass straight through the
+    rounding. After training, pass this function to `accelerate` in place of `fn`, so that it packs the trained values.
+
+    Args:
+      fn: a function of the parameters, called as `fn(params, *args, **kwargs)`.
+      format: any format that `quantize` makes.
+      exclude: globs of the paths of weights that are not to be rounded.
+
+    Returns:
+      A function with the signature of `fn`.
+
+    Raises:
+      ValueError: if the format is unknown.
     """
     if not isinstance(format, str) or format not in FITTED:
         raise ValueError(f"quantization_aware: unknown format {format!r}; the formats are {', '.join(FITTED)}")
     globs = trees.as_globs(exclude)
 
     def rounded(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        fixed = [number for number, x in enumerate(args) if number and isinstance(x, int | float)]
-        named = [name for name, x in kwargs.items() if isinstance(x, int | float)]
-        graph = trace_graph(fn, *args, kwargs=kwargs, static_argnums=fixed, static_argnames=named)
+        """Returns the rounded weights of one call, by path."""
+        static_argnums = [number for number, x in enumerate(args) if number and isinstance(x, int | float)]
+        static_argnames = [name for name, x in kwargs.items() if isinstance(x, int | float)]
+        graph = trace_graph(fn, *args, kwargs=kwargs, static_argnums=static_argnums, static_argnames=static_argnames)
         weights = trees.arrays_by_path(args[0])
-        left = {node.path for node in graph.nodes if node.kind == "lookup"}
-        left.update(*(trees.matching(glob, list(weights)) for glob in globs))
-        splits = {p.path: p.split for p in graph.parameters if p.split and p.path not in left}
+        skipped = {node.path for node in graph.nodes if node.kind == "lookup"}
+        for glob in globs:
+            skipped.update(trees.matching(glob, list(weights)))
+        splits = {p.path: p.split for p in graph.parameters if p.split and p.path not in skipped}
         if not splits:
             warn(f"found no weight to round to {format}; stages.audit says why")
         done = {p.path for p in graph.parameters if p.packed or p.rounded}

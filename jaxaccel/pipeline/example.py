@@ -1,4 +1,4 @@
-"""Measuring a function's error on its example, and choosing by that how each weight is stored and multiplied."""
+"""Measuring a function's error on its example, and choosing from it how each weight is stored and multiplied."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from jaxaccel.pipeline.settings import Inference
 from jaxaccel.tracing.packed_ops import SwitchedWeight
 
 Bind = Callable[[Mapping[str, Any], bool], Callable[[], Any]]
-"""Takes parameters by path and whether to fuse, and returns the function's call on some examples."""
+"""Takes parameters by path and whether to fuse, and returns a thunk that runs the function on some examples."""
 
 _FLOAT_NOISE = 1e-6
 """Fusing alone may cause this error."""
@@ -35,15 +35,23 @@ class Outcome:
 
     values: dict[str, Any]
     report: Report
-    is_blind: bool = False
+    ignores_weights: bool = False
 
 
 def choose(graph: Graph, settings: Inference, packer: TreePacker, bind: Bind | None, timed: Bind) -> Outcome:
-    """Packs by the graph's plan, and backs off where a tolerance holds.
+    """Packs by the graph's plan, and backs off where a tolerance applies.
 
-    That of the settings holds for every weight. Without one, `DEFAULT_TOLERANCE` holds for what the weights whose
-    format nobody named add to the error. `bind` gives the calls to measure the error on, and is None if there are only
-    shapes. `timed` gives the one whose speed is reported.
+    The user's tolerance bounds the whole error. Without one, `DEFAULT_TOLERANCE` bounds what the `"auto"` weights add.
+
+    Args:
+      graph: the graph with its final plan.
+      settings: its inference settings.
+      packer: packs the parameters.
+      bind: makes the calls to measure the error on. It is None if the example has only shapes.
+      timed: makes the call whose speed is reported.
+
+    Returns:
+      The packed parameters and their report.
     """
     planned = _planned_choices(graph, settings, packer.given)
     adjustable = {path: planned[path] for path in _adjustable(graph, settings)}
@@ -51,36 +59,41 @@ def choose(graph: Graph, settings: Inference, packer: TreePacker, bind: Bind | N
     chosen = planned
     error = None
     speedup = None
-    is_blind = False
+    ignores_weights = False
     if bind is not None:
-        trial = _ExampleTrial(packer, bind, planned, adjustable, _exact_choices(graph, settings, planned))
+        evaluator = _ExampleEvaluator(packer, bind, planned, adjustable, _exact_choices(graph, settings, planned))
         chosen = planned | backoff.back_off(
             adjustable,
             packer.parameters,
-            trial,
+            evaluator,
             settings.tolerance or backoff.DEFAULT_TOLERANCE,
             may_keep_floats=settings.activations is None,
         )
         notes |= {path: backoff.note(planned[path], chosen[path]) for path in chosen if chosen[path] != planned[path]}
-        error = trial.whole_error(chosen)
+        error = evaluator.total_error(chosen)
         is_lossy = any(report.error > _FLOAT_NOISE for report in packer.reports(chosen, notes))
-        is_blind = error < _FLOAT_NOISE and trial.has_floats and is_lossy
-        speedup = None if is_blind else trial.speedup(chosen, timed)
-    if (bind is None or is_blind) and settings.activations is None and settings.tolerance is None:
+        ignores_weights = error < _FLOAT_NOISE and evaluator.has_floats and is_lossy
+        speedup = None if ignores_weights else evaluator.speedup(chosen, timed)
+    if (bind is None or ignores_weights) and settings.activations is None and settings.tolerance is None:
         unmeasured = [path for path in adjustable if chosen[path].rounds_activations]
         chosen = chosen | {path: dataclasses.replace(chosen[path], activations="float") for path in unmeasured}
         notes |= dict.fromkeys(unmeasured, _UNMEASURED)
-    return Outcome(packer.values(chosen), Report(packer.reports(chosen, notes), error, speedup=speedup), is_blind)
+    return Outcome(
+        packer.values(chosen), Report(packer.reports(chosen, notes), error, speedup=speedup), ignores_weights
+    )
 
 
 def _planned_choices(graph: Graph, settings: Inference, given: Mapping[str, Any]) -> dict[str, Choice]:
+    """Returns each parameter's format and activations before any backing off."""
     plan = graph.plan
+    automatic = {path for path, format in plan.items() if format == "auto" or settings.max_bytes is not None}
     # Under one scale for a whole sequence, later positions would change the results of earlier ones.
-    unnamed = {path for path, format in plan.items() if format == "auto" or settings.max_bytes is not None}
-    sequential = {p.path for p in graph.parameters if p.spatial_rank == 1 and p.taps and p.path in unnamed}
+    sequential = {p.path for p in graph.parameters if p.spatial_rank == 1 and p.taps and p.path in automatic}
 
     def activations(path: str) -> str:
-        return given[path].activations if is_packed(given[path]) else "float" if path in sequential else "int8"
+        if is_packed(given[path]):
+            return given[path].activations
+        return "float" if path in sequential else "int8"
 
     return {path: Choice(plan.get(path), settings.activations or activations(path)) for path in given}
 
@@ -96,7 +109,10 @@ def _adjustable(graph: Graph, settings: Inference) -> list[str]:
 
 
 def _exact_choices(graph: Graph, settings: Inference, planned: Mapping[str, Choice]) -> dict[str, Choice]:
-    """Returns the choices that errors are measured against. A settled weight is exact as it is, but for a tolerance."""
+    """Returns the choices that errors are measured against.
+
+    What an earlier `accelerate` chose counts as exact, unless the user has given a tolerance.
+    """
     exact = {}
     for parameter in graph.parameters:
         is_settled = parameter.settled and settings.tolerance is None
@@ -105,8 +121,8 @@ def _exact_choices(graph: Graph, settings: Inference, planned: Mapping[str, Choi
     return exact
 
 
-class _ExampleTrial:
-    """A `backoff.Trial`. One compiled program gives the sensitivity to every weight, and one to all activations."""
+class _ExampleEvaluator:
+    """A `backoff.Evaluator`. One compiled program measures the sensitivity to every weight, and one to all inputs."""
 
     def __init__(
         self,
@@ -121,76 +137,81 @@ class _ExampleTrial:
         self._planned = dict(planned)
         self._adjustable = adjustable
         self._exact = {path: packer.value(path, choice) for path, choice in exact.items()}
-        self._is_plain = not any(map(is_packed, self._exact.values()))
+        self._reference_is_float = not any(map(is_packed, self._exact.values()))
         self._exact_output = self._run(self._exact)
-        self._named = {
+        self._fixed = {
             path: packer.value(path, choice)
             for path, choice in planned.items()
             if choice.format and path not in adjustable
         }
-        self._last: tuple[Mapping[str, Choice] | None, Any] = None, None
+        self._last_choices: Mapping[str, Choice] | None = None
+        self._last_output: Any = None
         self._sensitivities: dict[Any, float] = {}
-        self._switched_runs: dict[bool, tuple[dict[str, Any], Any]] = {}
+        self._switchable_runs: dict[bool, tuple[dict[str, Any], Any]] = {}
 
     @property
     def has_floats(self) -> bool:
+        """Whether any output of the function holds floats."""
         return any(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(self._exact_output))
 
-    def whole_error(self, choices: Mapping[str, Choice]) -> float:
-        """Returns the error with that of the named formats."""
+    def total_error(self, choices: Mapping[str, Choice]) -> float:
+        """Returns the output's error, including that of the weights that cannot be backed off."""
         return output_error(self._output(choices), self._exact_output)
 
     def speedup(self, choices: Mapping[str, Choice], bind: Bind) -> float | None:
-        """Returns that over plain `jit`, for choices that have run, if the floats are at hand."""
-        if not self._is_plain:
+        """Returns the speedup over plain `jit`, or None if some weights were given packed."""
+        if not self._reference_is_float:
             return None
         return timing.speedup(bind(self._packer.values(choices), True), bind(self._exact, False))
 
     def error(self, choices: Mapping[str, Choice]) -> float:
+        """Returns the error that the adjustable weights add to the output."""
         return output_error(self._output(choices), self._reference_output) if choices else 0.0
 
     def sensitivity(self, path: str, choice: Choice, cause: Cause) -> float:
+        """Returns the error from rounding only this weight or only its inputs."""
         key = path, cause, choice.format if cause == "weight" else choice.rounds_whole_rows
         if key not in self._sensitivities:
-            self._sensitivities[key] = (
-                self._of_weight(path, choice) if cause == "weight" else self._of_activations(path, choice)
-            )
+            measure = self._weight_sensitivity if cause == "weight" else self._activation_sensitivity
+            self._sensitivities[key] = measure(path, choice)
         return self._sensitivities[key]
 
     def _run(self, values: Mapping[str, Any]) -> Any:
         """Runs a reference. Where the exact weights are floats, that is the function as it was written."""
-        return self._bind(values, not self._is_plain)()
+        return self._bind(values, not self._reference_is_float)()
 
     def _output(self, choices: Mapping[str, Choice]) -> Any:
-        every = self._planned | dict(choices)
-        if self._last[0] != every:
-            self._last = every, self._bind(self._packer.values(every), True)()
-        return self._last[1]
+        """Returns the fused function's output under these choices. The last one is cached."""
+        all_choices = self._planned | dict(choices)
+        if self._last_choices != all_choices:
+            self._last_output = self._bind(self._packer.values(all_choices), True)()
+            self._last_choices = all_choices
+        return self._last_output
 
-    def _of_weight(self, path: str, choice: Choice) -> float:
+    def _weight_sensitivity(self, path: str, choice: Choice) -> float:
         value = self._packer.value(path, choice)
         floats = jnp.asarray(dequantize(value) if is_packed(value) else value, self._packer.parameters[path].dtype)
-        return output_error(self._run(self._exact | self._named | {path: floats}), self._reference_output)
+        return output_error(self._run(self._exact | self._fixed | {path: floats}), self._reference_output)
 
-    def _of_activations(self, path: str, choice: Choice) -> float:
+    def _activation_sensitivity(self, path: str, choice: Choice) -> float:
         by_groups = self._adjustable[path].rounds_whole_rows and not choice.rounds_whole_rows
-        if by_groups not in self._switched_runs:
-            switched = self._switched(by_groups)
-            self._switched_runs[by_groups] = switched, self._run(switched)
-        switched, unrounded_output = self._switched_runs[by_groups]
+        if by_groups not in self._switchable_runs:
+            switched = self._switchable(by_groups)
+            self._switchable_runs[by_groups] = switched, self._run(switched)
+        switched, unrounded_output = self._switchable_runs[by_groups]
         rounding = dataclasses.replace(switched[path], rounds=np.True_)
         return output_error(self._run(switched | {path: rounding}), unrounded_output)
 
     @functools.cached_property
     def _reference_output(self) -> Any:
-        return self._run(self._exact | self._named) if self._named else self._exact_output
+        return self._run(self._exact | self._fixed) if self._fixed else self._exact_output
 
-    def _switched(self, by_groups: bool) -> dict[str, Any]:
-        """Returns the planned weights, of which none that may be backed off rounds its activations yet.
+    def _switchable(self, by_groups: bool) -> dict[str, Any]:
+        """Returns the planned weights, each adjustable one with a run-time switch for rounding its inputs, set to off.
 
         With `by_groups`, all those that would round whole rows are `int8`, so that one more program serves them all.
         """
-        values = self._exact | self._named
+        values = self._exact | self._fixed
         for path, choice in self._adjustable.items():
             if choice.rounds_activations:
                 tried = Choice("int8") if by_groups and choice.rounds_whole_rows else choice

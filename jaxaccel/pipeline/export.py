@@ -15,6 +15,7 @@ from jaxaccel.formats.nnx_caches import cache_paths
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.exporting import export_program
 from jaxaccel.pipeline.accelerated import Accelerated, prepare_for_tracing
+from jaxaccel.pipeline.graph import Params
 from jaxaccel.pipeline.manifest import CACHE, PROGRAM, Manifest
 from jaxaccel.pipeline.modules import AcceleratedKerasModel
 from jaxaccel.pipeline.signature import Call, result_outline
@@ -25,7 +26,7 @@ from jaxaccel.tracing.calls import Statics
 def export(
     path: str | os.PathLike[str],
     fast: Callable[..., Any],
-    packed: Any,
+    packed: Params,
     *example_args: Any,
     kwargs: Mapping[str, Any] | None = None,
     platforms: Sequence[str] | None = None,
@@ -33,20 +34,21 @@ def export(
 ) -> None:
     """Writes a function and its parameters as one file, which `load` runs without the model's code.
 
-    The file appears whole or not at all.
+    The write is atomic: the file appears whole or not at all.
 
     Args:
-      path: the file.
-      fast: from `accelerate`, or any function of the parameters that `jax.jit` could trace. It may also be a model
-        from `accelerate_module`, which holds its parameters, so that its arguments follow it directly.
-      packed: the parameters. They are left as they are.
+      path: the file to write.
+      fast: a function from `accelerate`, or any function of the parameters that `jax.jit` could trace. It may also be
+        a model from `accelerate_module`. That holds its parameters, so its arguments follow it directly.
+      packed: the parameters, which are not modified.
       *example_args: the other arguments. An array may be a `jax.ShapeDtypeStruct`, with sizes from
         `jax.export.symbolic_shape`. Static values become part of the program.
       kwargs: the example's keyword arguments.
-      platforms: those to run on, as for `jax.export.export`. By default, that of this process.
+      platforms: the platforms to run on, as for `jax.export.export`. The default is that of this process.
       native: False leaves packed weights to XLA on a CPU. That is slower, but needs no native kernels to run.
 
     Raises:
+      TypeError: if `fast` is neither a function nor an accelerated model.
       ValueError: if the function spans several devices, or changes state that a loaded model could not carry.
     """
     if isinstance(fast, AcceleratedKerasModel | nnx.Module):
@@ -62,10 +64,9 @@ def export(
 
     call, arrays = Call.of(example_args, kwargs, statics)
     flat = _FlatFunction(fast, packed, call)
+    input_types = jax.tree.map(_abstract, (flat.held, arrays))
     with _without_source_locations():
-        exported = export_program(jax.jit(flat.run), platforms=platforms, native=native)(
-            *jax.tree.map(_unplaced, (flat.held, arrays))
-        )
+        exported = export_program(jax.jit(flat.run), platforms=platforms, native=native)(*input_types)
     if exported.nr_devices != 1:
         raise ValueError(f"export: the function spans {exported.nr_devices} devices, and a file is for one")
 
@@ -93,13 +94,11 @@ def export(
 class _FlatFunction:
     """The user's function, with the flat arguments and results that `Manifest` describes.
 
+    Tracing `run` fills in `state`, `arguments`, `static` and `result`, which are the manifest's fields of those names.
+
     Attributes:
       saved: the arrays and weights that `save_params` writes, by path.
       held: their leaves, and then those of the caches.
-      state: as in `Manifest`, once `run` has been traced.
-      arguments: likewise.
-      static: likewise.
-      result: likewise.
     """
 
     def __init__(self, fn: Callable[..., Any], params: Any, call: Call) -> None:
@@ -117,6 +116,7 @@ class _FlatFunction:
         self.result: Any = None
 
     def run(self, held: list[Any], arguments: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Returns the arrays of the function's result, and the new values of the leaves of `held` that it changes."""
         given = dict(zip(self._paths, jax.tree.unflatten(self._structure, held), strict=True))
         params = trees.with_arrays(self._params, given)
         self.arguments, self.static = self._call.describe(arguments)
@@ -133,8 +133,8 @@ class _FlatFunction:
             if _types(given.get(path)) != _types(after.get(path)):
                 raise ValueError(f"export: a call changes the shape or dtype of {printable(path)}")
         new = jax.tree.leaves([after[path] for path in self._paths])
-        self.state = [place for place, x in enumerate(new) if x is not held[place]]
-        return results, [new[place] for place in self.state]
+        self.state = [index for index, x in enumerate(new) if x is not held[index]]
+        return results, [new[index] for index in self.state]
 
 
 def _types(tree: Any) -> Any:
@@ -142,21 +142,22 @@ def _types(tree: Any) -> Any:
 
 
 def _as_function(model: Any) -> tuple[Accelerated, Any]:
+    """Returns the accelerated function of a model from `accelerate_module`, and its parameters."""
     accelerated = getattr(model, "accelerated", None)
     if not isinstance(accelerated, Accelerated):
         raise TypeError(f"export: this {type(model).__name__} is not accelerated; pass it to accelerate_module first")
     return accelerated, model.params if isinstance(model, AcceleratedKerasModel) else model
 
 
-def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
+def _abstract(x: Any) -> jax.ShapeDtypeStruct:
     """Returns the type of an array without its devices, which the loading process need not have."""
-    kind = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+    aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 @contextlib.contextmanager
 def _without_source_locations() -> Iterator[None]:
-    """They would put this machine's folders into the file. JAX has no public way to set this for one thread."""
+    """Keeps this machine's file paths out of the program. JAX has no public way to do so for one thread only."""
     setting = "jax_traceback_in_locations_limit"
     before = getattr(jax.config, setting)
     jax.config.update(setting, 0)

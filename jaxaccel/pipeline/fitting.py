@@ -1,5 +1,6 @@
 """The steps of a build that look at data: choosing formats for `max_bytes`, and rounding against calibration data."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -25,12 +26,12 @@ from jaxaccel.pipeline.settings import Calibrate, Inference
 from jaxaccel.tracing.taps import TappedWeight
 
 Calibrated = Mapping[tuple[str, str | None], tuple[Any, WeightReport]]
-"""What `pack` would return, by a weight's path and the format that the plan names for it."""
+"""Calibrated weights with their reports, by path and by the format that the plan names."""
 
 _SENSITIVITY_EXAMPLES = 8
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     """The parameters of a function or of a checkpoint."""
 
     def floats(self, path: str, format: str) -> Any:
@@ -39,24 +40,24 @@ class Weights(Protocol):
     def stored(self, path: str, format: str | None) -> tuple[Any, int]:
         """Returns the parameter as it is stored without calibration, and its bytes."""
 
-    def twin(self, path: str, format: str | None) -> str:
-        """Returns the first path whose packed weight would be the very same."""
+    def canonical_path(self, path: str, format: str | None) -> str:
+        """Returns the first path that shares this packed weight, which is `path` itself unless weights are tied."""
 
 
 class Fitter:
     """Fits a graph's weights to data.
 
     Args:
-      graph: after the stages.
-      params: a tree with the graph's paths, whose arrays are not used.
-      weights: their values.
-      progress: whether to show bars. None shows them in a terminal.
+      graph: the graph after the stages.
+      params: a tree with the graph's paths. Only its structure and shardings are used.
+      weights: the source of the parameters' values.
+      progress: whether to show progress bars. None shows them in a terminal.
 
     Attributes:
-      graph: with the formats that `choose_formats` chose.
+      graph: the graph, with the formats that `choose_formats` chose.
     """
 
-    def __init__(self, graph: Graph, params: Any, weights: Weights, progress: bool | None) -> None:
+    def __init__(self, graph: Graph, params: Any, weights: WeightSource, progress: bool | None) -> None:
         self.graph = graph
         self._params = params
         self._weights = weights
@@ -66,49 +67,57 @@ class Fitter:
         self._parameters = {parameter.path: parameter for parameter in graph.parameters}
 
     def choose_formats(self, examples: Sequence[Example], metric: Metric = lambda output: output) -> None:
-        """Gives each weight whose format nobody named the one that is best within `max_bytes`.
+        """Replaces each `"auto"` in the plan with the format that minimizes the output's error within `max_bytes`.
 
         Args:
-          examples: show how much each weight matters. Without any, all matter alike.
-          metric: what is compared of each output.
+          examples: the calls that show how much each weight matters. Without any, all matter equally.
+          metric: maps each output to the array whose error counts.
         """
         max_bytes = self._settings.max_bytes
         assert max_bytes is not None
-        unnamed = [path for path, format in self.graph.plan.items() if format == "auto"]
-        floats = [path for path in unnamed if self._is_fitted(path, "int4")]
+        automatic = [path for path, format in self.graph.plan.items() if format == "auto"]
+        floats = [path for path in automatic if self._is_fitted(path, "int4")]
         self._set_formats({path: "ternary" for path in floats if self._is_ternary(path, "int4")})
         plan = self.graph.plan
-        twins = {path: self._weights.twin(path, "auto") for path in floats if plan[path] == "auto"}
-        sizes = {twin: self._sizes(twin, list(twins.values()).count(twin)) for twin in twins.values()}
-        fixed = sum(self._fixed_bytes(path, plan.get(path)) for path in self._parameters if path not in twins)
-        budget.check_size(fixed + sum(min(own.values()) for own in sizes.values()), max_bytes)
+        canonical = {path: self._weights.canonical_path(path, "auto") for path in floats if plan[path] == "auto"}
+        sizes = {path: self._sizes(path, copies) for path, copies in collections.Counter(canonical.values()).items()}
+        fixed = sum(self._fixed_bytes(path, plan.get(path)) for path in self._parameters if path not in canonical)
+        budget.check_size(fixed + sum(min(by_format.values()) for by_format in sizes.values()), max_bytes)
 
         gains = dict.fromkeys(sizes, 1.0)
         if examples and sizes:
             some = examples[:: math.ceil(len(examples) / _SENSITIVITY_EXAMPLES)]
             is_calibrated = self.graph.calibration is not None
             with progress_bar("Weighing the layers", len(some), show=self._progress) as advance:
-                gains = sensitivities(self._tapped(twins), some, metric, is_calibrated, advance)
+                gains = sensitivities(self._tapped(canonical), some, metric, is_calibrated, advance)
         options = {
             path: [budget.Option(f, size, gains[path] * budget.ERRORS.get(f or "", 0) ** 2) for f, size in own.items()]
             for path, own in sizes.items()
         }
         formats = budget.allocate(options, max_bytes - fixed)
-        self._set_formats({path: formats[twin] for path, twin in twins.items()})
+        self._set_formats({path: formats[first] for path, first in canonical.items()})
 
     def calibrate(self, examples: Sequence[Example], held_out: Sequence[Example]) -> tuple[Calibrated, TappedModel]:
-        """Returns the weights, rounded against the examples, and the function with just those tapped."""
+        """Rounds the weights against the examples.
+
+        Args:
+          examples: the calls to round against.
+          held_out: the calls that the error will be measured on. They are only checked for NaN and Inf here.
+
+        Returns:
+          The packed weights, and the function with just those weights tapped.
+        """
         plan = self.graph.plan
         fitted = (path for path, format in plan.items() if self._is_fitted(path, format))
-        twins = {
-            path: self._weights.twin(path, plan[path])
+        canonical = {
+            path: self._weights.canonical_path(path, plan[path])
             for path in fitted
             if not (plan[path] in ("auto", "ternary") and self._is_ternary(path, plan[path]))
         }
-        model = self._tapped(twins)
-        for example in held_out:  # A bad one is named before the long part.
+        model = self._tapped(canonical)
+        for example in held_out:  # Report a bad one before the slow work starts.
             check_inputs(model, example)
-        if not twins:
+        if not canonical:
             message = "no weight is rounded against the calibration data, since none is being packed with a loss"
             self.graph = self.graph.with_event("calibrate.nothing", "warning", message)
             return {}, model
@@ -133,10 +142,10 @@ class Fitter:
         return results, model
 
     def _is_fitted(self, path: str, format: str) -> bool:
-        """Whether packing it in this format has values to choose. One that the function rounds has none."""
+        """Whether packing in this format has codes to choose. It has none for a weight that is packed or rounded."""
         parameter = self._parameters[path]
-        is_ours = format in ("auto", *FITTED) and not (parameter.packed or parameter.rounded or 0 in parameter.shape)
-        return is_ours and self._weights.floats(path, format) is not None
+        can_pack = format in ("auto", *FITTED) and not (parameter.packed or parameter.rounded or 0 in parameter.shape)
+        return can_pack and self._weights.floats(path, format) is not None
 
     def _is_ternary(self, path: str, format: str) -> bool:
         split = self._parameters[path].split
@@ -151,7 +160,8 @@ class Fitter:
         return sizes | {None: copies * _float_bytes(parameter)}
 
     def _fixed_bytes(self, path: str, format: str | None) -> int:
-        if format and self._weights.twin(path, format) != path:
+        """Returns the bytes of a parameter whose format is not up to `max_bytes`. Tied weights count once."""
+        if format and self._weights.canonical_path(path, format) != path:
             return 0
         if format in FITTED and self._is_fitted(path, format):
             return _packed_bytes(self._parameters[path], format)
@@ -165,16 +175,18 @@ class Fitter:
         nodes = [node.with_metadata(changes[node.path]) if node.path in changes else node for node in self.graph.nodes]
         self.graph = self.graph.replace(nodes=nodes, fingerprint=self.graph.fingerprint)
 
-    def _tapped(self, twins: Mapping[str, str]) -> TappedModel:
-        """Returns the function with these paths tapped, each under its twin's, and the others as they will run."""
+    def _tapped(self, canonical: Mapping[str, str]) -> TappedModel:
+        """Returns the function with these paths tapped under their canonical paths, and the rest as they will run."""
         plan = self.graph.plan
         given = trees.arrays_by_path(self._params)
         values = {}
         for path, parameter in self._parameters.items():
-            if path in twins:
+            if path in canonical:
                 assert parameter.split is not None
                 sharding = shards.sharding_of(given[path])
-                values[path] = TappedWeight.of(twins[path], parameter.shape, parameter.dtype, parameter.split, sharding)
+                values[path] = TappedWeight.of(
+                    canonical[path], parameter.shape, parameter.dtype, parameter.split, sharding
+                )
             else:
                 value = as_computed(self._weights.stored(path, plan.get(path))[0])
                 is_cast = path in plan and not (is_packed(value) or isinstance(value, tuple))
@@ -191,12 +203,14 @@ class Fitter:
     def _reported(self, path: str, packing: Packing) -> tuple[Any, WeightReport]:
         parameter = self._parameters[path]
         weight = packing.weight
-        layers = weight.split.matrices[0]
+        layers, _, _ = weight.split.matrices
         note = "calibrated"
         if packing.calibrated_layers < layers:
             note += f" in {packing.calibrated_layers} of {layers} layers"
-        sizes = _float_bytes(parameter), weight.nbytes
-        return weight, WeightReport(path, parameter.shape, weight.format, *sizes, packing.error, note)
+        report = WeightReport(
+            path, parameter.shape, weight.format, _float_bytes(parameter), weight.nbytes, packing.error, note
+        )
+        return weight, report
 
 
 def _packed_bytes(parameter: Parameter, format: str) -> int:

@@ -9,6 +9,7 @@ import jax
 
 
 def is_keras_layer(value: Any) -> bool:
+    """Returns whether `value` is a Keras layer or model, which it cannot be unless the user has imported Keras."""
     keras = sys.modules.get("keras")
     return keras is not None and isinstance(value, keras.Layer)
 
@@ -22,9 +23,12 @@ def as_function(model: Any) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
         raise ValueError(f"the Keras model {model.name!r} has no weights yet; call it once, or give it an Input")
     params: dict[str, jax.Array] = {}
     for variable in (*model.trainable_variables, *model.non_trainable_variables):
-        # Layers of different submodels may have one name.
-        paths = (variable.path if copy == 1 else f"{variable.path}_{copy}" for copy in range(1, len(params) + 2))
-        params[next(path for path in paths if path not in params)] = variable.value
+        path = variable.path
+        suffix = 2
+        while path in params:  # Layers of different submodels may have one name.
+            path = f"{variable.path}_{suffix}"
+            suffix += 1
+        params[path] = variable.value
     return functools.partial(_call, model, tuple(params), len(model.trainable_variables)), params
 
 

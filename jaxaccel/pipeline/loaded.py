@@ -20,7 +20,7 @@ from jaxaccel.tracing.calls import Statics
 
 
 class LoadedModel:
-    """An exported function with its parameters. It takes the arguments that followed them."""
+    """An exported function together with its parameters. Make one with `load`."""
 
     def __init__(self, manifest: Manifest, program: bytes, held: Sequence[Any], exported: Any = None) -> None:
         self._manifest = manifest
@@ -28,13 +28,26 @@ class LoadedModel:
         self._exported = exported or _deserialize(program, manifest, "a pickled model")
         self._statics = Statics(frozenset(manifest.static_argnums), frozenset(manifest.static_argnames))
         # State is donated, so it may share no memory with a weight.
-        self._state = {place: jnp.array(held[place]) for place in manifest.state}
-        self._weights = [None if place in self._state else x for place, x in enumerate(held)]
+        self._state = {index: jnp.array(held[index]) for index in manifest.state}
+        self._weights = [None if index in self._state else x for index, x in enumerate(held)]
         self._lock = threading.Lock()
         self._jitted = jax.jit(functools.partial(_run, manifest, self._exported), static_argnums=0, donate_argnums=2)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Returns what the exported function did. Changes to NNX variables are kept for the next call."""
+        """Runs the exported function. Changes to NNX variables are kept for the next call.
+
+        Args:
+          *args: the positional arguments that followed the parameters in the export.
+          **kwargs: the keyword arguments of the export.
+
+        Returns:
+          The function's result. An object of a user's class comes back as a dict whose keys are attributes too.
+
+        Raises:
+          TypeError: if an array is missing, or the export had no such argument.
+          ValueError: if a shape, a dtype or a static value differs from the export's, or a model with state is called
+            under `jit`.
+        """
         call, arrays = Call.of(args, kwargs, self._statics)
         if not self._state:
             return self._jitted(call, self._weights, {}, arrays)[0]
@@ -52,11 +65,11 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         types = zip(self._manifest.arguments, self._exported.in_avals[len(self._weights) :], strict=True)
-        return printable(f"LoadedModel({', '.join(f'{path}: {_spell(kind)}' for path, kind in types)})")
+        return printable(f"LoadedModel({', '.join(f'{path}: {_format_type(aval)}' for path, aval in types)})")
 
 
 def load(path: str | os.PathLike[str]) -> LoadedModel:
-    """Opens what `export` wrote. The file holds a program, which is code: load it only from a source that you trust.
+    """Opens a file that `export` wrote. It holds a program, which is code: load it only from a source that you trust.
 
     Args:
       path: the file.
@@ -70,22 +83,22 @@ def load(path: str | os.PathLike[str]) -> LoadedModel:
     """
     contents = file.read(path)
     name = printable(str(path))
-    manifest = Manifest.among(contents.attachments, name)
+    manifest = Manifest.from_attachments(contents.attachments, name)
     program = contents.attachments[PROGRAM].tobytes()
     exported = _deserialize(program, manifest, name)
     _check_machine(exported, manifest, name)
     held = jax.tree.leaves([contents.arrays[path] for path in manifest.parameters])
-    for number, kind in enumerate(exported.in_avals[len(held) :][: manifest.caches]):
-        held.append(_first_value(kind, contents.attachments.get(CACHE.format(number))))
+    for number, aval in enumerate(exported.in_avals[len(held) :][: manifest.caches]):
+        held.append(_initial_cache(aval, contents.attachments.get(CACHE.format(number))))
     return LoadedModel(manifest, program, held, exported)
 
 
-def _first_value(kind: Any, saved: Any) -> jax.Array:
-    """Returns a cache of this type from its tensor, which is None for zeros."""
-    zeros = jnp.zeros(kind.shape if saved is None else (), kind.dtype)
+def _initial_cache(aval: Any, saved: Any) -> jax.Array:
+    """Returns the initial value of a cache from its saved tensor, which is None for zeros."""
+    zeros = jnp.zeros(aval.shape if saved is None else (), aval.dtype)
     if saved is None:
         return zeros
-    if jax.dtypes.issubdtype(kind.dtype, jax.dtypes.prng_key):
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(zeros))
     return jnp.asarray(saved)
 
@@ -104,7 +117,7 @@ def _deserialize(program: bytes, manifest: Manifest, name: str) -> jax.export.Ex
             deserialize_portable_artifact(exported.mlir_module_serialized)
     except ImportError:
         raise
-    except Exception as error:  # JAX has no one kind of error for a program that it does not understand.
+    except Exception as error:  # JAX has no single type of error for a program that it does not understand.
         raise ValueError(
             f"jax {jax.__version__} cannot read the program in {name}, which jax {printable(manifest.jax)} wrote: "
             f"{printable(str(error))[:300]}. JAX reads programs from versions up to 6 months older or 3 weeks newer. "
@@ -114,6 +127,7 @@ def _deserialize(program: bytes, manifest: Manifest, name: str) -> jax.export.Ex
 
 
 def _check_machine(exported: jax.export.Exported, manifest: Manifest, name: str) -> None:
+    """Raises unless this process has a platform and the native kernels that the program needs."""
     platform = jax.export.default_export_platform()
     if platform not in exported.platforms:
         raise ValueError(
@@ -139,15 +153,20 @@ def _run(
     state: dict[int, Any],
     arrays: list[Any],
 ) -> tuple[Any, dict[int, Any]]:
+    """Checks a call's arguments against the export, and returns its result and the new state."""
     arguments = call.in_order(arrays, manifest.arguments, manifest.static)
-    for path, x, kind in zip(manifest.arguments, arguments, exported.in_avals[len(weights) :], strict=True):
-        sizes = zip(x.shape, kind.shape, strict=False)
-        fits = x.ndim == kind.ndim and all(jax.export.is_symbolic_dim(own) or size == own for size, own in sizes)
-        if not fits or x.dtype != kind.dtype:
-            raise ValueError(printable(f"the model was exported with {path} as {_spell(kind)}, not {_spell(x)}"))
-    results, new = exported.call([state.get(place, x) for place, x in enumerate(weights)], arguments)
+    for path, x, aval in zip(manifest.arguments, arguments, exported.in_avals[len(weights) :], strict=True):
+        sizes = zip(x.shape, aval.shape, strict=False)
+        fits = x.ndim == aval.ndim and all(
+            jax.export.is_symbolic_dim(expected) or size == expected for size, expected in sizes
+        )
+        if not fits or x.dtype != aval.dtype:
+            raise ValueError(
+                printable(f"the model was exported with {path} as {_format_type(aval)}, not {_format_type(x)}")
+            )
+    results, new = exported.call([state.get(index, x) for index, x in enumerate(weights)], arguments)
     return rebuild_result(manifest.result, results), dict(zip(manifest.state, new, strict=True))
 
 
-def _spell(array: Any) -> str:
+def _format_type(array: Any) -> str:
     return f"{array.dtype}[{', '.join(map(str, array.shape))}]"

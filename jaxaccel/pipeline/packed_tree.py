@@ -1,4 +1,4 @@
-"""A function's parameters, packed by given choices and carrying the settings that make them run so again."""
+"""Packing a function's parameter tree, and marking it with the settings that a later `accelerate` must keep."""
 
 import dataclasses
 import itertools
@@ -20,12 +20,14 @@ from jaxaccel.pipeline.report import WeightReport
 
 
 class TreePacker:
-    """Packs each array once for each way that it is needed, also if it stands at several paths.
+    """Packs each array once for each format that is asked for, even if it appears at several paths.
+
+    It is the `fitting.WeightSource` of a function.
 
     Args:
       graph: the graph of the function.
       given: its parameters, by path.
-      settings: those that the packed tree is to carry, but for `kept`.
+      settings: the settings that the packed tree is to carry. Their `kept` is filled in here.
     """
 
     def __init__(self, graph: Graph, given: Mapping[str, Any], settings: TreeSettings) -> None:
@@ -37,22 +39,24 @@ class TreePacker:
         self._stacks: dict[str, Any] = {}
 
     def floats(self, path: str, format: str) -> Any:
-        """With `stored` and `twin`, this makes it a `fitting.Weights`."""
+        """Returns the floats of a parameter as the function sees them."""
         parameter = self.parameters[path]
         floats = self._stacks[path] if path in self._stacks else checked_floats(parameter, self.given[path])
-        if parameter.split and parameter.split.stack_axes:  # One of NumPy's would be copied whole for each layer.
+        if parameter.split and parameter.split.stack_axes:  # A NumPy stack would be copied again for each layer.
             self._stacks[path] = floats
         return floats
 
     def stored(self, path: str, format: str | None) -> tuple[Any, int]:
+        """Returns a parameter as it is stored in this format, and its bytes."""
         value, report = self._pack(path, Choice(format))
         return value, report.bytes_after
 
-    def twin(self, path: str, format: str | None) -> str:
+    def canonical_path(self, path: str, format: str | None) -> str:
+        """Returns the first path that was seen to share this packed weight."""
         return self._first_paths.setdefault(self._key(path, Choice(format)), path)
 
     def adopt(self, calibrated: Calibrated) -> None:
-        """Takes these weights in place of packing them."""
+        """Uses these calibrated weights from now on, in place of packing them."""
         for (path, format), (value, report) in calibrated.items():
             placed = shards.placed(value, shards.sharding_of(self.given[path]))
             self._packed[self._key(path, Choice(format))] = placed, report
@@ -65,31 +69,38 @@ class TreePacker:
         return value
 
     def values(self, choices: Mapping[str, Choice]) -> dict[str, Any]:
-        """Returns every parameter, by path. The settings are on as few as can be of the weights that did not change."""
+        """Returns every parameter by path, with the tree's settings attached.
+
+        The weights that changed carry the settings. Unchanged ones do only if there is no other carrier.
+        """
         values = {path: self.value(path, choices[path]) for path in self.parameters}
         carriers = {path for path, value in values.items() if value is not self.given[path] or _has_settings(value)}
         kept = [path for path in values if path not in carriers and _would_change(self.parameters[path])]
         settings = dataclasses.replace(self._settings, kept=tuple(kept))
-        twins: dict[Any, Any] = {}
+        tied: dict[Any, Any] = {}  # Tied weights must stay one object.
         for path in carriers or [path for path in kept if is_packed(values[path])] or kept:
             marked = _with_settings(values[path], self.parameters[path], settings)
-            values[path] = twins.setdefault((self._key(path, choices[path]), choices[path]), marked)
+            values[path] = tied.setdefault((self._key(path, choices[path]), choices[path]), marked)
         return values
 
     def reports(self, choices: Mapping[str, Choice], notes: Mapping[str, str]) -> tuple[WeightReport, ...]:
+        """Returns a report for each parameter. The bytes of a tied packed weight count at its first path only."""
         reports = []
         first: dict[Any, str] = {}
         for path in self.parameters:
             report = self._pack(path, choices[path])[1]
-            twin = first.setdefault(self._key(path, choices[path]), path)
-            if twin == path or choices[path].format is None:
+            canonical = first.setdefault(self._key(path, choices[path]), path)
+            if canonical == path or choices[path].format is None:
                 reports.append(dataclasses.replace(report, path=path, note=notes[path] or report.note))
             else:
-                shared = dataclasses.replace(report, path=path, bytes_before=0, bytes_after=0, note=f"it is {twin}")
+                shared = dataclasses.replace(
+                    report, path=path, bytes_before=0, bytes_after=0, note=f"it is {canonical}"
+                )
                 reports.append(shared)
         return tuple(reports)
 
     def _key(self, path: str, choice: Choice) -> Any:
+        """Returns a key that is equal for two paths if packing them has the same result."""
         parameter = self.parameters[path]
         return (
             id(self.given[path]),
@@ -128,21 +139,23 @@ def saved_settings(arrays: Mapping[str, Any]) -> TreeSettings:
 
 
 def settled_paths(arrays: Mapping[str, Any]) -> set[str]:
-    """Returns the paths for which an earlier call chose, also if its tree was since put in a larger one, or cut out."""
+    """Returns the paths that an earlier `accelerate` chose for, even if its tree was since nested or cut down."""
     carriers: dict[TreeSettings, list[str]] = {}
     for path, leaf in arrays.items():
         if _has_settings(leaf):
             carriers.setdefault(leaf.settings, []).append(path)
     found = set(itertools.chain(*carriers.values()))
     for settings, paths in carriers.items():
-        roots = {head for path in paths for head, _ in _cuts(path)}
+        roots = {head for path in paths for head, _ in _prefixes_and_suffixes(path)}
         kept = set(settings.kept)
-        found.update(path for path in arrays if any(head in roots and tail in kept for head, tail in _cuts(path)))
-        found.update(arrays.keys() & {tail for path in kept for _, tail in _cuts(path)})
+        for path in arrays:
+            if any(head in roots and tail in kept for head, tail in _prefixes_and_suffixes(path)):
+                found.add(path)
+        found.update(arrays.keys() & {tail for path in kept for _, tail in _prefixes_and_suffixes(path)})
     return found
 
 
-def _cuts(path: str) -> list[tuple[str, str]]:
+def _prefixes_and_suffixes(path: str) -> list[tuple[str, str]]:
     """Returns each way to cut a path before one of its keys."""
     keys = path.split("/")
     return [("/".join(keys[:count]), "/".join(keys[count:])) for count in range(len(keys))]

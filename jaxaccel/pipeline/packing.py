@@ -22,35 +22,59 @@ from jaxaccel.pipeline.settings import CASTS
 
 
 def pack(parameter: Parameter, w: Any, format: str | None, note: str = "") -> tuple[Any, WeightReport]:
-    """`w` in this format, or as it is for None. `"auto"` is resolved here, where the values are."""
-    result, error = w, 0.0
+    """Packs or casts one parameter.
+
+    Args:
+      parameter: its description in the graph.
+      w: its value, or a `ShapeDtypeStruct`. A packed value is not changed.
+      format: a packed format, a float dtype, `"auto"` to decide from the values, or None to change nothing.
+      note: a remark for the report.
+
+    Returns:
+      The new value and its report.
+    """
     if format is not None and isinstance(w, jax.ShapeDtypeStruct):
-        result, error = _shapes_of(parameter, w, format), math.nan
-    elif format is not None and not is_packed(w):
-        floats = checked_floats(parameter, w)
-        if format in CASTS:
-            result, lost = _cast(floats, format)
-            if not jnp.isfinite(lost):
-                raise ValueError(f"{printable(parameter.path)} holds values that are non-finite in {format}")
-        else:
-            assert parameter.split is not None
-            # But for ternary, the function rounds by the very fit that packs. A second fit would change the values.
-            is_as_trained = parameter.rounded == format != "ternary"
-            if parameter.rounded and not is_as_trained:
-                floats = round_as(floats, parameter.rounded, parameter.split)
-            if format == "auto":
-                format = "ternary" if is_ternary(floats, parameter.split) else parameter.default_format
-            result, lost = quantize_as(floats, format, parameter.split, parameter.path)
-            if format == "int8_channel" and parameter.taps and not (parameter.rounded or result.shard_axes):
-                result, lost = _with_balanced_taps(result, floats, parameter)
-            lost = np.float32(0) if is_as_trained else lost
-        error = float(lost)
-    name = result.format if is_packed(result) else str(result.dtype)
-    sizes = _nbytes(w), _nbytes(result)
-    return result, WeightReport(parameter.path, parameter.shape, name, *sizes, error, note, parameter.is_weight)
+        result = _pack_abstract(parameter, w, format)
+        error = math.nan
+    elif format is None or is_packed(w):
+        result = w
+        error = 0.0
+    elif format in CASTS:
+        result, error = _cast(checked_floats(parameter, w), format)
+        if not jnp.isfinite(error):
+            raise ValueError(f"{printable(parameter.path)} holds values that are non-finite in {format}")
+    else:
+        result, error = _quantize(parameter, checked_floats(parameter, w), format)
+    report = WeightReport(
+        path=parameter.path,
+        shape=parameter.shape,
+        format=result.format if is_packed(result) else str(result.dtype),
+        bytes_before=_nbytes(w),
+        bytes_after=_nbytes(result),
+        error=float(error),
+        note=note,
+        is_weight=parameter.is_weight,
+    )
+    return result, report
 
 
-def _shapes_of(parameter: Parameter, w: jax.ShapeDtypeStruct, format: str) -> Any:
+def _quantize(parameter: Parameter, floats: jax.Array, format: str) -> tuple[QuantizedArray, Any]:
+    """Returns the packed weight, and its relative error against the values that the function multiplies by."""
+    assert parameter.split is not None
+    # Except for ternary, the function rounds with the same fit that packs. Fitting twice would change the values.
+    is_as_trained = parameter.rounded == format != "ternary"
+    if parameter.rounded and not is_as_trained:
+        floats = round_as(floats, parameter.rounded, parameter.split)
+    if format == "auto":
+        format = "ternary" if is_ternary(floats, parameter.split) else parameter.default_format
+    packed, error = quantize_as(floats, format, parameter.split, parameter.path)
+    if format == "int8_channel" and parameter.taps and not (parameter.rounded or packed.shard_axes):
+        packed, error = _with_balanced_taps(packed, floats, parameter)
+    return packed, 0.0 if is_as_trained else error
+
+
+def _pack_abstract(parameter: Parameter, w: jax.ShapeDtypeStruct, format: str) -> Any:
+    """Returns the shapes that packing would produce."""
     if format in CASTS:
         return w.update(dtype=jnp.dtype(format))
     assert parameter.split is not None
@@ -58,13 +82,13 @@ def _shapes_of(parameter: Parameter, w: jax.ShapeDtypeStruct, format: str) -> An
 
 
 def _with_balanced_taps(plain: QuantizedArray, floats: jax.Array, parameter: Parameter) -> tuple[QuantizedArray, Any]:
+    """Returns a filter repacked so that the rounding errors of its taps cancel, and its relative error."""
     exact = np.asarray(floats).astype(np.float32)
     values = balanced(exact, plain.split, parameter.taps)
-    packed, _ = quantize_as(
-        jax.device_put(values, floats.sharding if floats.committed else None), plain.format, plain.split, parameter.path
-    )
-    unit = np.abs(exact).max() or 1
-    error = np.linalg.norm((values - exact) / unit) / max(np.linalg.norm(exact / unit), 1e-30)
+    placed = jax.device_put(values, floats.sharding if floats.committed else None)
+    packed, _ = quantize_as(placed, plain.format, plain.split, parameter.path)
+    peak = np.abs(exact).max() or 1
+    error = np.linalg.norm((values - exact) / peak) / max(np.linalg.norm(exact / peak), 1e-30)
     return dataclasses.replace(packed, dtype=plain.dtype), error
 
 
@@ -76,7 +100,7 @@ def checked_floats(parameter: Parameter, w: Any) -> jax.Array:
 
 
 def reasons(graph: Graph) -> Mapping[str, str]:
-    """Why each parameter that has no format has none."""
+    """Returns for each path why the plan leaves it as it is, or an empty string if it has a format."""
     found = {parameter.path: parameter.obstacle or "" for parameter in graph.parameters}
     for node in graph.nodes:
         if node.path is not None:
@@ -85,13 +109,15 @@ def reasons(graph: Graph) -> Mapping[str, str]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _cast(w: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
-    wide, info = w.astype(jnp.float32), jnp.finfo(dtype)
-    # Not through the cast itself, which XLA may drop when it is followed by one back.
-    kept = jax.lax.optimization_barrier(w.astype(dtype))
-    peak = jnp.maximum(jnp.abs(wide).max(initial=0), info.tiny.astype(jnp.float32))
-    lost, whole = (jnp.sum(jnp.square(x / peak)) for x in (kept.astype(jnp.float32) - wide, wide))
-    return kept, jnp.sqrt(lost / jnp.maximum(whole, 1e-30))
+def _cast(w: jax.Array, dtype: str) -> tuple[jax.Array, Any]:
+    """Returns `w` in this dtype, and the relative error of that."""
+    wide = w.astype(jnp.float32)
+    # Without the barrier, XLA may drop a cast that is followed by one back, and so measure no error.
+    result = jax.lax.optimization_barrier(w.astype(dtype))
+    peak = jnp.maximum(jnp.abs(wide).max(initial=0), jnp.finfo(dtype).tiny.astype(jnp.float32))
+    squared_error = jnp.sum(jnp.square((result.astype(jnp.float32) - wide) / peak))
+    squared_norm = jnp.sum(jnp.square(wide / peak))
+    return result, jnp.sqrt(squared_error / jnp.maximum(squared_norm, 1e-30))
 
 
 def _nbytes(leaf: Any) -> int:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, get_args
 
-from jaxaccel.formats.spec import FittedFormat
+from jaxaccel.formats.spec import Activations, FittedFormat
 from jaxaccel.kernels.checks import check_activations, check_count
 from jaxaccel.tracing.fusion.replace import PATTERNS
 from jaxaccel.training.exchange import Method, check_share, compressor_for
@@ -16,23 +16,30 @@ Weights = Literal["auto", FittedFormat, Cast]
 """What `weights=` and a rule may name."""
 CASTS: tuple[Cast, ...] = get_args(Cast)
 WEIGHTS: tuple[Weights, ...] = get_args(Weights)
-DECODER = "decoder"
-"""The entry of `Graph.settings` that marks the graph of our own decoder."""
+HalfPrecision = Literal["bfloat16", "float16"]
+Pattern = Literal["attention", "convolutions", "products", "norms"]
+
+OPT_IN = {"kv_cache": "text_generation", "max_seq_len": "text_generation", "max_tokens": "a text model"}
+"""The settings that no builder in this folder reads, and what each is for.
+
+They are refused unless whoever traced the graph has listed them in `Program.extra_settings`.
+"""
 
 
 def check_weights(name: str, weights: object) -> None:
+    """Raises `ValueError` unless `weights` is one of `WEIGHTS`. `name` is what the message calls it."""
     if weights not in WEIGHTS:
         raise ValueError(f"{name}: unknown weight format {weights!r}; choose from {', '.join(WEIGHTS)}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Inference:
-    """See `stages.inference`."""
+    """The arguments of `stages.inference`, checked and in hashable form."""
 
-    weights: str = "auto"
-    rules: tuple[tuple[str, str | None], ...] = ()
+    weights: Weights = "auto"
+    rules: tuple[tuple[str, Weights | None], ...] = ()
     exclude: tuple[str, ...] = ()
-    activations: str | None = None
+    activations: Activations | None = None
     tolerance: float | None = None
     batch_size: int | None = None
     batch_axes: int | tuple[int | None, ...] | None = None
@@ -71,25 +78,22 @@ class Inference:
         """The settings that take effect only through the formats that `stages.inference` writes."""
         return self.weights, self.rules, self.exclude
 
-    def contradictions(self, is_decoder: bool) -> Iterable[str]:
+    def contradictions(self) -> Iterable[str]:
+        """Yields a message for each pair of these settings that cannot both hold."""
         formats = {self.weights, *(weights for _, weights in self.rules)}
         if self.max_bytes is not None and self.weights != "auto":
             yield f"max_bytes chooses the formats, and weights={self.weights!r} names them; to fix some, use rules"
         if self.batch_axes is not None and self.batch_size is None:
             yield "batch_axes needs a batch_size"
-        if (self.donate_argnums or self.donate_argnames) and (is_decoder or self.batch_size is not None):
+        if (self.donate_argnums or self.donate_argnames) and self.batch_size is not None:
             yield "donation applies only to a function of your own, without a batch_size"
         if self.activations == "int8" and formats <= {*CASTS, None}:
             yield f"activations='int8' needs packed weights, but weights={self.weights!r} only casts"
-        for name in ("batch_size", "tolerance") if is_decoder else ("kv_cache", "max_seq_len"):
-            if getattr(self, name) is not None:
-                where = "a function of your own" if is_decoder else "the decoder of text_generation"
-                yield f"{name} applies only to {where}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Calibrate:
-    """See `stages.calibrate`."""
+    """The arguments of `stages.calibrate` other than the data, checked."""
 
     rotate: bool = True
     max_tokens: int | None = None
@@ -104,7 +108,7 @@ class Calibrate:
 
 @dataclasses.dataclass(frozen=True)
 class Fuse:
-    """See `stages.fuse`."""
+    """The argument of `stages.fuse`, checked."""
 
     patterns: tuple[str, ...] = tuple(PATTERNS)
 
@@ -115,13 +119,13 @@ class Fuse:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """See `stages.training`."""
+    """The arguments of `stages.training`, checked and in hashable form."""
 
     ratio: float
     method: Method = "powersgd"
     seed: int | None = 0
     deterministic: bool = False
-    mixed_precision: str | None = None
+    mixed_precision: HalfPrecision | None = None
     warmup_steps: int = 0
     local_steps: int | None = None
     dense: tuple[str, ...] = ()
@@ -142,35 +146,51 @@ class Training:
             raise ValueError(f"mixed_precision must be None, 'bfloat16' or 'float16', not {self.mixed_precision!r}")
 
     def contradictions(self) -> Iterable[str]:
+        """Yields a message for each pair of these settings that cannot both hold."""
         if self.deterministic and self.seed is None:
             yield "deterministic=True needs a seed"
         if self.catch_up and self.local_steps is None:
             yield "catch_up=True needs local_steps"
 
 
-def contradictions(settings: Mapping[str, Any]) -> Iterable[str]:
-    for name, kind in (("inference", Inference), ("calibrate", Calibrate), ("fuse", Fuse), ("training", Training)):
-        if unknown := set(settings.get(name, ())) - {field.name for field in dataclasses.fields(kind)}:
-            raise ValueError(f"the {name} stage has no setting {min(unknown)!r}")
-    if "inference" in settings and "training" in settings:
-        yield "a graph is set up for inference or for training, not for both"
-    if "inference" in settings:
-        yield from Inference(**settings["inference"]).contradictions(DECODER in settings)
-    if "calibrate" in settings:
-        if Calibrate(**settings["calibrate"]).max_tokens is not None and DECODER not in settings:
-            yield "max_tokens applies only to a text model"
-        if "training" in settings:
+_BY_STAGE = {"inference": Inference, "calibrate": Calibrate, "fuse": Fuse, "training": Training}
+
+
+def contradictions(settings: Mapping[str, Any], extra_settings: Collection[str]) -> Iterable[str]:
+    """Finds the settings of a graph that contradict each other or would do nothing.
+
+    Args:
+      settings: `Graph.settings`.
+      extra_settings: the names in `OPT_IN` that the graph's builder follows.
+
+    Yields:
+      A message for each problem.
+
+    Raises:
+      ValueError: if a stage's entry has an unknown name or an invalid value.
+    """
+    checked: dict[str, Any] = {}
+    for stage, kind in _BY_STAGE.items():
+        if stage not in settings:
+            continue
+        if unknown := set(settings[stage]) - {field.name for field in dataclasses.fields(kind)}:
+            raise ValueError(f"the {stage} stage has no setting {min(unknown)!r}")
+        checked[stage] = kind(**settings[stage])
+        for name, purpose in OPT_IN.items():
+            if settings[stage].get(name) is not None and name not in extra_settings:
+                yield f"{name} applies only to {purpose}"
+    if "inference" in checked:
+        yield from checked["inference"].contradictions()
+    if "training" in checked:
+        if "inference" in checked:
+            yield "a graph is set up for inference or for training, not for both"
+        if "calibrate" in checked:
             yield "calibration applies only to inference"
-    if "fuse" in settings:
-        patterns = Fuse(**settings["fuse"]).patterns
-        if "training" in settings:
+        if "fuse" in checked:
             yield "fusion applies only to inference"
-        if DECODER in settings and set(patterns) != PATTERNS.keys():
-            yield "fusion can be turned off only for a function of your own"
-    if "training" in settings:
-        yield from Training(**settings["training"]).contradictions()
+        yield from checked["training"].contradictions()
 
 
 def as_entry(settings: Inference | Calibrate | Fuse | Training) -> dict[str, Any]:
-    """For `Graph.settings`, with NumPy's numbers made Python's so that they are JSON."""
+    """Returns a stage's entry in `Graph.settings`. NumPy scalars become Python's, so that it can be JSON."""
     return {name: value.item() if hasattr(value, "item") else value for name, value in vars(settings).items()}

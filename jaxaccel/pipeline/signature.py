@@ -16,13 +16,14 @@ import jax
 
 from jaxaccel.display.terminal import printable
 from jaxaccel.formats import outline, trees
+from jaxaccel.pipeline.graph import abbreviated
 from jaxaccel.tracing import calls
 from jaxaccel.tracing.calls import Statics
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Record(dict[Any, Any]):
-    """Stands for an object of the user's among the results. Its fields are both items and attributes."""
+    """Replaces an object of a user's class among the results. Its fields are both items and attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -30,10 +31,12 @@ class Record(dict[Any, Any]):
         return self[name]
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        """Returns the fields in their order, which a plain dict would sort."""
         return [(jax.tree_util.DictKey(key), value) for key, value in self.items()], tuple(self)
 
     @classmethod
     def tree_unflatten(cls, keys: Sequence[Any], values: Sequence[Any]) -> "Record":
+        """Returns a record with these fields."""
         return cls(zip(keys, values, strict=True))
 
 
@@ -42,7 +45,7 @@ class Call:
     """The arguments after the parameters, without their arrays. It is quick to make and to hash.
 
     Attributes:
-      structure: that of `(args, kwargs)`, in which the parameters are None.
+      structure: the treedef of `(args, kwargs)`, in which the parameters are None.
       fixed: for each leaf, its type and value if it is static, and otherwise None.
     """
 
@@ -54,11 +57,11 @@ class Call:
         """Returns the call and its arrays. Python's numbers are arrays, as for `jit`."""
         marked = statics.mark((None, *args), kwargs)
         leaves, structure = jax.tree.flatten(marked, is_leaf=lambda node: node is None)
-        fixed = tuple(None if _is_traced(x) else _static(x) for x in leaves)
-        return cls(structure, fixed), [x for x, own in zip(leaves, fixed, strict=True) if own is None]
+        fixed = tuple(None if _is_traced(x) else _static_key(x) for x in leaves)
+        return cls(structure, fixed), [x for x, static in zip(leaves, fixed, strict=True) if static is None]
 
     def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Returns `args` and `kwargs`."""
+        """Returns the call's `args` and `kwargs`, with these arrays in it."""
         leaves = map(calls.unmarked, self._leaves(arrays))
         args, kwargs = jax.tree.unflatten(self.structure, leaves)
         return args[1:], kwargs
@@ -68,7 +71,7 @@ class Call:
         return self._describe(arrays)[:2]
 
     def _describe(self, arrays: Sequence[Any]) -> tuple[list[str], dict[str, str | None], dict[str, Any]]:
-        """Returns the containers among the arguments too, by path."""
+        """Returns what `describe` does, and also the containers among the arguments by path."""
         paths: list[str] = []
         static: dict[str, str | None] = {}
         containers: dict[str, Any] = {}
@@ -78,14 +81,14 @@ class Call:
                 if _is_traced(node):
                     paths.append(path)
                 else:
-                    static[path] = _text(calls.unmarked(node))
+                    static[path] = _stable_text(calls.unmarked(node))
                 return
             if path not in ("args", "kwargs"):
                 containers[path] = node
             children, structure = _children(node)
             data = structure.node_data()[1]  # The static fields of a dataclass, or the like.
             if not isinstance(node, Mapping) and data is not None and data != ():
-                static[f"{path} (its static fields)"] = _text(data)
+                static[f"{path} (its static fields)"] = _stable_text(data)
             for key, child in children:
                 visit(child, f"{path}[{key!r}]")
 
@@ -97,20 +100,23 @@ class Call:
         return paths, static, containers
 
     def in_order(self, arrays: Sequence[Any], paths: Sequence[str], static: Mapping[str, str | None]) -> list[Any]:
-        """Returns the arrays in the order of an exported call's. Static values may be left out, but not changed.
+        """Matches this call with the exported one. Static values may be left out, but not changed.
 
         Args:
-          arrays: those of this call.
-          paths: from `describe` of the exported call.
-          static: from there too.
+          arrays: the arrays of this call.
+          paths: the paths of the exported call's arrays, from `describe`.
+          static: the exported call's static values, from `describe`.
+
+        Returns:
+          The arrays in the order of `paths`.
         """
-        own_paths, own_static, containers = self._describe(arrays)
-        by_path = dict(zip(own_paths, arrays, strict=True))
+        given_paths, given_static, containers = self._describe(arrays)
+        by_path = dict(zip(given_paths, arrays, strict=True))
         if missing := [path for path in paths if path not in by_path]:
             raise TypeError(printable(f"the call has no array {missing[0]}; the model takes {_listed(paths)}"))
-        if extra := by_path.keys() - set(paths) or own_static.keys() - static.keys():
+        if extra := by_path.keys() - set(paths) or given_static.keys() - static.keys():
             raise TypeError(printable(f"the model was exported without {min(extra)}; it takes {_listed(paths)}"))
-        for path, text in own_static.items():
+        for path, text in given_static.items():
             if static[path] is None:
                 raise ValueError(
                     printable(f"{path} is part of the program and cannot be compared with a new value; ")
@@ -124,11 +130,11 @@ class Call:
 
     def _leaves(self, arrays: Sequence[Any]) -> list[Any]:
         remaining = iter(arrays)
-        return [own[1] if own else next(remaining) for own in self.fixed]
+        return [static[1] if static else next(remaining) for static in self.fixed]
 
 
 def _check_container(path: str, container: Any, static: Mapping[str, str | None]) -> None:
-    """Raises if it is another value than the example had, though it has no leaf that differs."""
+    """Raises if a container differs from the example's value in a way that none of its leaves shows."""
     if path in static:
         found = type(container).__name__
         raise ValueError(printable(f"the model was exported with {path} as {static[path]}, not a {found}"))
@@ -142,14 +148,14 @@ def _is_traced(leaf: Any) -> bool:
     return trees.is_array(leaf) or type(leaf) in (int, float, complex)
 
 
-def _static(leaf: Any) -> tuple[type, Hashable]:
+def _static_key(leaf: Any) -> tuple[type, Hashable]:
     if not isinstance(leaf, Hashable):
         raise TypeError(f"a {type(leaf).__name__} is neither an array nor hashable, so it cannot be an argument")
     return type(leaf), leaf
 
 
 def _listed(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:8]) + ", ..." * (len(paths) > 8) or "no arrays"
+    return abbreviated(paths, 8) or "no arrays"
 
 
 def _children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
@@ -158,31 +164,31 @@ def _children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
     return [(trees.key_of(key), child) for (key,), child in children], structure
 
 
-def _text(value: Any) -> str | None:
-    """Returns what tells a static value from others in any process, or None if nothing does."""
+def _stable_text(value: Any) -> str | None:
+    """Returns a text that identifies a static value in any process, or None if there is no such text."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = _text([(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)])
+        fields = _stable_text([(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)])
         return fields and type(value).__name__ + fields
     if isinstance(value, tuple | list | frozenset | Mapping):
         items = value.items() if isinstance(value, Mapping) else value
-        texts = [text for text in map(_text, items) if text is not None]
+        texts = [text for text in map(_stable_text, items) if text is not None]
         ordered = texts if isinstance(value, tuple | list) else sorted(texts)
         return f"({', '.join(ordered)})" if len(texts) == len(value) else None
     if callable(value):
         module = getattr(value, "__module__", None) or ""
         name = getattr(value, "__qualname__", "")
-        found = functools.reduce(
-            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
-        )
+        found: Any = sys.modules.get(module)
+        for attribute in name.split("."):
+            found = getattr(found, attribute, None)
         return f"{module.partition('.')[0]}'s {name}" if found is value else None
     text = repr(value)
     return text if isinstance(value, str | bytes) or " at 0x" not in text else None
 
 
 def result_outline(result: Any) -> tuple[Any, list[Any]]:
-    """Returns the containers of a result as JSON, and the arrays that it numbers."""
+    """Returns the containers of a result as JSON, with an index in place of each array, and those arrays."""
     arrays: list[Any] = []
 
     def visit(node: Any) -> Any:
@@ -218,7 +224,7 @@ def rebuild_result(node: Any, arrays: Sequence[Any]) -> Any:
 
 @functools.cache
 def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
-    """One class for each kind, so that the results of two calls have one structure."""
+    """Returns a named tuple class. It is cached, so that the results of two calls have one tree structure."""
     make: Any = collections.namedtuple
     kind = make(name, fields, rename=True)
     # Pickle would look for the class by its name.

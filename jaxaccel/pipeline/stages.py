@@ -1,17 +1,30 @@
-"""Stages: each function here returns a pure function from `Graph` to `Graph`, which appends events to it."""
+"""The stages. Each function here returns a pure function from `Graph` to `Graph`, which also appends events."""
 
 import collections
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
-from jaxaccel.calibration.examples import listed
+from jaxaccel.calibration.examples import as_items
 from jaxaccel.display.units import format_count
 from jaxaccel.formats import trees
+from jaxaccel.formats.spec import Activations
 from jaxaccel.pipeline import planning, validation
-from jaxaccel.pipeline import settings as known
-from jaxaccel.pipeline.graph import BYTES, EXACT, FLOPS, FORMAT, REASON, Calibration, Graph, as_json, with_events
+from jaxaccel.pipeline.graph import (
+    BYTES,
+    EXACT,
+    FLOPS,
+    FORMAT,
+    REASON,
+    Calibration,
+    Event,
+    Graph,
+    Level,
+    as_json,
+    with_events,
+)
+from jaxaccel.pipeline.settings import Calibrate, Fuse, HalfPrecision, Inference, Pattern, Training, Weights, as_entry
 from jaxaccel.tape.record import totals_of
 from jaxaccel.training.exchange import Method, name_of
 
@@ -19,11 +32,17 @@ __all__ = ["audit", "calibrate", "cost", "fingerprint", "fuse", "inference", "tr
 
 Stage = Callable[[Graph], Graph]
 
+_ALL_PATTERNS: tuple[Pattern, ...] = get_args(Pattern)
 _NO_MATRIX = "the function uses no matrix of its first argument, and weights that it closes over are not seen"
 
 
 def validate() -> Stage:
-    """Raises `ValueError` for a malformed graph, settings that contradict each other, or an edit with no effect."""
+    """Makes a stage that checks a graph. The builders run the same checks.
+
+    Returns:
+      The stage. It raises `ValueError` for a malformed graph, for settings that contradict each other, and for an edit
+      that would have no effect.
+    """
 
     def stage(graph: Graph) -> Graph:
         validation.check(graph)
@@ -33,11 +52,11 @@ def validate() -> Stage:
 
 
 def inference(
-    weights: str = "auto",
+    weights: Weights = "auto",
     *,
-    rules: Mapping[str, str | None] | None = None,
+    rules: Mapping[str, Weights | None] | None = None,
     exclude: str | Iterable[str] = (),
-    activations: str | None = None,
+    activations: Activations | None = None,
     tolerance: float | None = None,
     batch_size: int | None = None,
     batch_axes: int | Sequence[int | None] | None = None,
@@ -47,53 +66,66 @@ def inference(
     donate_argnames: str | Iterable[str] = (),
     max_bytes: int | None = None,
 ) -> Stage:
-    """Plans a format for each weight, and sets up how the function will run. A later one replaces an earlier one.
+    """Makes a stage that plans a format for each weight, and sets up how the function will run.
 
     Args:
-      weights: a packed format; `"float32"`, `"bfloat16"` or `"float16"`, which cast; or `"auto"`, which is ternary
-        where that loses nothing and otherwise int8, backed off until it adds under 5% to the output's error on the
-        example. Embedding tables get no less than int8 from it.
-      rules: from a glob over parameter paths to the format for those that it matches, or to None to leave them.
-        The first rule that matches holds.
+      weights: a packed format, a float dtype to store the weights in, or `"auto"`. That picks ternary where it is
+        lossless and int8 elsewhere, and backs off until those weights add under 5% to the output's error on the
+        example. Embedding tables get at least 8 bits unless a rule says otherwise.
+      rules: maps a glob over parameter paths to the format of the matches, or to None to leave them as they are. The
+        first rule that matches wins.
       exclude: globs of parameters to leave as they are, whatever the rules say.
       activations: `"int8"` or `"float"` for every weight, as for `matmul`. By default they are int8 until backed off.
-      tolerance: the largest relative error of the output on the example. The weights most at fault get float
-        activations or finer formats until it holds.
-      batch_size: batches of any length run in pieces of this size, through one compiled program.
+      tolerance: the largest relative error of the output on the example. The weights that cause the most error get
+        float activations or finer formats until it holds.
+      batch_size: runs batches of any length in chunks of this size, through one compiled program.
       batch_axes: the batch axis of every argument after the parameters, or an axis or None for each positional one.
         The default is 0.
-      kv_cache: for `text_generation`: False keeps no keys and values, and reads the whole text for each token.
-      max_seq_len: for `text_generation`: the most tokens that a prompt and its answer may have together.
+      kv_cache: for `text_generation` only. False keeps no keys and values, and reads the whole text for each token.
+      max_seq_len: for `text_generation` only. The most tokens that a prompt and its answer may have together.
       donate_argnums: as for `jax.jit`, with the parameters as number 0. A donated cache is updated in place. Of
         the parameters, only the NNX variables that a call replaces are donated.
       donate_argnames: as for `jax.jit`.
-      max_bytes: the most that all the parameters may take. The builder gives each weight that no rule names the format,
-        from 4 bits to its own floats, that leaves the least error within this size.
+      max_bytes: a size for all the parameters. The builder chooses a format for each weight that no rule names, from 4
+        bits up to its floats, so as to minimize the output's error within this size.
+
+    Returns:
+      The stage. It replaces the plan and the settings of an earlier `inference` stage.
+
+    Raises:
+      ValueError: if a setting is out of its range.
     """
-    axes = tuple(batch_axes) if isinstance(batch_axes, Sequence) else batch_axes
-    rule_pairs, excluded = tuple((rules or {}).items()), trees.as_globs(exclude)
-    numbers = tuple(donate_argnums) if isinstance(donate_argnums, Iterable) else (donate_argnums,)
-    names = (donate_argnames,) if isinstance(donate_argnames, str) else tuple(donate_argnames)
-    if isinstance(max_bytes, float) and max_bytes.is_integer():  # as 100e6 is
+    if isinstance(max_bytes, float) and max_bytes.is_integer():  # such as 100e6
         max_bytes = int(max_bytes)
-    running = batch_size, axes, kv_cache, max_seq_len, numbers, names
-    settings = known.Inference(weights, rule_pairs, excluded, activations, tolerance, *running, max_bytes)
+    settings = Inference(
+        weights=weights,
+        rules=tuple((rules or {}).items()),
+        exclude=trees.as_globs(exclude),
+        activations=activations,
+        tolerance=tolerance,
+        batch_size=batch_size,
+        batch_axes=tuple(batch_axes) if isinstance(batch_axes, Sequence) else batch_axes,
+        kv_cache=kv_cache,
+        max_seq_len=max_seq_len,
+        donate_argnums=tuple(donate_argnums) if isinstance(donate_argnums, Iterable) else (donate_argnums,),
+        donate_argnames=(donate_argnames,) if isinstance(donate_argnames, str) else tuple(donate_argnames),
+        max_bytes=max_bytes,
+    )
 
     def stage(graph: Graph) -> Graph:
         decisions = planning.decide(graph, settings)
-        nodes = [
-            node
-            if node.path not in decisions
-            else node.with_metadata({FORMAT: decisions[node.path].format, REASON: decisions[node.path].reason})
-            for node in graph.nodes
-        ]
+        nodes = []
+        for node in graph.nodes:
+            if node.path in decisions:
+                decision = decisions[node.path]
+                node = node.with_metadata({FORMAT: decision.format, REASON: decision.reason})
+            nodes.append(node)
         graph = _with_settings(graph, "inference", settings).replace(nodes=nodes, planned_for=settings.planning)
         counts = collections.Counter(graph.plan.values())
         summary = ", ".join(f"{count} as {format}" for format, count in sorted(counts.items())) or "none"
-        graph = with_events(
-            graph, (("inference.ignored", "warning", d.warning) for d in decisions.values() if d.warning)
-        )
-        return graph.with_event("inference.planned", "info", f"weights to convert: {summary}")
+        events = [Event("inference.ignored", "warning", d.warning) for d in decisions.values() if d.warning]
+        events.append(Event("inference.planned", "info", f"weights to convert: {summary}"))
+        return with_events(graph, events)
 
     return stage
 
@@ -101,7 +133,7 @@ def inference(
 def calibrate(
     examples: Iterable[Any], *, rotate: bool = True, max_tokens: int | None = None, progress: bool | None = None
 ) -> Stage:
-    """Makes the builder round each weight against the inputs that it multiplies. A later one replaces an earlier one.
+    """Makes a stage after which the builder rounds each weight against the inputs that it multiplies.
 
     One example in eight is held out, for `tolerance` and the report's error.
 
@@ -109,15 +141,19 @@ def calibrate(
       examples: tuples of the arguments after the parameters, like the function's own example but of any sizes. If that
         has keyword arguments, a tuple may end with a dict of them. For a text model, they are strings.
       rotate: whether a weight may be stored after a Hadamard transform of its inputs, where that loses less.
-      max_tokens: for a text model, how many tokens to take from all over the texts. The default is 24,576.
+      max_tokens: for a text model only. How many tokens to sample from the texts, by default 24,576.
       progress: whether to show a bar on standard error. By default a function has one if that is a terminal, and a
         text model follows its loader.
 
     Returns:
-      The stage.
+      The stage. It replaces the data and the settings of an earlier `calibrate` stage.
+
+    Raises:
+      TypeError: if `examples` is one array, string or mapping rather than an iterable of examples.
+      ValueError: if there are no examples, or `max_tokens` is under 2.
     """
-    settings = known.Calibrate(rotate, max_tokens, progress)
-    calibration = Calibration(listed(examples))
+    settings = Calibrate(rotate, max_tokens, progress)
+    calibration = Calibration(as_items(examples))
 
     def stage(graph: Graph) -> Graph:
         graph = _with_settings(graph, "calibrate", settings).replace(calibration=calibration)
@@ -126,17 +162,20 @@ def calibrate(
     return stage
 
 
-def fuse(patterns: str | Iterable[str] = known.Fuse.patterns) -> Stage:
-    """Lets the builder replace patterns with native calls whenever it traces. A later one replaces an earlier one.
+def fuse(patterns: Pattern | Iterable[Pattern] = _ALL_PATTERNS) -> Stage:
+    """Makes a stage that lets the builder replace patterns of equations with native calls. Without it, none is fused.
 
     Args:
-      patterns: any of `"attention"`, `"convolutions"`, `"products"`, which are packed products with the steps around
-        them, and `"norms"`.
+      patterns: any of `"attention"`, `"convolutions"`, `"products"` and `"norms"`. `"products"` are packed matmuls
+        with the elementwise operations around them. The default is all four.
 
     Returns:
-      The stage. Without it, every equation runs on its own.
+      The stage. It replaces the patterns of an earlier `fuse` stage.
+
+    Raises:
+      ValueError: if a pattern is unknown.
     """
-    settings = known.Fuse((patterns,) if isinstance(patterns, str) else tuple(patterns))
+    settings = Fuse((patterns,) if isinstance(patterns, str) else tuple(patterns))
 
     def stage(graph: Graph) -> Graph:
         message = f"patterns to fuse: {', '.join(settings.patterns) or 'none'}"
@@ -151,31 +190,37 @@ def training(
     method: Method = "powersgd",
     seed: int | None = 0,
     deterministic: bool = False,
-    mixed_precision: str | None = None,
+    mixed_precision: HalfPrecision | None = None,
     warmup_steps: int = 0,
     local_steps: int | None = None,
     dense: str | Iterable[str] = (),
     catch_up: bool = False,
     max_bytes: int | None = None,
 ) -> Stage:
-    """Sets up data-parallel training, for `build_train_step`. A later one replaces an earlier one.
+    """Makes a stage that sets up data-parallel training, for `build_train_step`.
 
     Args:
       ratio: the share of the float32 gradient's bytes that a worker may send per step, in (0, 1].
       method: `"powersgd"`, `"topk"`, `"ternary"`, `"rotated"`, `"vsa"`, or a subclass of `Compressor`.
-      seed: for the method's random choices. None draws a new one for each step that is built.
-      deterministic: whether the same seed must give the same bits. It needs a seed, and on a GPU it rules out the
+      seed: the seed of the method's random choices. None draws a new one for each step function that is built.
+      deterministic: whether the same seed must produce the same bits. It needs a seed, and on a GPU it rules out the
         kernels that sum in a varying order.
-      mixed_precision: None, `"bfloat16"` or `"float16"`.
-      warmup_steps: how many steps at the start send the gradient whole.
+      mixed_precision: the dtype of the operands of matmuls and convolutions. None leaves them as they are.
+      warmup_steps: how many steps at the start send the gradient uncompressed.
       local_steps: the period of `jaxaccel.local_steps`, or None to exchange gradients in every step.
-      dense: globs of parameters that are always sent whole, out of the same budget.
+      dense: globs of parameters that are always sent uncompressed, out of the same budget.
       catch_up: as for `jaxaccel.local_steps`.
       max_bytes: as for `fit_memory`, for the loss and its gradient on one worker's share of the batch. The optimizer's
         state comes on top.
+
+    Returns:
+      The stage. It replaces the settings of an earlier `training` stage.
+
+    Raises:
+      ValueError: if a setting is out of its range.
     """
     globs = trees.as_globs(dense)
-    settings = known.Training(
+    settings = Training(
         ratio, method, seed, deterministic, mixed_precision, warmup_steps, local_steps, globs, catch_up, max_bytes
     )
 
@@ -183,41 +228,49 @@ def training(
         for glob in globs:
             trees.matching(glob, [parameter.path for parameter in graph.parameters])
         message = f"{name_of(method)} at {ratio:g} of the gradient's bytes"
-        message += f", exchanged once in {local_steps} steps" if local_steps else ""
-        message += f", with a backward pass of at most {max_bytes} bytes" if max_bytes else ""
+        if local_steps:
+            message += f", exchanged once in {local_steps} steps"
+        if max_bytes:
+            message += f", with a backward pass of at most {max_bytes} bytes"
         return _with_settings(graph, "training", settings).with_event("training.planned", "info", message)
 
     return stage
 
 
 def audit() -> Stage:
-    """Reports how many nodes are accelerated and why each other one is not, with a warning if none is."""
+    """Makes a stage that reports how many nodes are accelerated, and why each of the others is not.
+
+    Returns:
+      The stage. It only appends events, among them a warning if no node is accelerated.
+    """
 
     def stage(graph: Graph) -> Graph:
-        left = [node for node in graph.nodes if FORMAT not in node.metadata]
+        skipped = [node for node in graph.nodes if FORMAT not in node.metadata]
         matrices = {p.path: math.prod(p.shape) for p in graph.parameters if sum(size > 1 for size in p.shape) > 1}
         events = []
-        for node in left:
+        for node in skipped:
             reason = node.metadata.get(REASON, "no stage gave it a format")
             message = "uses no parameter" if node.path is None else f"leaves {node.path} as it is: {reason}"
             # Biases and plain arithmetic would drown out the matrices.
-            level = "info" if node.path in matrices else "debug"
-            events.append(("audit.skipped", level, f"node {node.id} {message}"))
-        count, total = len(graph.nodes) - len(left), len(graph.nodes)
-        events.append(("audit.summary", "info", f"{count} of {total} nodes are accelerated"))
-        if count == 0:
-            sizes = [0 if node.path is None else matrices.get(node.path, 0) for node in left]
-            why = events[sizes.index(max(sizes))][2] if any(sizes) else _NO_MATRIX
-            events.append(("audit.nothing", "warning", f"no node is accelerated: {why}"))
+            level: Level = "info" if node.path in matrices else "debug"
+            events.append(Event("audit.skipped", level, f"node {node.id} {message}"))
+        accelerated = len(graph.nodes) - len(skipped)
+        events.append(Event("audit.summary", "info", f"{accelerated} of {len(graph.nodes)} nodes are accelerated"))
+        if accelerated == 0:
+            sizes = [0 if node.path is None else matrices.get(node.path, 0) for node in skipped]
+            why = events[sizes.index(max(sizes))].message if any(sizes) else _NO_MATRIX
+            events.append(Event("audit.nothing", "warning", f"no node is accelerated: {why}"))
         return with_events(graph, events)
 
     return stage
 
 
 def cost() -> Stage:
-    """Writes each node's "cost.flops" and "cost.bytes", for all its repeats and with float weights, as a tape counts.
+    """Makes a stage that counts each node's FLOPs and bytes as a tape does, with float weights and for all its repeats.
 
-    "cost.exact" is False where some of the cost is unknown.
+    Returns:
+      The stage. It writes `"cost.flops"` and `"cost.bytes"` in each node's metadata, and `"cost.exact"`, which is False
+      where some of the cost is unknown.
     """
 
     def stage(graph: Graph) -> Graph:
@@ -237,38 +290,38 @@ def cost() -> Stage:
 
 
 def fingerprint() -> Stage:
-    """Sets `graph.fingerprint` to a SHA-256 over the equations, the nodes, the parameters' shapes and the settings.
+    """Makes a stage that hashes the equations, the nodes, the parameters' shapes and the settings.
 
-    It is the same in every process with one version of JAX and of the model's libraries.
+    Returns:
+      The stage. It sets `graph.fingerprint` to a SHA-256, which is the same in every process that has the same
+      versions of JAX and of the model's libraries.
     """
 
     def stage(graph: Graph) -> Graph:
-        digest = hashlib.sha256(
-            as_json([graph.nodes, graph.parameters, graph.digest, graph.settings]).encode()
-        ).hexdigest()
+        described = as_json([graph.nodes, graph.parameters, graph.digest, graph.settings])
+        digest = hashlib.sha256(described.encode()).hexdigest()
         return graph.replace(fingerprint=digest).with_event("fingerprint.computed", "debug", digest)
 
     return stage
 
 
-def inference_settings(graph: Graph) -> known.Inference:
-    """For builders. It validates again, since a stage of a user's own may have come last."""
+def inference_settings(graph: Graph) -> Inference:
+    """Returns a graph's inference settings for a builder. It validates again, since a user's stage may come last."""
     if "inference" not in graph.settings:
         raise ValueError("the graph has no plan: run stages.inference or inference_pipeline on it first")
     validation.check(graph)
-    return known.Inference(**graph.settings["inference"])
+    return Inference(**graph.settings["inference"])
 
 
-def training_settings(graph: Graph) -> known.Training:
+def training_settings(graph: Graph) -> Training:
+    """Returns a graph's training settings for a builder. It validates again, since a user's stage may come last."""
     if "training" not in graph.settings:
         raise ValueError("the graph has no settings for training: run stages.training or training_pipeline on it first")
     validation.check(graph)
-    return known.Training(**graph.settings["training"])
+    return Training(**graph.settings["training"])
 
 
-def _with_settings(
-    graph: Graph, name: str, settings: known.Inference | known.Calibrate | known.Fuse | known.Training
-) -> Graph:
-    graph = graph.replace(settings={**graph.settings, name: known.as_entry(settings)})
+def _with_settings(graph: Graph, name: str, settings: Inference | Calibrate | Fuse | Training) -> Graph:
+    graph = graph.replace(settings={**graph.settings, name: as_entry(settings)})
     validation.check_settings(graph)
     return graph

@@ -1,4 +1,4 @@
-"""The class of an accelerated NNX module. It is one for all copies, and each copy holds its own jitted methods."""
+"""The class of an accelerated NNX module. All copies of a model share it, and each holds its own jitted methods."""
 
 import contextvars
 import copyreg
@@ -17,7 +17,7 @@ _traced: contextvars.ContextVar[Any] = contextvars.ContextVar("traced", default=
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Methods:
-    """A static attribute of the module. Copies that compute the same are equal in it, and so have one treedef."""
+    """The jitted methods, as a static attribute. Copies that compute the same are equal in it, and share a treedef."""
 
     behaviour: Hashable
     jitted: dict[str, Callable[..., Any]] = dataclasses.field(default_factory=dict, compare=False)
@@ -38,6 +38,7 @@ class PlainMethod:
         functools.update_wrapper(self, getattr(plain, name), updated=())
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the method. Any accelerated methods that it calls on the module are traced inline."""
         token = _traced.set(getattr(module, _ATTRIBUTE, None))
         try:
             return getattr(self._plain, self._name)(module, *args, **kwargs)
@@ -49,7 +50,7 @@ class PlainMethod:
 
 
 def plain_copy(module: nnx.Module) -> Any:
-    """Returns a copy of the user's own class, also of a module that is accelerated already."""
+    """Returns a copy of a module that has the user's class, even if the module is accelerated already."""
     copy = nnx.clone(module)
     if vars(copy).pop(_ATTRIBUTE, None):
         object.__setattr__(copy, "__class__", type(copy).__base__)
@@ -57,12 +58,15 @@ def plain_copy(module: nnx.Module) -> Any:
 
 
 def attach(module: nnx.Module, names: Iterable[str], behaviour: Hashable) -> dict[str, Callable[..., Any]]:
-    """Makes the methods of these names run what the returned dict will hold.
+    """Changes a module's class so that some of its methods are looked up in a dict.
 
     Args:
       module: from `plain_copy`. It is changed in place.
-      names: of the methods.
-      behaviour: equal for two modules only if the jitted methods of one can stand for those of the other.
+      names: the names of the methods.
+      behaviour: a key that is equal for two modules only if the jitted methods of one can replace those of the other.
+
+    Returns:
+      The dict, which the caller must fill with a jitted function for each name.
     """
     methods = _Methods((type(module), behaviour))
     object.__setattr__(module, "__class__", _subclass(type(module), tuple(sorted(names))))
@@ -78,11 +82,14 @@ def _call(plain: type, name: str, module: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _blank(plain: type, names: tuple[str, ...]) -> Any:
+    """Returns an uninitialized accelerated module, for unpickling."""
     return object.__new__(_subclass(plain, names))
 
 
 @functools.cache
 def _subclass(plain: Any, names: tuple[str, ...]) -> type:
+    """Returns the subclass of the user's class in which these methods are jitted."""
+
     def replacement(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(plain, name))
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +97,7 @@ def _subclass(plain: Any, names: tuple[str, ...]) -> type:
 
         return method
 
-    # Pickle finds no class by this name, and asks for another way only by the class's own type. A `GraphDef` needs it.
+    # Pickling a `GraphDef` pickles this class, which cannot be found by name. Only a metaclass can customize that.
     meta = type("AcceleratedMeta", (type(plain),), {})
     copyreg.pickle(meta, lambda _: (_subclass, (plain, names)))
 
@@ -100,10 +107,11 @@ def _subclass(plain: Any, names: tuple[str, ...]) -> type:
             return getattr(self, _ATTRIBUTE).jitted["__call__"]
 
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            """Left alone, cloudpickle would make another class."""
+            """Pickles the user's class and the names, since cloudpickle would otherwise make another class."""
             return _blank, (plain, names), self.__getstate__()
 
     for name in names:
         setattr(Subclass, name, replacement(name))
-    Subclass.__name__ = Subclass.__qualname__ = f"Accelerated{plain.__name__}"
+    Subclass.__name__ = f"Accelerated{plain.__name__}"
+    Subclass.__qualname__ = Subclass.__name__
     return Subclass

@@ -7,16 +7,16 @@ from typing import Any
 
 import jax
 
-_MOST_ROUNDS = 9
+_MAX_ROUNDS = 9
 _BUDGET_SECONDS = 0.1
 
 
 def speedup(fast: Callable[[], Any], plain: Callable[[], Any]) -> float:
-    """Returns the median ratio of the times of two compiled calls, which take turns for at least one round."""
+    """Returns the median of `plain`'s time over `fast`'s. Both must be compiled, and they run alternately."""
     ratios: list[float] = []
     # Processes that share a mesh must all make the same calls, whatever their clocks say.
     deadline = time.perf_counter() + (_BUDGET_SECONDS if jax.process_count() == 1 else 0)
-    while not ratios or (len(ratios) < _MOST_ROUNDS and time.perf_counter() < deadline):
+    while not ratios or (len(ratios) < _MAX_ROUNDS and time.perf_counter() < deadline):
         ratios.append(_seconds(plain) / _seconds(fast))
     return statistics.median(ratios)
 

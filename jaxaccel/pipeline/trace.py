@@ -14,7 +14,7 @@ from jaxaccel.formats import shards, trees
 from jaxaccel.formats.array import Split, is_packed
 from jaxaccel.formats.floats import compute_dtype
 from jaxaccel.formats.variables import with_float_weights
-from jaxaccel.pipeline.graph import Graph, Node, Parameter, Program
+from jaxaccel.pipeline.graph import Graph, Node, Parameter, Params, Program
 from jaxaccel.pipeline.packed_tree import settled_paths
 from jaxaccel.tracing import calls, jaxprs, meshes, rewrite, uses
 from jaxaccel.tracing.digest import digest
@@ -24,23 +24,38 @@ from jaxaccel.tracing.views import View, axis_factors
 
 def trace_graph(
     fn: Callable[..., Any],
-    params: Any,
+    params: Params,
     *example_args: Any,
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
 ) -> Graph:
-    """The graph of `fn(params, *example_args, **kwargs)`, from shapes alone: any array may be a `ShapeDtypeStruct`.
+    """Traces `fn(params, *example_args, **kwargs)` to the graph that the stages work on.
 
-    Static arguments are numbered and named as for `jax.jit`, with `params` as number 0. Leaves of `params` that
-    are no arrays, and strings, booleans and functions anywhere, are static without being named.
+    Only shapes are needed, so any array may be a `jax.ShapeDtypeStruct`.
 
     The function may name the axes of the mesh that is set, or else of the one that its arguments are sharded on. If it
     uses collectives such as `lax.pmean` outside a `shard_map`, it is traced as `per_worker=True` would run it.
 
-    >>> graph = trace_graph(lambda p, x: jnp.tanh(x @ p["w"]), {"w": jnp.ones((4, 8))}, jnp.ones(4))
-    >>> [(node.kind, node.path) for node in graph.nodes]
-    [('matmul', 'w'), ('compute', None)]
+    Args:
+      fn: a function of the parameters, in plain JAX or any library.
+      params: its first argument. Leaves that are not arrays are static.
+      *example_args: its other arguments. Strings, booleans and functions among them are static.
+      kwargs: its keyword arguments.
+      static_argnums: as for `jax.jit`, with `params` as number 0.
+      static_argnames: as for `jax.jit`.
+
+    Returns:
+      The graph, with no plan and no settings yet.
+
+    Raises:
+      TypeError: if an argument is neither an array, a pytree nor static.
+      ValueError: if the function uses a `jax.Ref`.
+
+    Examples:
+      >>> graph = trace_graph(lambda p, x: jnp.tanh(x @ p["w"]), {"w": jnp.ones((4, 8))}, jnp.ones(4))
+      >>> [(node.kind, node.path) for node in graph.nodes]
+      [('matmul', 'w'), ('compute', None)]
     """
     program = Program(fn, example_args, dict(kwargs or {}), calls.Statics.of(fn, static_argnums, static_argnames))
     params = with_float_weights(params)
@@ -56,7 +71,7 @@ def trace_graph(
     ]
     if any(isinstance(x, jax.Ref) for x in (*arrays, *jaxpr.consts)):
         raise ValueError("the function uses a jax.Ref, which running the example would change; use an nnx.Variable")
-    exits = [
+    outputs = [
         (trees.spell(keys), trees.is_variable(node))
         for keys, node in jax.tree.leaves_with_path(result, trees.is_box)
         for _ in jax.tree.leaves(node)
@@ -64,10 +79,11 @@ def trace_graph(
 
     def comes_back_as_parameter(output: int, path: str) -> bool:
         # The result is the function's own, then the changes of state.
-        where, in_variable = exits[output]
+        where, in_variable = outputs[output]
         return in_variable or where.startswith("1/") or (where.endswith(f"/{path}") and not path.isdigit())
 
-    steps = survey(jaxpr, [*sources, *[None] * (len(arrays) - len(sources))], comes_back_as_parameter)
+    other_inputs = [None for _ in arrays[len(sources) :]]
+    steps = survey(jaxpr, [*sources, *other_inputs], comes_back_as_parameter)
 
     steps_of = collections.defaultdict(list)
     for step in steps:
@@ -106,36 +122,55 @@ def _node(id: int, step: Step, packable: set[str]) -> Node:
 
 
 def _parameter(path: str, leaf: Any, variable: Any, steps: Sequence[Step], settled: bool) -> Parameter:
-    obstacle = None
-    if isinstance(variable, nnx.LoRAParam):
-        obstacle = "it is an adapter, to be trained"
-    elif variable is not None and not isinstance(variable, nnx.Param):
-        obstacle = f"it is state ({type(variable).__name__}), not an nnx.Param"
-    elif not jnp.issubdtype(leaf.dtype, jnp.floating):
-        obstacle = f"it holds {leaf.dtype}"
-    packed = leaf.format if is_packed(leaf) else None
-    split, reason = (None, obstacle) if obstacle else _choose_split(leaf, steps)
+    """Describes one array of the parameters, from the NNX variable that holds it, if any, and from its uses."""
+    obstacle = _why_no_weight(leaf, variable)
+    is_weight = obstacle is None
+    split = None
+    if is_weight:
+        split, obstacle = _choose_split(leaf, steps)
     sources = [step.view.source for step in steps if step.view]
     rounded = next((source.rounded.format for source in sources if source.rounded), None)
-    alike = (
-        s.rounded and s.rounded.format == rounded and split and uses.packs_alike(split, s, s.rounded) for s in sources
-    )
-    if split and rounded and not all(alike):
-        split, reason = None, f"its uses do not all round it to {rounded} along the axes that they contract"
+    if split and rounded and not all(_rounds_as_packed(source, rounded, split) for source in sources):
+        split = None
+        obstacle = f"its uses do not all round it to {rounded} along the axes that they contract"
     dtype = str(compute_dtype(leaf))
-    cast = None if str(leaf.dtype) == dtype else str(leaf.dtype)
-    ranks = (len(step.output_shapes[0]) - 2 for step in steps if step.kind == "convolution")
-    is_weight = obstacle is None
-    parameter = Parameter(path, tuple(leaf.shape), dtype, is_weight, packed, split, reason, rounded, settled, cast)
-    return dataclasses.replace(
-        parameter,
-        spatial_rank=max(ranks, default=0),
+    spatial_ranks = (len(step.output_shapes[0]) - 2 for step in steps if step.kind == "convolution")
+    return Parameter(
+        path=path,
+        shape=tuple(leaf.shape),
+        dtype=dtype,
+        is_weight=is_weight,
+        packed=leaf.format if is_packed(leaf) else None,
+        split=split,
+        obstacle=obstacle,
+        rounded=rounded,
+        settled=settled,
+        cast=None if str(leaf.dtype) == dtype else str(leaf.dtype),
+        spatial_rank=max(spatial_ranks, default=0),
         taps=_taps(split, steps) if split else (),
         is_router=getattr(variable, "is_router", False),
     )
 
 
+def _why_no_weight(leaf: Any, variable: Any) -> str | None:
+    """Returns why an array must not be packed however it is used, or None for a weight."""
+    if isinstance(variable, nnx.LoRAParam):
+        return "it is an adapter, to be trained"
+    if variable is not None and not isinstance(variable, nnx.Param):
+        return f"it is state ({type(variable).__name__}), not an nnx.Param"
+    if not jnp.issubdtype(leaf.dtype, jnp.floating):
+        return f"it holds {leaf.dtype}"
+    return None
+
+
+def _rounds_as_packed(source: Source, format: str, split: Split) -> bool:
+    """Whether the function rounds the weight for this use just as packing it in this format and split would."""
+    rounding = source.rounded
+    return bool(rounding and rounding.format == format and uses.packs_alike(split, source, rounding))
+
+
 def _taps(split: Split, steps: Sequence[Step]) -> tuple[int, ...]:
+    """Returns the input axes of a split that are spatial axes of a convolution's filter."""
     filters = [(step.view, step.use) for step in steps if step.view and isinstance(step.use, uses.Filter)]
     spatial = {factor for view, use in filters for factor in view.factors(use.contracted[1:])}
     factors = axis_factors(split.shape)
@@ -160,7 +195,7 @@ def _with_shards(leaf: Any, split: Split, found: Sequence[tuple[View, uses.Use]]
 
 
 def _choose_split(leaf: Any, steps: Sequence[Step]) -> tuple[Split | None, str | None]:
-    """A split that serves every use of a weight, or else the reason that there is none."""
+    """Returns a split that suits every use of a weight, or else the reason that there is none."""
     found = [(step.view, step.use) for step in steps if step.view and step.use]
     if not found:
         return None, "the function does not use it"

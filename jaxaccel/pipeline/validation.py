@@ -10,6 +10,16 @@ from jaxaccel.pipeline.graph import FORMAT, REASON, Graph
 
 
 def check(graph: Graph) -> None:
+    """Raises `ValueError` if the graph is malformed, its settings conflict, or an edit would have no effect."""
+    _check_structure(graph)
+    _check_plan(graph)
+    check_settings(graph)
+    if edit := next(_ineffective_edits(graph), None):
+        raise ValueError(f"the builders cannot follow this graph: {printable(edit)}")
+
+
+def _check_structure(graph: Graph) -> None:
+    """Raises unless the nodes form a directed acyclic graph that is not empty."""
     if not graph.nodes:
         raise ValueError("the graph is empty: the function computes nothing")
     inputs = {node.id: node.inputs for node in graph.nodes}
@@ -22,13 +32,9 @@ def check(graph: Graph) -> None:
         graphlib.TopologicalSorter(inputs).prepare()
     except graphlib.CycleError as error:
         raise ValueError(f"the graph has a cycle through the nodes {error.args[1]}") from None
-    _check_plan(graph)
-    check_settings(graph)
-    if edit := next(_idle_edits(graph), None):
-        raise ValueError(f"the builders cannot follow this graph: {printable(edit)}")
 
 
-def _idle_edits(graph: Graph) -> Iterator[str]:
+def _ineffective_edits(graph: Graph) -> Iterator[str]:
     """Yields each edit that would change nothing that runs. Builders trace the function again for every shape."""
     advice = "a stage may change formats, metadata, settings and events, and anything else is a change to the function"
     traced = {node.id: node for node in graph.program.nodes}
@@ -60,7 +66,9 @@ def _idle_edits(graph: Graph) -> Iterator[str]:
 
 
 def _check_plan(graph: Graph) -> None:
-    plan, parameters = graph.plan, {parameter.path: parameter for parameter in graph.parameters}
+    """Raises unless all uses of each parameter agree on a format that it can have."""
+    plan = graph.plan
+    parameters = {parameter.path: parameter for parameter in graph.parameters}
     for node in graph.nodes:
         format = node.metadata.get(FORMAT)
         if node.path is None and format is None:
@@ -78,5 +86,6 @@ def _check_plan(graph: Graph) -> None:
 
 
 def check_settings(graph: Graph) -> None:
-    if problems := list(settings.contradictions(graph.settings)):
+    """Raises `ValueError` if some settings contradict each other or would do nothing."""
+    if problems := list(settings.contradictions(graph.settings, graph.program.extra_settings)):
         raise ValueError(f"the settings contradict each other: {'; '.join(problems)}")

@@ -18,9 +18,11 @@ def lacks_kernels(device: Any) -> bool:
 def with_floats_if_faster(graph: Graph, device: Any) -> Graph:
     """Leaves the weights that `"auto"` would pack in float, with a warning, if the device lacks kernels.
 
+    A size budget, calibration or int8 activations ask for packing explicitly, so their plan is not changed.
+
     Args:
-      graph: after `stages.inference`. A size budget, calibration or int8 activations ask for packing, and get it.
-      device: that the weights will be multiplied on.
+      graph: the graph after `stages.inference`.
+      device: the device that the weights will be multiplied on.
 
     Returns:
       The graph with that plan.

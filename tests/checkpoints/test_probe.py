@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 import jaxaccel as ja
 from benchmarks import gguf_files
-from jaxaccel.checkpoints import loading, outcomes, packed
+from jaxaccel.checkpoints import loading, measuring, outcomes, packed
 from jaxaccel.checkpoints.source import abstract_model
 from jaxaccel.formats import trees
 from jaxaccel.models import stepwise
@@ -145,7 +145,7 @@ def test_a_gguf_file_is_measured_again_only_once_it_or_the_outcome_has_changed(t
     first = ja.text_generation(file)
     assert backed_off(first) == {"layers/1/up/kernel"}
 
-    monkeypatch.setattr(loading, "Probe", lambda *_: pytest.fail("measured"))
+    monkeypatch.setattr(measuring, "Probe", lambda *_: pytest.fail("measured"))
     assert ja.text_generation(file).report == first.report
     (entry,) = (tmp_path / "cache" / "measured").iterdir()
     kept = entry.read_text()
@@ -209,3 +209,16 @@ def test_a_stage_cannot_edit_a_text_models_configuration(tiny_model):
 
     with pytest.raises(ValueError, match="a stage changed the graph's program or its 'decoder' settings"):
         ja.text_generation(tiny_model, pipeline=ja.chain(ja.stages.inference(), fewer_layers))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tolerance": 0.1}, "tolerance applies only to a function of your own"),
+        ({"donate_argnums": 1}, "donation applies only to a function of your own"),
+        ({"fuse": False}, "fusion can be turned off only for a function of your own"),
+    ],
+)
+def test_a_setting_that_a_text_model_would_ignore_is_refused(tiny_model, settings, message):
+    with pytest.raises(ValueError, match=message):
+        ja.text_generation(tiny_model, pipeline=ja.inference_pipeline(**settings))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import cloudpickle
 import jax
 import jax.numpy as jnp
@@ -86,7 +87,8 @@ def test_a_copy_of_a_module_has_its_class_and_its_own_state():
 
     for way in (copy.deepcopy, through(pickle), through(cloudpickle), split(pickle)):
         other = way(model)
-        assert jax.tree.structure(other) == jax.tree.structure(model) and type(other) is type(model)
+        chex.assert_trees_all_equal_structs(other, model)
+        assert type(other) is type(model)
         assert error(other(X), 2 * X @ PARAMS["w"]) < 0.02 and model.calls[...] == 1
     assert error(other.product(X), X @ PARAMS["w"]) < 0.02
     assert error(split(cloudpickle)(model)(X), 2 * X @ PARAMS["w"]) < 0.02

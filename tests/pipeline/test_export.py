@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,7 +129,7 @@ def test_arguments_and_results_need_none_of_the_users_classes(path):
         batch, (nothing, sums) = result
         assert error(batch.rows, 2 * X @ W + 30) < 0.01 and nothing is None and sums.keys() == {3}
         assert result.first["rows"] is batch.rows
-    assert jax.tree.structure(pickle.loads(pickle.dumps(result))) == jax.tree.structure(result)
+    chex.assert_trees_all_equal_structs(pickle.loads(pickle.dumps(result)), result)
 
     for args, more, message in [
         ((Batch(X), "negated"), {}, r"args\[1\] as 'plain', not 'negated'"),

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,7 +49,8 @@ def test_flax_serializes_it_as_its_array(cast):
     saved = serialization.to_bytes({"w": jnp.bfloat16(W)})
     assert serialization.to_bytes(cast) == saved
     loaded = serialization.from_bytes(jax.tree.map(jnp.zeros_like, cast), saved)
-    assert jax.tree.structure(loaded) == jax.tree.structure(cast) and np.array_equal(loaded["w"], cast["w"])
+    chex.assert_trees_all_equal_structs(loaded, cast)
+    assert np.array_equal(loaded["w"], cast["w"])
 
 
 def test_the_function_keeps_its_dtype_for_plain_arrays_of_the_cast_dtype():

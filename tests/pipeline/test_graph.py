@@ -145,6 +145,24 @@ def test_a_ratio_outside_its_range_is_refused(ratio):
         ja.training_pipeline(ratio)
 
 
+@pytest.mark.parametrize(
+    ("ratio", "settings", "expected"),
+    [
+        (0.5, {}, ("powersgd", None, False)),
+        (0.2, {}, ("rotated", None, False)),
+        (0.06, {}, ("rotated", None, False)),
+        (0.01, {}, ("ternary", 4, True)),
+        (0.01, {"catch_up": False}, ("ternary", 4, False)),
+        (0.01, {"method": "topk"}, ("topk", None, False)),
+        (0.01, {"local_steps": 2}, ("powersgd", 2, False)),
+        (0.01, {"local_steps": None}, ("powersgd", None, False)),
+    ],
+)
+def test_the_training_recipe_follows_the_ratio_unless_a_method_or_a_period_is_given(ratio, settings, expected):
+    training = ja.training_pipeline(ratio, **settings)(traced()).settings["training"]
+    assert (training["method"], training["local_steps"], training["catch_up"]) == expected
+
+
 def test_chain_names_what_is_no_stage():
     with pytest.raises(TypeError, match="must be called first"):
         ja.chain(ja.stages.validate)

@@ -1,5 +1,7 @@
 """What each setting of the inference stage changes in the built function."""
 
+import inspect
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import pytest
 from flax import linen, nnx
 
 import jaxaccel as ja
+from jaxaccel.tracing.fusion.replace import PATTERNS
 from tests.models import Stateful, mlp_params
 from tests.oracles import error, normal
 
@@ -189,13 +192,34 @@ def test_one_array_at_two_paths_is_packed_once(params):
         ({"batch_axes": 1}, "batch_axes needs a batch_size"),
         ({"batch_size": 2, "batch_axes": 5}, "no axis 5"),
         ({"tolerance": 0}, "tolerance must be a number above 0"),
-        ({"kv_cache": True}, "kv_cache applies only to the decoder"),
-        ({"max_seq_len": 128}, "max_seq_len applies only to the decoder"),
     ],
 )
 def test_bad_settings_are_named(params, settings, message):
     with pytest.raises(ValueError, match=message):
         ja.accelerate(mlp, params, X, **settings)
+
+
+@pytest.mark.parametrize(("name", "value"), [("kv_cache", True), ("kv_cache", False), ("max_seq_len", 128)])
+def test_a_setting_for_text_generation_is_refused_for_a_function(params, name, value):
+    with pytest.raises(ValueError, match=f"{name} applies only to text_generation"):
+        ja.inference_pipeline(**{name: value})(ja.trace_graph(mlp, params, X))
+    with pytest.raises(TypeError, match=f"unknown setting '{name}'"):
+        ja.accelerate(mlp, params, X, **{name: value})
+
+
+def test_every_way_in_takes_the_same_settings_with_the_same_defaults():
+    def defaults(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    pipeline = defaults(ja.inference_pipeline)
+    assert pipeline == defaults(ja.stages.inference) | {"fuse": True, "calibration": None}
+    del pipeline["kv_cache"], pipeline["max_seq_len"]
+    assert defaults(ja.accelerate) == pipeline | defaults(ja.trace_graph)
+    assert defaults(ja.accelerate_module) == defaults(ja.accelerate) | {"methods": None}
+    recipe = dict.fromkeys(["method", "local_steps", "catch_up"], "auto")
+    assert defaults(ja.training_pipeline) == defaults(ja.stages.training) | recipe
+    assert defaults(ja.stages.fuse) == {"patterns": tuple(PATTERNS)}
 
 
 def test_params_that_do_not_fit_the_graph_are_named(params):

@@ -45,7 +45,7 @@ def test_a_named_format_is_packed():
 @pytest.mark.parametrize("settings", [{"activations": "int8"}, {"max_bytes": 6000}, {"calibration": [(X,)]}])
 def test_settings_that_ask_for_packing_keep_their_plan(settings):
     graph = ja.inference_pipeline(**settings)(ja.trace_graph(model, PARAMS, X))
-    assert with_floats_if_faster(graph, jax.devices()[0], 1).plan == {"w": "auto", "v": "auto"}
+    assert with_floats_if_faster(graph, jax.devices()[0]).plan == {"w": "auto", "v": "auto"}
 
 
 @pytest.mark.slow
