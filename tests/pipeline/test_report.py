@@ -31,7 +31,7 @@ def warned(*args, **settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fast, _ = ja.accelerate(*args, **settings)
-    return fast.report, [str(w.message) for w in caught if w.category is UserWarning]
+    return fast.report, [str(w.message) for w in caught if w.category is ja.JaxaccelWarning]
 
 
 def test_the_report_opens_with_the_packed_share_and_the_causes():
