@@ -1,4 +1,4 @@
-"""A call of a user's function, as arrays and a hashable rest, with NNX state carried in and out."""
+"""Flattening a call of a user's function into its arrays and a hashable rest, with NNX state carried in and out."""
 
 import dataclasses
 import functools
@@ -14,60 +14,71 @@ from jaxaccel.formats import trees
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fixed:
+class _StaticLeaf:
     """A value that is part of the compiled program. The type is kept because `1 == 1.0 == True`."""
 
     value: Any
     kind: type
 
 
-def _fixed(value: Any) -> _Fixed:
+def _static_leaf(value: Any) -> _StaticLeaf:
     try:
         hash(value)
     except TypeError:
         raise TypeError(f"a {type(value).__name__} is neither an array nor hashable, so it cannot be static") from None
-    return _Fixed(value, type(value))
+    return _StaticLeaf(value, type(value))
 
 
 def unmarked(leaf: Any) -> Any:
     """Returns a static argument as it was before `Statics.mark`, and any other leaf as it is."""
-    return leaf.value if isinstance(leaf, _Fixed) else leaf
+    return leaf.value if isinstance(leaf, _StaticLeaf) else leaf
 
 
 @dataclasses.dataclass(frozen=True)
 class Statics:
-    """Which arguments are static, or donated, as for `jax.jit`."""
+    """A choice of arguments, such as those that are static or donated in `jax.jit`.
+
+    Attributes:
+      numbers: their positions.
+      names: their keywords.
+    """
 
     numbers: frozenset[int] = frozenset()
     names: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, fn: Callable[..., Any], numbers: int | Iterable[int], names: str | Iterable[str]) -> "Statics":
-        """An argument is chosen whether it is passed by position or by name."""
+        """Completes the positions and names from `fn`'s signature, so that an argument may be passed either way."""
         numbers = {numbers} if isinstance(numbers, int) else set(numbers)
         names = {names} if isinstance(names, str) else set(names)
-        for number, parameter in enumerate(inspect.signature(fn).parameters.values() if numbers or names else ()):
+        parameters = inspect.signature(fn).parameters.values() if numbers or names else ()
+        for number, parameter in enumerate(parameters):
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and (number in numbers or parameter.name in names):
                 numbers.add(number)
                 names.add(parameter.name)
         return cls(frozenset(numbers), frozenset(names))
 
     def mark(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with each static one made a single leaf that is no array."""
+        """Returns the arguments with each static one wrapped as a single hashable leaf."""
         if 0 in self.numbers:
             raise ValueError("argument 0 holds the parameters, and cannot be static")
         return (
-            tuple(_fixed(x) if {i, i - len(args)} & self.numbers else x for i, x in enumerate(args)),
-            {name: _fixed(x) if name in self.names else x for name, x in kwargs.items()},
+            tuple(_static_leaf(x) if {i, i - len(args)} & self.numbers else x for i, x in enumerate(args)),
+            {name: _static_leaf(x) if name in self.names else x for name, x in kwargs.items()},
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """All of a call but its arrays. Its leaves start with those of the first argument."""
+    """The static part of a call: everything but its arrays.
+
+    Attributes:
+      structure: the tree structure of `(args, kwargs)`.
+      leaves: the static leaves, with None for each array. Those of the first argument come first.
+    """
 
     structure: trees.Structure
-    leaves: tuple[_Fixed | None, ...]
+    leaves: tuple[_StaticLeaf | None, ...]
 
     def __hash__(self) -> int:
         return self._hash
@@ -77,13 +88,16 @@ class Frame:
         return hash((self.structure, self.leaves))
 
     def unflatten(self, arrays: Sequence[Any]) -> Any:
-        """`(args, kwargs)`, with new variables."""
+        """Returns `(args, kwargs)` with these arrays, in new NNX variables."""
         remaining = iter(arrays)
         return self.structure.unflatten([next(remaining) if leaf is None else leaf.value for leaf in self.leaves])
 
 
 def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics | None) -> tuple[list[Any], Frame]:
-    """The arrays and the rest. Given `statics`, Python numbers after the first argument are arrays, as for `jit`."""
+    """Flattens a call into its arrays and its `Frame`.
+
+    Given `statics`, Python numbers after the first argument count as arrays, as for `jit`. Otherwise they are static.
+    """
     marked = statics.mark(args, kwargs) if statics else (tuple(args), dict(kwargs))
     leaves, structure = trees.flatten(marked)
     traced = [trees.is_array(leaf) for leaf in leaves]
@@ -102,19 +116,20 @@ def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics 
             )
         if not is_traced:
             trees.check_opaque(leaf)
-    rest = tuple(None if is_traced else leaf if isinstance(leaf, _Fixed) else _fixed(leaf) for leaf, is_traced in pairs)
+    rest = tuple(None if is_traced else _static_leaf(unmarked(leaf)) for leaf, is_traced in pairs)
     return [leaf for leaf, is_traced in pairs if is_traced], Frame(structure, rest)
 
 
 def run_pure(fn: Callable[..., Any], frame: Frame, *arrays: Any) -> tuple[Any, dict[int, Any]]:
-    """Calls `fn` on copies of its arguments. Gives its result, and the new values of the NNX variables that it set.
+    """Calls `fn` on copies of its arguments. Returns its result, and the new values of the NNX variables that it set.
 
-    A variable is known by its place in `variables` of the call.
+    Each new value is keyed by its variable's index in `variables((args, kwargs))`.
     """
     args, kwargs = frame.unflatten(arrays)
     found = variables((args, kwargs))
     modules = list(filter(trees.is_module, jax.tree.leaves((args, kwargs), trees.is_module)))
-    attributes, before = _snapshot(modules), list(map(_snapshot, variable_values(found)))
+    attributes = _snapshot(modules)
+    before = list(map(_snapshot, variable_values(found)))
     result = fn(*args, **kwargs)
     if _snapshot(modules)[:2] != attributes[:2]:
         raise ValueError(
@@ -125,11 +140,12 @@ def run_pure(fn: Callable[..., Any], frame: Frame, *arrays: Any) -> tuple[Any, d
 
 
 def variables(tree: Any) -> list[nnx.Variable[Any]]:
+    """Returns the NNX variables in a tree, each once, in the order of its leaves."""
     return list({id(x): x for x in jax.tree.leaves(tree, trees.is_variable) if trees.is_variable(x)}.values())
 
 
 def _snapshot(tree: Any) -> tuple[Any, list[int], list[Any]]:
-    """The first two are equal while `tree` holds the very same leaves. The third keeps their ids from reuse."""
+    """Returns a tree's structure, its leaves' ids, and the leaves themselves, which keep those ids from reuse."""
     leaves, structure = jax.tree.flatten(tree, lambda node: trees.is_stored(node) or trees.is_variable(node))
     return structure, list(map(id, leaves)), leaves
 
@@ -144,6 +160,7 @@ def changed(values: Mapping[int, Any], tree: Any) -> dict[int, Any]:
 
 
 def variable_values(tree: Any) -> list[Any]:
+    """Returns the raw value of each of `variables(tree)`."""
     return [variable.get_raw_value() for variable in variables(tree)]
 
 

@@ -21,13 +21,13 @@ from jaxaccel.tracing.views import View
 
 @dataclasses.dataclass(frozen=True)
 class Contractor:
-    """The `Runner` of one equation.
+    """Runs one product or lookup on a derived weight. It is the `derived.Runner` of that equation.
 
     Attributes:
-      eqn: which.
+      eqn: the product or lookup.
       as_floats: returns the array that a value stands for, given its type.
       activations: as for `matmul`.
-      explicit_axes: those of the mesh that are explicit outside the product, and automatic inside it.
+      explicit_axes: the mesh axes that are explicit outside the product, and automatic inside it.
     """
 
     eqn: Equation
@@ -43,10 +43,12 @@ class Contractor:
             return self._rows(inputs) if inputs and isinstance(inputs[0], Derived) else None
         operand, axes = product
         plan = derived.plan(inputs[operand], axes)
-        if plan is None or not all(uses.serves(view.source.split, view, own.use) for view, own in plan.products):
+        if plan is None or not all(
+            uses.serves(view.source.split, view, view_axes.use) for view, view_axes in plan.products
+        ):
             return None
         result = eqn.outvars[0].aval.sharding
-        if axes.slides or not result.mesh.explicit_axes:
+        if axes.is_convolution or not result.mesh.explicit_axes:
             return self._product(plan, axes, operand, inputs)
         # The steps of a plan say nothing of shardings, so XLA chooses theirs.
         inner = dataclasses.replace(self, explicit_axes=result.mesh.explicit_axes)
@@ -54,9 +56,11 @@ class Contractor:
         return y
 
     def floats(self, value: Any, aval: Any) -> Any:
+        """Returns the array that an input stands for, expanding it if it is a weight."""
         return self._from_outside(lambda: jnp.asarray(self.as_floats(value, aval)))
 
     def _from_outside(self, read: Callable[[], Any]) -> Any:
+        """Calls `read` with the mesh axes explicit again, as they were where its values were made."""
         if not self.explicit_axes:
             return read()
         return jax.sharding.explicit_axes(read, axes=self.explicit_axes, in_sharding=())()
@@ -64,7 +68,7 @@ class Contractor:
     def _product(self, plan: Plan, axes: Axes, operand: int, inputs: Sequence[Any]) -> jax.Array:
         eqn = self.eqn
         x = self.floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
-        if axes.slides:
+        if axes.is_convolution:
             y = self._convolution(plan, x)
         elif eqn.primitive is experts.primitive:
             x, gates = (jnp.asarray(a, jnp.float32) for a in (x, self.floats(inputs[2], eqn.invars[2].aval)))
@@ -76,6 +80,7 @@ class Contractor:
         return y.reshape(eqn.outvars[0].aval.shape).astype(eqn.outvars[0].aval.dtype)
 
     def multiply(self, view: View, axes: Axes, x: jax.Array, layers: jax.Array | None) -> jax.Array:
+        """Multiplies by a view of a packed weight, as `derived.Runner.multiply` describes."""
         use = axes.use
         if isinstance(use, uses.Product):
             return packed_ops.multiply(self._from_outside(lambda: view), axes, x, layers, self.activations)
@@ -104,6 +109,7 @@ class Contractor:
         return y if operand else y.swapaxes(1, 2)
 
     def _rows(self, inputs: Sequence[Any]) -> jax.Array | None:
+        """Looks up rows of a scaled table, and scales only those. Returns None for any other equation."""
         eqn = self.eqn
         weight, *indices = inputs
         if (table := derived.scaled_table(weight, eqn)) is None:

@@ -13,8 +13,9 @@ from jaxaccel.tracing import jaxprs
 
 
 def digest(jaxpr: Any) -> str:
-    """Over its equations, their wiring, shapes and settings, and its scalar constants. Names play no part."""
-    counter, hashed = itertools.count(), hashlib.sha256()
+    """Hashes a jaxpr's equations, their wiring, shapes and parameters, and its scalar constants, but no names."""
+    counter = itertools.count()
+    hashed = hashlib.sha256()
 
     def step(eqn: jaxprs.Equation, inputs: list[Any]) -> list[int]:
         settings = sorted((key, _plain(value)) for key, value in eqn.params.items() if key != "name")
@@ -29,9 +30,10 @@ def digest(jaxpr: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """As much of a setting or a constant as reads the same in every process."""
+    """Returns as much of a parameter or a constant as has the same `repr` in every process."""
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     if isinstance(value, numbers.Number | np.ndarray | np.generic):
-        return array.item() if (array := np.asarray(value)).ndim == 0 else None
+        array = np.asarray(value)
+        return array.item() if array.ndim == 0 else None
     return str(value) if isinstance(value, str | enum.Enum | np.dtype) else None

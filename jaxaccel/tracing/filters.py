@@ -25,27 +25,29 @@ def convolve(eqn: Equation, view: View, use: uses.Filter, x: jax.Array, activati
 
     Args:
       eqn: the convolution. Its own filter may be a transpose of `view`.
-      view: of a weight that serves `use`.
-      use: which axis of the view is which.
-      x: the images, as the equation takes them.
+      view: a view of a packed weight that serves `use`.
+      use: the role of each axis of the view.
+      x: the images, in the layout that the equation takes.
       activations: as for `matmul`.
     """
     weight = view.source
-    of_x, of_filter, of_result = eqn.params["dimension_numbers"]
-    reversed_axes = [own for own, axis in zip(of_filter[1:], use.contracted, strict=True) if axis in use.reversed]
+    image_axes, filter_axes, result_axes = eqn.params["dimension_numbers"]
+    reversed_axes = [
+        filter_axis for filter_axis, axis in zip(filter_axes[1:], use.contracted, strict=True) if axis in use.reversed
+    ]
     if isinstance(weight, TappedWeight) and eqn.params["feature_group_count"] == eqn.params["batch_group_count"] == 1:
         return _by_patches(eqn, view, use, x)
-    place = _place_in_matrix(view, use)
-    steps = place and dict(zip(of_filter[1:], place[0], strict=True))
+    place = _strides_and_layer(view, use)
+    steps = dict(zip(filter_axes[1:], place[0], strict=True)) if place else None
     native = Convolution.of(eqn, steps, reversed_axes) if steps else None
     is_sharded = any(any(atom.aval.sharding.spec) for atom in (*eqn.invars, *eqn.outvars))
     if not (native and place) or is_sharded or weight.rotated or isinstance(weight, TappedWeight):
-        axes = dict(zip(of_filter, (use.outputs, *use.contracted), strict=True))
+        axes = dict(zip(filter_axes, (use.outputs, *use.contracted), strict=True))
         filter = packed_ops.expand(view, view.shape).transpose([axes[axis] for axis in sorted(axes)])
         (y,) = jaxprs.bind(eqn, [x, lax.rev(filter, reversed_axes).astype(eqn.invars[1].aval.dtype)])
-        return lax.transpose(y, (of_result[0], *of_result[2:], of_result[1])).astype(jnp.float32)
+        return lax.transpose(y, (result_axes[0], *result_axes[2:], result_axes[1])).astype(jnp.float32)
 
-    images = convolution.channels_last(x, of_x)
+    images = convolution.channels_last(x, image_axes)
     may_round = not (native.is_depthwise or weight.spec.floats) and native.inputs <= MOST_ROUNDED_INPUTS
 
     def run(rounds: bool) -> jax.Array:
@@ -58,11 +60,11 @@ def convolve(eqn: Equation, view: View, use: uses.Filter, x: jax.Array, activati
         y = lax.cond(weight.rounds, lambda: run(True), lambda: run(False))
     else:
         y = run((activations or weight.activations) == "int8")
-    return y if len(of_result) == 4 else lax.squeeze(y, (1,))
+    return y if len(result_axes) == 4 else lax.squeeze(y, (1,))
 
 
-def _place_in_matrix(view: View, use: uses.Filter) -> tuple[list[int], jax.Array] | None:
-    """Returns the distance between rows along each contracted axis, and the layer, if the view is one whole matrix."""
+def _strides_and_layer(view: View, use: uses.Filter) -> tuple[list[int], jax.Array] | None:
+    """Returns the row stride of each contracted axis, and the layer, or None if the view is not one whole matrix."""
     aligned = uses.align(view, view.source.split)
     assert aligned is not None
     view, roles = aligned
@@ -101,10 +103,10 @@ def _traced_reference(call: Convolution, *types: object) -> object:
 
 
 def _by_patches(eqn: Equation, view: View, use: uses.Filter, x: jax.Array) -> jax.Array:
-    """The convolution as a product with a copy of each window, which is what calibration measures."""
+    """Runs the convolution as a product with a copy of each window (im2col), which is what calibration measures."""
     params = eqn.params
-    of_x = params["dimension_numbers"].lhs_spec
-    x = lax.transpose(x, (of_x[0], *of_x[2:], of_x[1])).astype(jnp.float32)
+    image_axes = params["dimension_numbers"].lhs_spec
+    x = lax.transpose(x, (image_axes[0], *image_axes[2:], image_axes[1])).astype(jnp.float32)
     dilations = zip(params["padding"], params["lhs_dilation"], strict=True)
     x = lax.pad(x, jnp.float32(0), [(0, 0, 0), *((*padding, step - 1) for padding, step in dilations), (0, 0, 0)])
     counts = [eqn.outvars[0].aval.shape[axis] for axis in params["dimension_numbers"].out_spec[2:]]

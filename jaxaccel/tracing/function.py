@@ -10,6 +10,7 @@ import jax
 
 from jaxaccel.formats import trees
 from jaxaccel.formats.floats import as_computed
+from jaxaccel.formats.spec import Activations
 from jaxaccel.formats.variables import weight_in
 from jaxaccel.kernels.checks import check_activations
 from jaxaccel.tracing import ahead, calls, jaxprs, rewrite, snapshots
@@ -26,32 +27,32 @@ _untraced: contextvars.ContextVar[Arguments] = contextvars.ContextVar("untraced"
 
 
 class _NotDirect(Exception):
-    """Raised while `jax.jit` traces a call that may not take the direct way."""
+    """Raised while `jax.jit` traces a call that cannot take the direct path."""
 
 
-class _OtherDonation(Exception):
-    """Raised while a call is traced, if the function donates other arrays than the call does."""
+class _DonationMismatch(Exception):
+    """Raised while a call is traced, if the function donates other arrays than the call assumed."""
 
     def __init__(self, numbers: frozenset[int]) -> None:
         self.numbers = numbers
 
 
 class PackedFunction:
-    """`fn`, for packed weights. It donates what `fn` donates, and carries NNX state out.
+    """A jitted `fn` that accepts packed weights. It donates what `fn` donates, and carries NNX state out.
 
-    A call takes one of two ways. The direct one hands the arguments to `jax.jit` as they are, and costs little more
-    than that. The other takes them apart in Python. It serves once any call has had an NNX module or leaves that are no
-    arrays, has changed a variable, or has donated by itself.
+    A call takes one of two paths. The direct path hands the arguments to `jax.jit` as they are, and costs little more
+    than that. The other flattens them in Python first. It is used once any call has had an NNX module or leaves that
+    are not arrays, has changed a variable, or has donated by itself.
 
     Args:
       fn: the function, written for floats.
       activations: as for `matmul`.
-      statics: as for `take_apart`.
-      prepare: from the call's `args` and `kwargs`, returns the arrays that replace some of the first argument, by path.
-      products: the dtype that float32 matmuls are narrowed to.
-      patterns: the names of those to fuse.
+      statics: the static arguments, as for `calls.take_apart`.
+      prepare: takes the call's `args` and `kwargs`, and returns arrays to put into the first argument, by path.
+      products: the dtype that the operands of float32 matmuls are narrowed to.
+      patterns: the names of the patterns to fuse.
       donate: the arguments to donate. Of the first, only the variables that a call replaces are donated.
-      name: that of its `jit`.
+      name: the name of its `jit`.
     """
 
     def __init__(
@@ -73,7 +74,8 @@ class PackedFunction:
         self._prepare = prepare
         self._products = products
         self._patterns = patterns
-        self._donate = donate = donate or Statics()
+        donate = donate or Statics()
+        self._donate = donate
         self._donations: dict[Frame, frozenset[int]] = {}
         self._snapshots = snapshots.Snapshots(statics)
         self._fusions: dict[Any, tuple[Fusion, ...]] = {}
@@ -82,10 +84,11 @@ class PackedFunction:
             return self._run(*args)
 
         accelerated.__name__ = name
-        self._framed = jax.jit(accelerated, static_argnums=(0, 1), donate_argnums=3)
-        self._keeping = self._jit_directly(Statics())
-        self._donating = self._jit_directly(donate) if donate.numbers or donate.names else self._keeping
-        self._may_be_direct = 0 not in donate.numbers and min((statics or Statics()).numbers | {0}) == 0
+        self._flat_jit = jax.jit(accelerated, static_argnums=(0, 1), donate_argnums=3)
+        self._direct_jit = self._jit_directly(Statics())
+        self._donating_direct_jit = self._jit_directly(donate) if donate.numbers or donate.names else self._direct_jit
+        has_negative_statics = any(number < 0 for number in (statics or Statics()).numbers)
+        self._may_be_direct = 0 not in donate.numbers and not has_negative_statics
         self._is_direct = self._may_be_direct and prepare is None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,10 +102,11 @@ class PackedFunction:
         return functools.partial(PackedFunction, **options), (self._fn, self._activations, self._statics)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_direct and (result := self._directly(self._donating, args, kwargs)) is not _NotDirect:
+        """Returns the function's result, and applies its changes to the caller's NNX variables."""
+        if self._is_direct and (result := self._directly(self._donating_direct_jit, args, kwargs)) is not _NotDirect:
             return result
         arrays, frame, variables = self._snapshots.take_apart(args, kwargs)
-        result, changes = self._with_frame(self._framed, arrays, frame, donate=True)
+        result, changes = self._with_frame(self._flat_jit, arrays, frame, donate=True)
         calls.set_variables((args, kwargs), changes, variables)
         return result
 
@@ -112,15 +116,15 @@ class PackedFunction:
         return any(self._donations.values())
 
     def like(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns it as a plain function with the name and signature of `fn`."""
+        """Returns this as a plain function with the name and signature of `fn`."""
         return functools.wraps(fn, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
 
     def pure(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Changes]:
         """Returns the result and the changes of state, which are not applied. Nothing is donated."""
-        if self._is_direct and (result := self._directly(self._keeping, args, kwargs)) is not _NotDirect:
+        if self._is_direct and (result := self._directly(self._direct_jit, args, kwargs)) is not _NotDirect:
             return result, {}
         arrays, frame, _ = self._snapshots.take_apart(args, kwargs)
-        result, changes = self._with_frame(self._framed, arrays, frame, donate=False)
+        result, changes = self._with_frame(self._flat_jit, arrays, frame, donate=False)
         return result, changes
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,33 +132,35 @@ class PackedFunction:
         return self._trace(self._may_be_direct, args, kwargs)
 
     def _trace(self, directly: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if directly and (traced := self._directly(self._donating.trace, args, kwargs)) is not _NotDirect:
+        if directly and (traced := self._directly(self._donating_direct_jit.trace, args, kwargs)) is not _NotDirect:
             adapter = ahead.without_statics(self._statics or Statics(), args, kwargs)
             return ahead.Traced(traced, adapter) if adapter else traced
         arrays, frame, _ = self._snapshots.take_apart(args, kwargs)
-        traced = self._with_frame(self._framed.trace, arrays, frame, donate=True)
+        traced = self._with_frame(self._flat_jit.trace, arrays, frame, donate=True)
         return ahead.Rearranged(traced, functools.partial(self._call_compiled, frame))
 
     def trace_pure(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns the `jax.stages.Traced` of `pure`."""
-        return self._with_frame(self._framed.trace, *self._snapshots.take_apart(args, kwargs)[:2], donate=False)
+        arrays, frame, _ = self._snapshots.take_apart(args, kwargs)
+        return self._with_frame(self._flat_jit.trace, arrays, frame, donate=False)
 
     def fusions(self, /, *args: Any, **kwargs: Any) -> tuple[Fusion, ...]:
         """Returns what was fused, and what nearly was, in the last program for weights that are packed as these are."""
-        if (key := jax.tree.structure(args[:1])) not in self._fusions:
+        key = jax.tree.structure(args[:1])
+        if key not in self._fusions:
             self._trace(self._is_direct, args, kwargs)
         return self._fusions[key]
 
     def _call_compiled(self, expected: Frame, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         arrays, frame, variables = self._snapshots.take_apart(args, kwargs)
         if frame != expected:
-            raise ahead.other_call()
+            raise ahead.mismatch_error()
         result, changes = self._with_frame(lambda _, __, *given: compiled(*given), arrays, frame, donate=True)
         calls.set_variables((args, kwargs), changes, variables)
         return result
 
     def _directly(self, jitted: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Returns the result, or `_NotDirect` after closing the direct way."""
+        """Calls `jitted` on the arguments as they are, or else disables the direct path and returns `_NotDirect`."""
         token = _untraced.set((args, kwargs))
         try:
             return jitted(*args, **kwargs)
@@ -178,9 +184,11 @@ class PackedFunction:
             return False
         statics = self._statics or Statics()
         static_count = len(statics.numbers & set(range(len(args)))) + len(statics.names & kwargs.keys())
-        return leaves.count(None) + static_count == len(leaves) and not (args and snapshots.suits(args[0]))
+        return leaves.count(None) + static_count == len(leaves) and not (args and snapshots.applies_to(args[0]))
 
     def _jit_directly(self, donate: Statics) -> Any:
+        """Returns the jitted function of the direct path, which donates these arguments."""
+
         def accelerated(*args: Any, **kwargs: Any) -> Any:
             if not self._suits_jit(*_untraced.get()):
                 raise _NotDirect
@@ -203,7 +211,10 @@ class PackedFunction:
         )
 
     def _with_frame(self, run: Callable[..., Any], arrays: list[Any], frame: Frame, donate: bool) -> Any:
-        """Only tracing shows what is donated, so a call assumes what the last one like it found, and may retry."""
+        """Calls `run` on a flattened call.
+
+        Only tracing shows what is donated. So a call assumes what the last one with this frame found, and may retry.
+        """
 
         def attempt(numbers: frozenset[int]) -> Any:
             if not (numbers and donate):
@@ -213,34 +224,38 @@ class PackedFunction:
 
         try:
             return attempt(self._donations.get(frame, frozenset()) if self._donations else frozenset())
-        except _OtherDonation as other:
-            self._donations[frame] = numbers = other.numbers
+        except _DonationMismatch as other:
+            numbers = other.numbers
+            self._donations[frame] = numbers
         return attempt(numbers)
 
     def _run(
         self, frame: Frame, numbers: frozenset[int], kept: list[Any], donated: dict[int, Any]
     ) -> tuple[Any, Changes]:
+        """Traces the function with floats, and replays it on packed weights. `numbers` index the donated arrays."""
         given = [donated.get(number, x) for number, x in enumerate(kept)]
         call = frame.unflatten(given)
-        held = {id(variable.get_raw_value()): weight_in(variable) for variable in calls.variables(call)}
-        arrays = [as_computed(held.get(id(x), x)) for x in given]
+        weights = {id(variable.get_raw_value()): weight_in(variable) for variable in calls.variables(call)}
+        arrays = [as_computed(weights.get(id(x), x)) for x in given]
         if self._prepare:
             args, kwargs = frame.unflatten(arrays)
             new = self._prepare(args, kwargs)
             arrays = [new.get(path, x) for x, path in itertools.zip_longest(arrays, trees.arrays_by_path(args[0]))]
         jaxpr, shapes = rewrite.trace(functools.partial(calls.run_pure, self._fn, frame), arrays)
-        found = _arrays_of(self._donate, frame) | jaxprs.donated_inputs(jaxpr)
+        to_donate = _arrays_of(self._donate, frame) | jaxprs.donated_inputs(jaxpr)
         donates_state = 0 in self._donate.numbers
-        if found != numbers and not donates_state:
-            raise _OtherDonation(found)
+        if to_donate != numbers and not donates_state:
+            raise _DonationMismatch(to_donate)
 
         fuser = Fuser(self._patterns)
         result, updates = rewrite.run_packed(jaxpr, shapes, arrays, self._activations, self._products, fuser)
         self._fusions[jax.tree.structure(call[0][:1])] = fuser.fusions
         # NNX's transformations set every variable. Returning a weight that only passed through would copy it.
         changes = calls.changed(updates, frame.unflatten(arrays))
-        if donates_state and (found := found | _replaced_state(frame, changes)) != numbers:
-            raise _OtherDonation(found)
+        if donates_state:
+            to_donate |= _replaced_state(frame, changes)
+            if to_donate != numbers:
+                raise _DonationMismatch(to_donate)
         return result, _variables_holding(call, donated.values()) | changes
 
 
@@ -256,23 +271,23 @@ def _with_slots(frame: Frame) -> Any:
     return frame.unflatten([Slot(number) for number in range(frame.leaves.count(None))])
 
 
-def _numbers(slots: Any) -> frozenset[int]:
+def _slot_numbers(slots: Any) -> frozenset[int]:
     return frozenset(slot.number for slot in jax.tree.leaves(slots) if isinstance(slot, Slot))
 
 
 def _arrays_of(chosen: Statics, frame: Frame) -> frozenset[int]:
-    """Returns the numbers of the arrays in some arguments of a call, after the first."""
+    """Returns the indices of the arrays in the chosen arguments of a call, leaving out the first argument."""
     if not (chosen.numbers or chosen.names):
         return frozenset()
     args, kwargs = _with_slots(frame)
     positional = [x for number, x in enumerate(args) if number and number in chosen.numbers]
-    return _numbers([positional, [x for name, x in kwargs.items() if name in chosen.names]])
+    return _slot_numbers([positional, [x for name, x in kwargs.items() if name in chosen.names]])
 
 
 def _replaced_state(frame: Frame, changes: Changes) -> frozenset[int]:
-    """Returns the numbers of the arrays in the first argument's variables that a call replaces."""
+    """Returns the indices of the arrays in the first argument's variables that a call replaces."""
     values = calls.variable_values(_with_slots(frame)[0][0])
-    return _numbers([value for number, value in enumerate(values) if number in changes])
+    return _slot_numbers([value for number, value in enumerate(values) if number in changes])
 
 
 def _variables_holding(tree: Any, arrays: Iterable[Any]) -> Changes:
@@ -283,26 +298,32 @@ def _variables_holding(tree: Any, arrays: Iterable[Any]) -> Changes:
 
 
 def with_packed_weights(
-    fn: Callable[..., Any], *, activations: str | None = None, fuse: bool = True
+    fn: Callable[..., Any], *, activations: Activations | None = None, fuse: bool = True
 ) -> Callable[..., Any]:
-    """`fn`, made to accept `QuantizedArray` leaves wherever its arguments held floats.
+    """Makes a function accept `QuantizedArray` leaves wherever its arguments held floats.
 
     Contractions and lookups that suit the way a weight was packed run on it as it is. For any other use the weight
-    is expanded, which is slow but correct. The result is jitted, with every leaf that is no array as a static one,
+    is expanded, which is slow but correct. The result is jitted, with every leaf that is not an array as a static one,
     and can be transformed further. Changes to NNX variables are carried through.
 
     Args:
       fn: a function that was written for floats.
-      activations: `"int8"` or `"float"` for every product, as for `matmul`. By default each weight has its own.
-      fuse: whether attention, and the steps around each packed product, run as one native call on a CPU.
+      activations: the precision of the activations in every product, as for `matmul`. By default each weight has its
+        own.
+      fuse: whether attention, and the operations around each packed product, run as one native call on a CPU.
 
     Returns:
       A function with the signature of `fn`.
 
-    >>> import jax.numpy as jnp, jaxaccel as ja
-    >>> apply = with_packed_weights(lambda params, x: x @ params["w"])
-    >>> apply({"w": ja.quantize(jnp.ones((64, 2)), "ternary")}, jnp.ones(64))
-    Array([64., 64.], dtype=float32)
+    Raises:
+      ValueError: if `activations` is unknown.
+      TypeError: if `fuse` is not a boolean.
+
+    Examples:
+      >>> import jax.numpy as jnp, jaxaccel as ja
+      >>> apply = with_packed_weights(lambda params, x: x @ params["w"])
+      >>> apply({"w": ja.quantize(jnp.ones((64, 2)), "ternary")}, jnp.ones(64))
+      Array([64., 64.], dtype=float32)
     """
     if activations is not None:
         check_activations("with_packed_weights", activations)
@@ -311,6 +332,7 @@ def with_packed_weights(
 
 
 def patterns_for(fuse: object) -> tuple[str, ...]:
+    """Returns the names of the patterns that `fuse=True` or `fuse=False` stands for."""
     if not isinstance(fuse, bool):
         raise TypeError(f"fuse must be True or False, not {fuse!r}; to choose among the patterns, use stages.fuse")
     return tuple(PATTERNS) if fuse else ()

@@ -33,6 +33,7 @@ ELEMENTWISE = frozenset(
 
 
 def opened(jaxpr: Any) -> Any:
+    """Returns the open `Jaxpr` of a closed one, and an open one as it is."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -43,11 +44,17 @@ def walk(
     constant: Callable[[Any], Any] = lambda value: value,
     eqns: Sequence[Equation] | None = None,
 ) -> list[Any]:
-    """Passes values of any kind through a jaxpr, open or closed. `step` gives an equation's outputs.
+    """Interprets a jaxpr on values of any kind, and returns its outputs.
 
-    `eqns` run in place of the jaxpr's own.
+    Args:
+      jaxpr: an open or closed jaxpr.
+      inputs: a value for each of its inputs.
+      step: returns an equation's outputs from its inputs.
+      constant: returns the value that stands for a literal or a constant.
+      eqns: equations to run in place of the jaxpr's own.
     """
-    consts, jaxpr = getattr(jaxpr, "consts", None) or [None] * len(opened(jaxpr).constvars), opened(jaxpr)
+    consts = getattr(jaxpr, "consts", None) or [None] * len(opened(jaxpr).constvars)
+    jaxpr = opened(jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *inputs], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
@@ -59,13 +66,13 @@ def walk(
 
 
 def bind(eqn: Equation, inputs: Sequence[Any]) -> list[Any]:
-    """Runs an equation as it stands."""
+    """Runs an equation unchanged, and returns the list of its outputs."""
     outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
 def in_context(step: Step) -> Step:
-    """`step`, under each equation's own scope, source line and settings."""
+    """Wraps `step` so that it runs under each equation's own name scope, source line and settings."""
 
     def run(eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
@@ -76,11 +83,12 @@ def in_context(step: Step) -> Step:
 
 
 def has_effects(eqn: Equation) -> bool:
+    """Whether an equation has side effects, declared or not."""
     return bool(eqn.effects) or hides_effects(eqn)
 
 
 def hides_effects(eqn: Equation) -> bool:
-    """The scan of `jax_scan3` does not declare that it writes the `Ref`s of its carry."""
+    """Whether this is the scan of `jax_scan3`, which does not declare that it writes the `Ref`s of its carry."""
     return eqn.primitive.name == _HIGH_LEVEL and any(isinstance(x.aval, jax.ref.AbstractRef) for x in eqn.invars)
 
 
@@ -95,13 +103,13 @@ def without_dead_code(closed: Any) -> Any:
 
 
 def needed_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
-    """Which inputs the marked outputs depend on."""
+    """Returns, for each input, whether any of the marked outputs depends on it."""
     return list(partial_eval.dce_jaxpr(opened(jaxpr), outputs)[1])
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`jit`, `checkpoint`, `custom_jvp` or `custom_vjp`: one body, on all the inputs."""
+    """A `jit`, `checkpoint`, `custom_jvp` or `custom_vjp`, as `kind` says, which runs one body on all the inputs."""
 
     kind: str
     body: Any
@@ -109,7 +117,7 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Scan:
-    """The inputs are constants, then the carry, then what is scanned over."""
+    """A `scan`. Its inputs are `constants` constants, then a carry of `carried` values, then what is scanned over."""
 
     body: Any
     constants: int
@@ -119,7 +127,7 @@ class Scan:
 
 @dataclasses.dataclass(frozen=True)
 class While:
-    """The inputs are the condition's constants, then the body's, then the carry."""
+    """A `while` loop. Its inputs are the condition's constants, then the body's, then the carry."""
 
     condition: Any
     body: Any
@@ -129,14 +137,14 @@ class While:
 
 @dataclasses.dataclass(frozen=True)
 class Cond:
-    """The inputs are the branch's number, then those of every branch."""
+    """A `cond` or `switch`. Its inputs are the branch's index, and then the operands of every branch."""
 
     branches: tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class ShardMap:
-    """One body, on each device's part of the inputs. `options` are the arguments of `jax.shard_map` but `in_specs`."""
+    """A `shard_map`. `options` holds the keyword arguments of `jax.shard_map`, apart from `in_specs`."""
 
     body: Any
     in_specs: tuple[Any, ...]
@@ -144,6 +152,7 @@ class ShardMap:
 
 
 def shard_map(eqn: Equation) -> ShardMap | None:
+    """Describes a `shard_map` equation, and returns None for any other."""
     if eqn.primitive.name != "shard_map":
         return None
     params = eqn.params
@@ -152,7 +161,7 @@ def shard_map(eqn: Equation) -> ShardMap | None:
 
 
 def constraint(eqn: Equation) -> Any:
-    """Returns the sharding that an equation gives its operand, if that is all that it does."""
+    """Returns the sharding that a constraint or a `reshard` puts on its operand, and None for other equations."""
     key = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}.get(eqn.primitive.name)
     return key and eqn.params[key]
 
@@ -176,7 +185,9 @@ _HIGH_LEVEL_KINDS = {
 
 
 def control_flow(eqn: Equation) -> Call | Scan | While | Cond | None:
-    name, params = eqn.primitive.name, eqn.params
+    """Describes an equation whose bodies a rewrite may enter and build again, and returns None for any other."""
+    name = eqn.primitive.name
+    params = eqn.params
     if name == _HIGH_LEVEL:
         return _high_level_flow(eqn)
     if name in _CALLS and _CALLS[name][1] in params:
@@ -185,7 +196,8 @@ def control_flow(eqn: Equation) -> Call | Scan | While | Cond | None:
         if "ft_in" in params:  # since jax 0.11
             constants, carried, _ = map(len, params["ft_in"].unpack())
         else:
-            constants, carried = params["num_consts"], params["num_carry"]
+            constants = params["num_consts"]
+            carried = params["num_carry"]
         return Scan(params["jaxpr"], constants, carried, params["length"])
     if name == "while":
         return While(params["cond_jaxpr"], params["body_jaxpr"], params["cond_nconsts"], params["body_nconsts"])
@@ -197,27 +209,27 @@ def control_flow(eqn: Equation) -> Call | Scan | While | Cond | None:
 
 def params(eqn: Equation) -> Mapping[str, Any]:
     """Returns an equation's parameters, also for one of JAX's high-level primitives, which holds them itself."""
-    own: Mapping[str, Any] = eqn.params["_prim"].params if eqn.primitive.name == _HIGH_LEVEL else eqn.params
-    return own
+    found: Mapping[str, Any] = eqn.params["_prim"].params if eqn.primitive.name == _HIGH_LEVEL else eqn.params
+    return found
 
 
 def _high_level_flow(eqn: Equation) -> Call | Scan | None:
-    """Returns what `jax_scan3`, `jax_remat3` and their like make. Such a scan keeps its carry in `Ref`s."""
+    """Describes an equation from `jax_scan3`, `jax_remat3` or their like. Such a scan keeps its carry in `Ref`s."""
     kind = _HIGH_LEVEL_KINDS.get(type(eqn.params["_prim"]).__name__)
     if kind is None:
         return None
-    own = params(eqn)
-    body = own["traced"].jaxpr if "traced" in own else own["jaxpr"]
+    prim_params = params(eqn)
+    body = prim_params["traced"].jaxpr if "traced" in prim_params else prim_params["jaxpr"]
     if (len(body.in_avals), len(body.out_avals)) != (len(eqn.invars), len(eqn.outvars)):
         return None
     if kind != "scan":
         return Call(kind, body)
-    is_scanned = list(own["extensives"])
-    return Scan(body, is_scanned.count(False), 0, own["length"]) if is_scanned == sorted(is_scanned) else None
+    is_scanned = list(prim_params["extensives"])
+    return Scan(body, is_scanned.count(False), 0, prim_params["length"]) if is_scanned == sorted(is_scanned) else None
 
 
 def plain_body(eqn: Equation) -> tuple[Any, bool]:
-    """Returns the jaxpr that a call only runs, or None, and whether the call has a derivative of its own."""
+    """Returns the jaxpr that a call does nothing but run, or None, and whether the call has a custom derivative."""
     flow = control_flow(eqn)
     if flow is None and eqn.primitive.name == _HIGH_LEVEL:
         return getattr(as_it_runs(eqn), "body", None), True
@@ -227,13 +239,13 @@ def plain_body(eqn: Equation) -> tuple[Any, bool]:
 
 
 def is_placed(eqn: Equation) -> bool:
-    """Whether it is a `jit` that gives an input or an output a sharding."""
+    """Whether an equation is a `jit` with `in_shardings` or `out_shardings`."""
     return any(sharding is not None for side in shardings(eqn) for sharding in side)
 
 
 @dataclasses.dataclass(frozen=True)
 class Inline:
-    """A body that gives the equation's outputs from the inputs at `operands`, on each of `copies` devices."""
+    """A body that computes an equation's outputs from the inputs at `operands`, on each of `copies` devices."""
 
     body: Any
     operands: Sequence[int]
@@ -241,32 +253,37 @@ class Inline:
 
 
 def as_it_runs(eqn: Equation) -> Inline | Scan | While | Cond | None:
-    """For counting: `control_flow`, and also the bodies that a rewrite has to leave alone."""
-    name, params, everything = eqn.primitive.name, eqn.params, range(len(eqn.invars))
+    """Like `control_flow`, but also opens the bodies that a rewrite has to leave alone, to show what will run."""
+    name = eqn.primitive.name
+    params = eqn.params
+    all_inputs = range(len(eqn.invars))
     if flow := control_flow(eqn):
-        return Inline(flow.body, everything) if isinstance(flow, Call) else flow
+        return Inline(flow.body, all_inputs) if isinstance(flow, Call) else flow
     if name == "cond":
-        here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+        platform = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
         choices = zip(params["branches"], params["branches_platforms"], strict=True)
-        return next((Inline(body, everything[1:]) for body, names in choices if names is None or here in names), None)
+        return next(
+            (Inline(body, all_inputs[1:]) for body, names in choices if names is None or platform in names), None
+        )
     if name == "shard_map":
         axes = params.get("newly_manual_axes", params.get("manual_axes"))
-        return Inline(params["jaxpr"], everything, math.prod(params["mesh"].shape[axis] for axis in axes))
+        return Inline(params["jaxpr"], all_inputs, math.prod(params["mesh"].shape[axis] for axis in axes))
     if name == "custom_linear_solve":
         lengths = params["const_lengths"]
         first = lengths.matvec + lengths.vecmat
-        return Inline(params["jaxprs"].solve, [*everything[first : first + lengths.solve], *everything[sum(lengths) :]])
+        return Inline(params["jaxprs"].solve, [*all_inputs[first : first + lengths.solve], *all_inputs[sum(lengths) :]])
     # Since jax 0.11, some of jax.numpy stays whole until it is lowered.
     if name == _HIGH_LEVEL and all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars):
         shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
         traced: Any = jax.jit(lambda *inputs: bind(eqn, inputs)).trace(*shapes)
-        return Inline(traced.lojax.jaxpr, everything)
+        return Inline(traced.lojax.jaxpr, all_inputs)
     if eqn.primitive is rounding.primitive:
         weight = jax.ShapeDtypeStruct(eqn.invars[0].aval.shape, eqn.invars[0].aval.dtype)
-        return Inline(rounding.arithmetic.trace(weight, **params).jaxpr, everything)
-    if name in _WRAPPERS and len(bodies := [x for x in params.values() if isinstance(x, Jaxpr | ClosedJaxpr)]) == 1:
+        return Inline(rounding.arithmetic.trace(weight, **params).jaxpr, all_inputs)
+    bodies = [x for x in params.values() if isinstance(x, Jaxpr | ClosedJaxpr)] if name in _WRAPPERS else []
+    if len(bodies) == 1:
         fits = len(opened(bodies[0]).invars) == len(eqn.invars) and len(outputs(bodies[0])) == len(eqn.outvars)
-        return Inline(bodies[0], everything) if fits else None
+        return Inline(bodies[0], all_inputs) if fits else None
     return None
 
 
@@ -281,17 +298,17 @@ _WRAPPERS = {
 
 
 def donated_inputs(jaxpr: Any) -> set[int]:
-    """Returns the inputs that a jitted function in it is given to reuse, and that nothing reads afterwards."""
-    given: set[int] = set()
+    """Returns the inputs that are donated to a jitted function in the jaxpr, and that nothing reads afterwards."""
+    donated: set[int] = set()
     for eqn in opened(jaxpr).eqns:
-        given -= set(map(id, eqn.invars))
-        given.update(map(id, itertools.compress(eqn.invars, eqn.params.get("donated_invars", ()))))
-    given -= set(map(id, outputs(jaxpr)))
-    return {number for number, var in enumerate(opened(jaxpr).invars) if id(var) in given}
+        donated -= set(map(id, eqn.invars))
+        donated.update(map(id, itertools.compress(eqn.invars, eqn.params.get("donated_invars", ()))))
+    donated -= set(map(id, outputs(jaxpr)))
+    return {number for number, var in enumerate(opened(jaxpr).invars) if id(var) in donated}
 
 
 def shardings(eqn: Equation) -> tuple[list[Any], list[Any]]:
-    """Returns the sharding that a `jit` gives each of its inputs and each of its outputs, or None for none."""
+    """Returns the shardings that a `jit` puts on its inputs, and those on its outputs. None stands for none."""
 
     def given(key: str, count: int) -> list[Any]:
         return [x if isinstance(x, jax.sharding.Sharding) else None for x in eqn.params.get(key, [None] * count)]
@@ -307,7 +324,7 @@ def is_split(sharding: Any) -> bool:
 
 
 def passed_through(flow: Call | Scan | While | Cond | None) -> dict[int, int]:
-    """From each output that is one of the inputs, unchanged, to that input. NNX returns all its state like this."""
+    """Maps each output that is one of the inputs, unchanged, to that input. NNX returns all its state like this."""
     if not isinstance(flow, Scan) and not (isinstance(flow, Call) and flow.kind in ("jit", "checkpoint")):
         return {}
 
@@ -319,28 +336,34 @@ def passed_through(flow: Call | Scan | While | Cond | None) -> dict[int, int]:
     found = {output: origin for output, origin in enumerate(origins) if origin is not None}
     if isinstance(flow, Call):
         return found
-    fixed = flow.constants + flow.carried
-    return {out: at for out, at in found.items() if (at == flow.constants + out if out < flow.carried else at >= fixed)}
+    first_scanned = flow.constants + flow.carried
+    # A carry must come back in its own position, and a stacked output must be a scanned input.
+    return {
+        output: origin
+        for output, origin in found.items()
+        if (origin == flow.constants + output if output < flow.carried else origin >= first_scanned)
+    }
 
 
 def cut(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
-    """Three parts, of which the first two have these lengths."""
+    """Splits a sequence into three lists, of which the first two have these lengths."""
     return list(values[:first]), list(values[first : first + second]), list(values[first + second :])
 
 
 def outputs(jaxpr: Any) -> Sequence[Any]:
-    """The output atoms of an open or closed jaxpr."""
+    """Returns the output variables and literals of an open or closed jaxpr."""
     return list(opened(jaxpr).outvars)
 
 
 def equations(jaxpr: Any) -> Iterator[Equation]:
-    """Every equation, those inside others too."""
+    """Yields every equation of a jaxpr, including those in the bodies of others."""
     for eqn in opened(jaxpr).eqns:
         yield eqn
         yield from within(eqn)
 
 
 def within(eqn: Equation) -> Iterator[Equation]:
+    """Yields every equation in the bodies of an equation, at any depth."""
     flow = _high_level_flow(eqn) if eqn.primitive.name == _HIGH_LEVEL else None
     for inner in [flow.body] if flow else jaxprs_in_params(eqn.params):
         yield from equations(inner)

@@ -20,18 +20,18 @@ Result = TypeVar("Result")
 
 @dataclasses.dataclass(frozen=True)
 class MeshContext:
-    """What a function needs around it.
+    """The mesh and the `shard_map` that a function needs around it.
 
     Attributes:
-      mesh: the one to set, or None to leave the context as it is.
-      worker_axes: those that its collectives name. It runs on each worker's examples, as with `per_worker=True`.
+      mesh: the mesh to set, or None to leave the context as it is.
+      worker_axes: the axes that its collectives name. It runs on each worker's examples, as with `per_worker=True`.
     """
 
     mesh: AbstractMesh | None = None
     worker_axes: tuple[str, ...] = ()
 
     def run_pure(self, fn: Callable[..., Any], frame: calls.Frame, *arrays: Any) -> tuple[Any, dict[int, Any]]:
-        """`calls.run_pure` in this context."""
+        """Calls `calls.run_pure` in this context."""
         with jax.sharding.use_abstract_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
             if self.worker_axes:
                 return _on_each_worker(fn, frame, arrays, self.worker_axes)
@@ -39,12 +39,12 @@ class MeshContext:
 
 
 def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, one_worker: bool = False) -> Result:
-    """Returns what `trace` does in the first context that it accepts, starting with the caller's own.
+    """Returns the result of `trace` in the first context where it succeeds, starting with the caller's own.
 
     Args:
       trace: traces the function through `MeshContext.run_pure`.
-      arguments: those of the function. Unless a mesh is set, that of their shardings is the one in reach.
-      one_worker: whether an axis has size 1 if no mesh is in reach. Otherwise that is an error.
+      arguments: the function's arguments. Unless a mesh is set, the mesh of their shardings is used.
+      one_worker: whether an unbound axis has size 1 if there is no mesh at all. Otherwise that is an error.
     """
     # On a mesh without devices the function runs nowhere yet, so it is traced as it will run: with the mesh set.
     planned = next((x for x in _meshes_of(arguments) if isinstance(x, AbstractMesh)), None)
@@ -53,7 +53,7 @@ def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, o
         try:
             return trace(context)
         except Exception as error:  # without a mesh JAX fails in many ways, and not all of them say so
-            mesh = _mesh_in_reach(arguments)
+            mesh = _available_mesh(arguments)
             unbound = re.search(r"unbound axis name: (.+?)\.(?: |$)", str(error), re.IGNORECASE)
             if unbound and unbound[1] not in context.worker_axes:
                 context = _with_workers((*context.worker_axes, unbound[1]), mesh, one_worker, error)
@@ -63,7 +63,7 @@ def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, o
                 raise
 
 
-def _mesh_in_reach(arguments: Any) -> AbstractMesh | None:
+def _available_mesh(arguments: Any) -> AbstractMesh | None:
     meshes = [jax.sharding.get_abstract_mesh(), *_meshes_of(arguments)]
     return next((mesh.abstract_mesh for mesh in meshes if not mesh.empty), None)
 
@@ -77,6 +77,7 @@ def _meshes_of(arguments: Any) -> Iterator[Any]:
 
 
 def _with_workers(axes: tuple[str, ...], mesh: AbstractMesh | None, one_worker: bool, error: Exception) -> MeshContext:
+    """Returns the context that binds these axes, or raises if the mesh lacks the last of them."""
     if mesh is None and one_worker:
         mesh = AbstractMesh((1,) * len(axes), axes, axis_types=(AxisType.Auto,) * len(axes))
     if mesh is None:
@@ -94,40 +95,42 @@ def _with_workers(axes: tuple[str, ...], mesh: AbstractMesh | None, one_worker: 
 def _on_each_worker(
     fn: Callable[..., Any], frame: calls.Frame, arrays: Sequence[Any], axes: tuple[str, ...]
 ) -> tuple[Any, dict[int, Any]]:
-    """Scalars of the result and the state are joined over the workers. Other results are concatenated."""
+    """Runs `fn` in a `shard_map`. Scalar results and the state are all-reduced, and other results concatenated."""
     batch = _batch(frame, arrays, axes)
     specs = tuple(jax.P(axes) if number in batch else jax.P() for number in range(len(arrays)))
     structure: Any = None
-    fixed: dict[int, Any] = {}
+    static_leaves: dict[int, Any] = {}
 
-    def on_worker(*own: Any) -> tuple[dict[int, Any], dict[int, Any], dict[int, Any]]:
+    def on_worker(*local_arrays: Any) -> tuple[dict[int, Any], dict[int, Any], dict[int, Any]]:
         nonlocal structure
-        result, changes = calls.run_pure(fn, frame, *own)
+        result, changes = calls.run_pure(fn, frame, *local_arrays)
         leaves, structure = jax.tree.flatten(result)
-        fixed.update({i: x for i, x in enumerate(leaves) if not trees.is_array(x)})
-        scalars = {i: _joined(x, axes) for i, x in enumerate(leaves) if i not in fixed and not x.ndim}
-        parts = {i: x for i, x in enumerate(leaves) if i not in fixed and x.ndim}
-        state = jax.tree.map(lambda x: _joined(x, axes) if jnp.issubdtype(x.dtype, jnp.inexact) else x, changes)
-        return scalars, parts, state
+        static_leaves.update({i: x for i, x in enumerate(leaves) if not trees.is_array(x)})
+        scalars = {i: _all_reduced(x, axes) for i, x in enumerate(leaves) if i not in static_leaves and not x.ndim}
+        per_example = {i: x for i, x in enumerate(leaves) if i not in static_leaves and x.ndim}
+        state = jax.tree.map(lambda x: _all_reduced(x, axes) if jnp.issubdtype(x.dtype, jnp.inexact) else x, changes)
+        return scalars, per_example, state
 
     out_specs = jax.P(), jax.P(axes), jax.P()
     mapped = jax.shard_map(on_worker, in_specs=specs, out_specs=out_specs, axis_names=set(axes), check_vma=False)
-    scalars, parts, changes = mapped(*(_placed(x, axes, number in batch) for number, x in enumerate(arrays)))
-    leaves = [x for _, x in sorted((fixed | scalars | parts).items())]
+    scalars, per_example, changes = mapped(*(_resharded(x, axes, number in batch) for number, x in enumerate(arrays)))
+    leaves = [x for _, x in sorted((static_leaves | scalars | per_example).items())]
     return jax.tree.unflatten(structure, leaves), changes
 
 
-def _joined(x: jax.Array, axes: tuple[str, ...]) -> Any:
+def _all_reduced(x: jax.Array, axes: tuple[str, ...]) -> Any:
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return lax.pmean(x, axes)
     return lax.psum(x, axes) if jnp.issubdtype(x.dtype, jnp.integer) else x
 
 
 def _batch(frame: calls.Frame, arrays: Sequence[Any], axes: tuple[str, ...]) -> set[int]:
-    """Returns the numbers of the arrays after the parameters that have as many rows as the first of them."""
+    """Returns the indices of the arrays after the parameters that have as many rows as the first of them."""
     args, kwargs = frame.unflatten(arrays)
-    held = {id(x) for x in trees.flatten([args[0], calls.variables((args, kwargs))])[0]}
-    rows = {number: x.shape[0] for number, x in enumerate(arrays) if id(x) not in held and _may_hold_examples(x)}
+    params_and_state = {id(x) for x in trees.flatten([args[0], calls.variables((args, kwargs))])[0]}
+    rows = {
+        number: x.shape[0] for number, x in enumerate(arrays) if id(x) not in params_and_state and _may_hold_examples(x)
+    }
     examples = next(iter(rows.values()), 0)
     workers = math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in axes)
     if examples % workers:
@@ -140,8 +143,8 @@ def _may_hold_examples(x: Any) -> bool:
     return bool(x.shape) and not (trees.is_stored(x) or is_raw_key)
 
 
-def _placed(x: Any, axes: tuple[str, ...], is_batch: bool) -> Any:
-    """On explicit axes, `shard_map` takes only what is sharded as its specs say."""
+def _resharded(x: Any, axes: tuple[str, ...], is_batch: bool) -> Any:
+    """Reshards an input as its spec says, which `shard_map` requires on explicit axes."""
     explicit = tuple(axis for axis in axes if axis in jax.sharding.get_abstract_mesh().explicit_axes)
     if not explicit or trees.is_stored(x):
         return x

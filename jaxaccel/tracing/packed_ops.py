@@ -37,7 +37,7 @@ def _paired(weight: QuantizedArray, factors: Sequence[Factor]) -> tuple[int | No
 
 
 def _matmul(x: jax.Array, weight: QuantizedArray, layer: jax.Array, mode: str, layers: Sequence[Factor]) -> jax.Array:
-    """`layers` are the factors that the first axes of `x` run along."""
+    """Calls the packed matmul, or its tap. `layers` are the factors that the first axes of `x` run along."""
 
     def run(mode: str) -> jax.Array:
         return flat_matmul(x, weight, layer, mode, None, paired=_paired(weight, layers))
@@ -50,19 +50,20 @@ def _matmul(x: jax.Array, weight: QuantizedArray, layer: jax.Array, mode: str, l
 
 
 def _in_order(factors: Any) -> list[Factor]:
+    """Sorts factors from the most significant to the least."""
     return sorted(factors, reverse=True)
 
 
 def _arrange(array: jax.Array, labels: Sequence[Any], wanted: Sequence[Any]) -> jax.Array:
     """Sums over the axes whose labels are not wanted, and puts the others in the wanted order."""
-    if gone := [axis for axis, label in enumerate(labels) if label not in wanted]:
-        array = lax.reduce_sum(array, gone)
+    if summed := [axis for axis, label in enumerate(labels) if label not in wanted]:
+        array = lax.reduce_sum(array, summed)
     kept = [label for label in labels if label in wanted]
     return array.transpose([kept.index(label) for label in wanted])
 
 
 def position(roles: dict[Factor, str], role: str, indices: dict[Factor, Any], shape: Sequence[int]) -> Any:
-    """The flat index among the layers or the outputs, from an index for each of their factors."""
+    """Returns the flat index among the layers or the outputs, as `role` says, from an index for each factor."""
     flat: Any = np.int32(0)
     for factor in _in_order(factor for factor in roles if roles[factor] == role):
         flat = flat * factor.size + indices[factor]
@@ -71,12 +72,13 @@ def position(roles: dict[Factor, str], role: str, indices: dict[Factor, Any], sh
 
 
 def _every_index(factors: Sequence[Factor], lead: int = 0) -> dict[Factor, Any]:
+    """Returns a grid of all indices for each factor. The grids broadcast together, after `lead` axes of size 1."""
     grids = np.indices([1] * lead + [factor.size for factor in factors], np.int32, sparse=True)
     return dict(zip(factors, grids[lead:], strict=True))
 
 
 def product(eqn: Equation, view: View, use: uses.Product, x: jax.Array, activations: str | None) -> jax.Array:
-    """A `dot_general` or a convolution of `x` with a view whose weight serves this use."""
+    """Runs a `dot_general`, or a convolution over patches, of `x` with a view whose weight serves this use."""
     result = eqn.outvars[0].aval
     activations = activations or view.source.activations
     x = jnp.asarray(x, jnp.float32)
@@ -103,7 +105,7 @@ def product(eqn: Equation, view: View, use: uses.Product, x: jax.Array, activati
 def multiply(view: View, axes: uses.Axes, x: jax.Array, layers: jax.Array | None, activations: str | None) -> jax.Array:
     """Returns `[batch, rows, free]` from `x[batch, rows, contracted]`.
 
-    `layers` routes each entry of the batch. One that it gives -1 has a result of zeros, and no derivative.
+    `layers` routes each entry of the batch to a matrix. An entry with -1 has a result of zeros, and no derivative.
     """
     if layers is not None:
         x = jnp.where(layers[:, None, None] < 0, 0, x)
@@ -111,9 +113,8 @@ def multiply(view: View, axes: uses.Axes, x: jax.Array, layers: jax.Array | None
     inputs = x.reshape(*batch, x.shape[1], *(view.shape[axis] for axis in axes.contracted))
     paired = range(len(batch) if layers is None else 0)
     use = uses.Product(1, axes.contracted, axes.batch)
-    y = _contract(
-        inputs, range(len(batch) + 1, inputs.ndim), paired, view, use, activations or view.source.activations, layers
-    )
+    contracted = range(len(batch) + 1, inputs.ndim)
+    y = _contract(inputs, contracted, paired, view, use, activations or view.source.activations, layers)
     free = sorted(axes.free)
     y = y.reshape(*x.shape[:2], *(view.shape[axis] for axis in free))
     y = y.transpose(0, 1, *(2 + free.index(axis) for axis in axes.free)).reshape(*x.shape[:2], -1)
@@ -130,9 +131,9 @@ def _contract(
     routes: jax.Array | None = None,
     sum_dtype: Any = jnp.float32,
 ) -> jax.Array:
-    """The product, with its axes in the order of `dot_general` but those of the weight still cut into factors.
+    """Returns the product, with its axes in the order of `dot_general` but the weight's still cut into factors.
 
-    With `routes`, `x` has no batch axes. Each entry of its first axis takes the matrix that its route numbers.
+    With `routes`, `x` has no batch axes, and each entry of its first axis takes the matrix that its route indexes.
     The products of shards of rows are summed in `sum_dtype`, so that devices send no more than they would for floats.
     """
     aligned = uses.align(view, view.source.split)
@@ -146,24 +147,26 @@ def _contract(
     row_shape = [x.shape[axis] for axis in rows]
     inner = _in_order(factor for factor in roles if roles[factor] == inner_role)
     summed = tuple(factor for factor in view.factors(use.contracted) if roles[factor] == "stack")
-    chosen = view.factors(use.batch)
-    kept = chosen if routes is None else ()
+    batch_factors = view.factors(use.batch)
+    kept = batch_factors if routes is None else ()
     paired = summed + kept
-    loose = [factor for factor in roles if roles[factor] == "stack" and factor not in view.picked + chosen + summed]
+    broadcast_layers = [
+        factor for factor in roles if roles[factor] == "stack" and factor not in view.picked + batch_factors + summed
+    ]
     outer = _in_order(factor for factor in roles if roles[factor] not in ("stack", inner_role))
 
     x = shards.reshape(x, [label.size if isinstance(label, Factor) else x.shape[label] for label in labels])
     x = _arrange(x, labels, [*paired, *rows, *inner])
     x = shards.reshape(x, [*(factor.size for factor in paired), *row_shape, extent(inner)])
-    x = lax.broadcast(x, [factor.size for factor in loose])
-    layers = [*loose, *paired]
+    x = lax.broadcast(x, [factor.size for factor in broadcast_layers])
+    layers = [*broadcast_layers, *paired]
     indices = dict(zip(view.picked, view.indices, strict=True)) | _every_index(layers)
     if routes is None:
         layer = position(roles, "stack", indices, x.shape[: len(layers)])
     else:
         routes = lax.expand_dims(routes, range(len(layers)))
         indices |= {factor: index[..., None] for factor, index in _every_index(layers).items()}
-        indices |= dict(zip(chosen, digits(routes, chosen), strict=False))
+        indices |= dict(zip(batch_factors, digits(routes, batch_factors), strict=False))
         layer = jnp.where(routes < 0, -1, position(roles, "stack", indices, x.shape[: len(layers) + 1]))
     y = _matmul(x, view.source, layer, activations if inner_role == "in" else "transposed", layers)
     y = y.reshape(*y.shape[:-1], *(factor.size for factor in outer))
@@ -173,16 +176,20 @@ def _contract(
 
 
 def rows(eqn: Equation, axis: int, view: View, others: Sequence[Any]) -> jax.Array:
-    """A gather or a slice along `axis` of a view whose weight serves this use."""
-    params, count = eqn.params, view.shape[axis]
+    """Runs a gather or a slice along `axis` of a view whose weight serves this use. `others` are its indices."""
+    params = eqn.params
+    count = view.shape[axis]
     if eqn.primitive.name != "gather":
         size = eqn.outvars[0].aval.shape[axis]
         if eqn.primitive.name == "slice":
-            start, step = params["start_indices"][axis], params["strides"][axis] if params["strides"] else 1
+            start = params["start_indices"][axis]
+            step = params["strides"][axis] if params["strides"] else 1
         else:
-            start, step = clamp(others[axis], count - size), 1
+            start = clamp(others[axis], count - size)
+            step = 1
         return jnp.moveaxis(_read_columns(view, axis, start + step * jnp.arange(size, dtype=jnp.int32)), 0, axis)
-    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    numbers = params["dimension_numbers"]
+    sizes = params["slice_sizes"]
     starts = {indexed: others[0][..., i] for i, indexed in enumerate(numbers.start_index_map)}
     lead = starts[axis].shape
     values = _read_columns(view, axis, clamp(starts[axis], count - 1))
@@ -195,24 +202,26 @@ def rows(eqn: Equation, axis: int, view: View, others: Sequence[Any]) -> jax.Arr
 
 
 def _read_columns(view: View, axis: int, ids: jax.Array) -> jax.Array:
-    """`[*ids.shape, *the other axes]`, for a view none of whose inputs are picked or along `axis`."""
+    """Returns `[*ids.shape, *other_axes]`, for a view none of whose input factors are picked or lie along `axis`."""
     aligned = uses.align(view, view.source.split)
     assert aligned is not None
     view, roles = aligned
     inner = _in_order(factor for factor in roles if roles[factor] == "in")
     rest = view.factors([other for other in range(len(view.axes)) if other != axis])
-    every = [factor for factor in rest + view.summed if roles[factor] != "in"]
-    spread = ids.reshape(ids.shape + (1,) * len(every))
-    indices = dict(zip(view.picked + view.axes[axis], view.indices + digits(spread, view.axes[axis]), strict=True))
-    indices |= _every_index(every, ids.ndim)
-    shape = (*ids.shape, *(factor.size for factor in every))
+    enumerated = [factor for factor in rest + view.summed if roles[factor] != "in"]
+    expanded_ids = ids.reshape(ids.shape + (1,) * len(enumerated))
+    indices = dict(
+        zip(view.picked + view.axes[axis], view.indices + digits(expanded_ids, view.axes[axis]), strict=True)
+    )
+    indices |= _every_index(enumerated, ids.ndim)
+    shape = (*ids.shape, *(factor.size for factor in enumerated))
     layers, columns = (position(roles, role, indices, shape) for role in ("stack", "out"))
     if isinstance(view.source, TappedWeight):
         values = view.source.take_columns(layers, columns)
     else:
-        values = take_columns(view.source, layers, columns, (None,) * ids.ndim + _paired(view.source, every))
+        values = take_columns(view.source, layers, columns, (None,) * ids.ndim + _paired(view.source, enumerated))
     values = values.reshape(*shape, *(factor.size for factor in inner))
-    values = _arrange(values, [*range(ids.ndim), *every, *inner], [*range(ids.ndim), *rest])
+    values = _arrange(values, [*range(ids.ndim), *enumerated, *inner], [*range(ids.ndim), *rest])
     return values.reshape(*ids.shape, *map(extent, view.without([axis]))).astype(view.dtype)
 
 
@@ -223,7 +232,7 @@ def float_sharding(view: View, of_leaves: jax.NamedSharding) -> jax.NamedShardin
 
 
 def expand(view: View, shape: Sequence[int]) -> jax.Array:
-    """The floats of a view whose true shape is `shape`. Picked layers and rows are expanded without the others."""
+    """Dequantizes a view whose true shape is `shape`. Picked layers and rows are expanded without the others."""
     if math.prod(shape) == 0:
         return jnp.zeros(shape, view.dtype)
     aligned = uses.align(view, view.source.split)

@@ -27,19 +27,20 @@ from jaxaccel.tracing.views import View, follow
 from jaxaccel.tracing.walker import Body, ScanStep, Site
 
 JIT_NAMES = {None: "accelerated", "int8": "accelerated_int8", "float": "accelerated_float"}
-"""By its `activations`, the name of the `jit` of `with_packed_weights`.
+"""The name of the `jit` that `with_packed_weights` makes, for each value of its `activations`.
 
-Inside another one it is traced with floats. So the outer one rewrites its products, and finds the setting by this name.
+A nested one is traced with floats. So the outer one rewrites its products, and finds the setting by this name.
 """
 _ACTIVATIONS = {name: activations for activations, name in JIT_NAMES.items()}
 
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
-    """The jaxpr of `fn(*inputs)` with floats in place of packed weights and views, and the shapes of its result."""
+    """Returns the jaxpr of `fn(*inputs)` with floats in place of packed weights and views, and its result's shapes."""
     return jax.make_jaxpr(fn, return_shape=True)(*map(_stand_in, inputs))
 
 
 def _stand_in(value: Any) -> Any:
+    """Returns the type of the floats that a weight stands for, and any other value as it is."""
     if isinstance(value, FloatWeight):
         return jax.ShapeDtypeStruct(value.shape, value.compute_dtype)
     packed = value.source if isinstance(value, View) else value
@@ -85,12 +86,14 @@ def _sharded_as(value: jax.Array, aval: Any) -> jax.Array:
     return value
 
 
-def _by_xla(code: Callable[..., jax.Array], aval: Any) -> Callable[..., jax.Array]:
-    """Returns code whose result has the sharding of this type, and whose own steps XLA shards."""
-    return without_explicit_axes(code, aval.sharding)
+def _by_xla(fn: Callable[..., jax.Array], aval: Any) -> Callable[..., jax.Array]:
+    """Wraps a function so that its result has the sharding of this type, and XLA shards its own operations."""
+    return without_explicit_axes(fn, aval.sharding)
 
 
 class _Rewriter(Rebuilder):
+    """Replays a jaxpr on values that are arrays, views of packed weights, or deferred equations on those."""
+
     def __init__(self, activations: str | None, products: str | None = None) -> None:
         self._activations = activations
         self._products = products
@@ -99,15 +102,17 @@ class _Rewriter(Rebuilder):
         return jaxprs.walk(jaxpr, inputs, self.step, self.constant, experts.joined(jaxpr))
 
     def step(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
-        if self._activations is None and (own := _ACTIVATIONS.get(eqn.params.get("name"))):
-            return _Rewriter(own, self._products).step(eqn, inputs)
+        if self._activations is None and (nested_activations := _ACTIVATIONS.get(eqn.params.get("name"))):
+            return _Rewriter(nested_activations, self._products).step(eqn, inputs)
         return jaxprs.in_context(super().step)(eqn, inputs)
 
     def enters(self, site: Site[Any]) -> bool:
         if any(map(derived.is_weight, site.inputs)):
             return True
-        is_closed = site.has_own_rule or isinstance(site.flow, jaxprs.ShardMap)
-        return self._products is not None and not is_closed and any(map(narrow.suits, jaxprs.within(site.eqn)))
+        keeps_precision = site.has_own_rule or isinstance(site.flow, jaxprs.ShardMap)
+        return (
+            self._products is not None and not keeps_precision and any(map(narrow.applies_to, jaxprs.within(site.eqn)))
+        )
 
     def as_array(self, value: Any, aval: Any, reason: str) -> Any:
         return self.floats(value, aval)
@@ -122,15 +127,15 @@ class _Rewriter(Rebuilder):
         missing = aval.manual_axis_type.varying - jax.typeof(floats).manual_axis_type.varying
         return lax.pcast(floats, tuple(missing), to="varying") if missing else floats
 
-    def _settled(self, values: Sequence[Any]) -> list[Any]:
-        """Returns values once any equations that were put off for them have run."""
+    def _materialized(self, values: Sequence[Any]) -> list[Any]:
+        """Returns the values, with the deferred equations among them run on floats."""
         return [self.floats(x, None) if isinstance(x, Derived) else x for x in values]
 
     def scan(self, site: Site[Any], step: ScanStep[Any], carry: list[Any], stacks: list[Any]) -> Sequence[Any]:
-        return super().scan(site, step, carry, self._settled(stacks))
+        return super().scan(site, step, carry, self._materialized(stacks))
 
     def sharded(self, value: Any, aval: Any, sharding: Any) -> Any:
-        """A weight that was not packed for the sharding is expanded."""
+        """Applies a `jit`'s sharding to a value. A weight that was not packed for that sharding is expanded."""
         if isinstance(value, View) and (view := sharded.constrained(value, sharding)):
             return view
         if isinstance(value, Derived) and not jaxprs.is_split(sharding):
@@ -145,31 +150,36 @@ class _Rewriter(Rebuilder):
         # A function with a rule of its own keeps the precision that the rule was written for.
         exact = _Rewriter(self._activations)
         rebuild = exact._custom_jvp if site.flow.kind == "custom_jvp" else exact._custom_vjp
-        return rebuild(site.eqn, site.flow, self._settled(operands))
+        return rebuild(site.eqn, site.flow, self._materialized(operands))
 
     def primitive(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         views = [x if isinstance(x, View) else None for x in inputs]
-        if views and views[0] and (sharding := jaxprs.constraint(eqn)):
+        first = views[0] if views else None
+        if first and (sharding := jaxprs.constraint(eqn)):
             is_reshard = eqn.primitive.name == "reshard"
-            view = sharded.constrained(views[0], sharding, explicit=is_reshard, automatic=not is_reshard)
+            view = sharded.constrained(first, sharding, explicit=is_reshard, automatic=not is_reshard)
             return [view] if view else self._run(eqn, inputs)
-        if views and views[0] and not any(views[1:]) and (followed := follow(eqn, views[0], inputs[1:])):
+        if first and not any(views[1:]) and (followed := follow(eqn, first, inputs[1:])):
             return followed
-        if views and views[0] and (rounded := uses.rounding_of(eqn, views[0])) is not None:
-            source = views[0].source
+        if first and (rounded := uses.rounding_of(eqn, first)) is not None:
+            source = first.source
             if source.format == rounded.format and uses.packs_alike(source.split, source, rounded):
                 return inputs
         return derived.defer(eqn, inputs) or self._run(eqn, inputs)
 
     def _run(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
+        """Runs an equation that can be neither followed nor deferred, on packed weights wherever they serve it."""
         if (result := Contractor(eqn, self.floats, self._activations).run(inputs)) is not None:
             return [_sharded_as(result, eqn.outvars[0].aval)]
         if eqn.primitive is experts.primitive:
             return experts.run_apart(eqn, inputs, self.primitive)
-        inputs = self._settled(inputs)
+        inputs = self._materialized(inputs)
         views = [x if isinstance(x, View) else None for x in inputs]
         for operand, view in enumerate(views):
-            if view is None or not uses.serves(view.source.split, view, use := uses.classify(eqn, views, operand)):
+            if view is None:
+                continue
+            use = uses.classify(eqn, views, operand)
+            if not uses.serves(view.source.split, view, use):
                 continue
             if isinstance(use, uses.Product):
                 x = self.floats(inputs[1 - operand], eqn.invars[1 - operand].aval)
@@ -178,7 +188,7 @@ class _Rewriter(Rebuilder):
                 read = functools.partial(packed_ops.rows, eqn, use.axis)
                 return [_by_xla(read, eqn.outvars[0].aval)(view, inputs[1:])]
         floats = [self.floats(x, atom.aval) for x, atom in zip(inputs, eqn.invars, strict=True)]
-        if self._products and narrow.suits(eqn):
+        if self._products and narrow.applies_to(eqn):
             return [narrow.product(eqn, floats, self._products)]
         return jaxprs.bind(eqn, floats)
 
@@ -189,16 +199,17 @@ class _Rewriter(Rebuilder):
         function = jax.custom_jvp(lambda inputs: self.body(flow.body, inputs, flow.kind))
 
         def rule(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[list[Any], list[Any]]:
-            (inputs,), (given,) = primals, tangents
+            (inputs,) = primals
+            (given,) = tangents
             differentiated = [
                 i for i, t in enumerate(given) if _has_tangent(inputs[i]) and not isinstance(t, SymbolicZero)
             ]
 
-            def push(*flat: Any) -> list[Any]:
+            def output_tangents(*flat: Any) -> list[Any]:
                 original = of_only(lambda *x: jaxprs.bind(eqn, x), flat[: len(inputs)], differentiated)
                 return list(jax.jvp(original, [flat[i] for i in differentiated], list(flat[len(inputs) :]))[1])
 
-            return function(inputs), self._retrace(push, [*inputs, *(given[i] for i in differentiated)])
+            return function(inputs), self._retrace(output_tangents, [*inputs, *(given[i] for i in differentiated)])
 
         function.defjvp(rule, symbolic_zeros=True)
         return list(function(inputs))
@@ -209,20 +220,22 @@ class _Rewriter(Rebuilder):
         def forward(marked: list[Any]) -> tuple[list[Any], Any]:
             inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(marked)
             differentiated = [i for i, x in enumerate(inputs) if _has_tangent(x) and marked[i].perturbed]
+            # As keys of a dictionary, the positions stay static among the residuals.
             return function(inputs), (inputs, dict.fromkeys(differentiated))
 
         def backward(saved: Any, cotangents: list[Any]) -> tuple[list[Any]]:
-            inputs, differentiated = saved[0], sorted(saved[1])
+            inputs, positions = saved
+            differentiated = sorted(positions)
             given = {i: c for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero) and _has_tangent(c)}
 
-            def pull(*flat: Any) -> list[Any]:
+            def input_cotangents(*flat: Any) -> list[Any]:
                 original = of_only(lambda *x: jaxprs.bind(eqn, x), flat[: len(inputs)], differentiated)
                 _, pullback = jax.vjp(
                     lambda *x: [y for i, y in enumerate(original(*x)) if i in given], *(flat[i] for i in differentiated)
                 )
                 return list(pullback(list(flat[len(inputs) :])))
 
-            found = dict(zip(differentiated, self._retrace(pull, [*inputs, *given.values()]), strict=True))
+            found = dict(zip(differentiated, self._retrace(input_cotangents, [*inputs, *given.values()]), strict=True))
             return ([found.get(i) for i in range(len(inputs))],)
 
         function.defvjp(forward, backward, symbolic_zeros=True)

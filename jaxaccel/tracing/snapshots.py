@@ -1,6 +1,6 @@
-"""Taking a call apart without flattening its NNX module again.
+"""Flattening a call without flattening its NNX module again.
 
-Flattening a large module runs Python for each of its parts, and takes as long as a small model's step. Seeing that
+Flattening a large module runs Python for each of its parts, and takes as long as a small model's step. Checking that
 nothing in it has changed is quicker.
 """
 
@@ -20,7 +20,8 @@ from jaxaccel.tracing.calls import Frame, Statics
 Variables = Sequence[nnx.Variable[Any]]
 
 
-def suits(params: Any) -> bool:
+def applies_to(params: Any) -> bool:
+    """Whether a first argument is worth a snapshot: an NNX module or state."""
     return trees.is_module(params) or isinstance(params, nnx.State)
 
 
@@ -37,8 +38,8 @@ class _Snapshot:
         self._metadata = [dict(variable.get_metadata()) for variable in self.variables]
         leaves = zip(trees.flatten(root)[0], trees.variables(root), strict=True)
         holders = [(leaf, variable) for leaf, variable in leaves if trees.is_array(leaf)]
-        self._fixed = {number: leaf for number, (leaf, variable) in enumerate(holders) if variable is None}
-        self.is_usable = is_watched and len(holders) == len(self._fixed) + len(self.variables)
+        self._plain_arrays = {number: leaf for number, (leaf, variable) in enumerate(holders) if variable is None}
+        self.is_usable = is_watched and len(holders) == len(self._plain_arrays) + len(self.variables)
 
     def arrays(self) -> list[Any] | None:
         """Returns the arrays that the tree holds now, or None if anything else in it has changed."""
@@ -51,7 +52,7 @@ class _Snapshot:
             and all(map(trees.is_array, values))
         ):
             return None
-        for number, array in self._fixed.items():
+        for number, array in self._plain_arrays.items():
             values.insert(number, array)
         return values
 
@@ -71,7 +72,7 @@ class _Snapshot:
 
 
 class Snapshots:
-    """Remembers the last first argument for as long as that lives."""
+    """Flattens calls, with a snapshot of the last first argument for as long as that argument lives."""
 
     def __init__(self, statics: Statics | None) -> None:
         self._statics = statics
@@ -80,22 +81,24 @@ class Snapshots:
 
     def take_apart(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Frame, Variables | None]:
         """Returns what `calls.take_apart` does, and the call's variables if they are known."""
-        if not (args and suits(args[0])):
+        if not (args and applies_to(args[0])):
             return *calls.take_apart(args, kwargs, self._statics), None
         reference, snapshot = tuple(self._last) or (None, None)  # Another thread may clear the list.
         is_same = reference is not None and reference() is args[0]
-        others, other_frame = calls.take_apart((None, *args[1:]), kwargs, self._statics)
-        own = snapshot.arrays() if is_same and snapshot else None
-        if snapshot and own is not None and (known := snapshot.frames.get(other_frame)):
-            return own + others, known, snapshot.variables
+        other_arrays, other_frame = calls.take_apart((None, *args[1:]), kwargs, self._statics)
+        module_arrays = snapshot.arrays() if is_same and snapshot else None
+        if snapshot and module_arrays is not None and (known_frame := snapshot.frames.get(other_frame)):
+            return module_arrays + other_arrays, known_frame, snapshot.variables
 
         arrays, frame = calls.take_apart(args, kwargs, self._statics)
         # `jit` finds its program quickest by the very frame that it first saw.
         frame = self._frames.setdefault(frame, frame)
-        if own is None and not (is_same and snapshot and not snapshot.is_usable):
+        is_unwatchable = is_same and snapshot and not snapshot.is_usable
+        if module_arrays is None and not is_unwatchable:
             # A module that is built anew for each call would never use its snapshot.
             snapshot = _Snapshot(args[0]) if is_same else None
-            last = self._last = []
+            last: list[Any] = []
+            self._last = last
             last += [weakref.ref(args[0], lambda _: last.clear()), snapshot]
         if snapshot and not calls.variables((args[1:], kwargs)):
             snapshot.frames[other_frame] = frame

@@ -15,6 +15,7 @@ from jaxaccel.tracing.views import REARRANGEMENTS, View, follow
 from jaxaccel.tracing.walker import Body, ScanStep, Site, Walker
 
 Around = tuple[tuple[Equation, int], ...]
+"""The `while` and `cond` equations around an equation, each with the index of the branch."""
 Found = list[tuple[View, uses.Use]]
 _KINDS = dict.fromkeys(uses.PRODUCTS, "matmul") | {"conv_general_dilated": "convolution"}
 
@@ -35,9 +36,15 @@ class Step:
     """One use of a parameter, or a run of equations that use none.
 
     Attributes:
-      inputs: the earlier steps whose results it reads.
+      kind: `"matmul"`, `"convolution"` or `"other"` for a use, and `"compute"` for a run.
       repeats: how often the scans around it, and the devices of a `shard_map`, run it.
-      work: each of its equations, with the `while` and `cond` equations around it, and there the branch.
+      view: for a use, the parameter as the equation sees it.
+      use: for a use, what the equation does with that view.
+      inputs: the indices of the earlier steps whose results it reads.
+      operations: the names of its primitives.
+      input_shapes: the shapes of the values that enter it.
+      output_shapes: the shapes of its last equation's outputs.
+      work: each of its equations, with the `while` and `cond` equations around it.
     """
 
     kind: str
@@ -53,7 +60,15 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Value:
-    """What is known of a value: the steps that made it, a constant, the weight that it is or was cut from."""
+    """What the survey knows of a value.
+
+    Attributes:
+      steps: the indices of the steps that made it.
+      constant: its value, if it is a literal.
+      view: the view of a parameter that it is.
+      cut_from: the view that it is a slice of, if no view can follow that slice.
+      deferred: the deferred equation that it is an output of.
+    """
 
     steps: frozenset[int] = frozenset()
     constant: Any = None
@@ -63,12 +78,12 @@ class _Value:
 
 
 def survey(jaxpr: Any, sources: Sequence[Source | None], may_stay_packed: Callable[[int, str], bool]) -> list[Step]:
-    """Returns the steps in program order.
+    """Returns the uses of parameters and the runs of equations between them, in program order.
 
     Args:
       jaxpr: a closed jaxpr.
-      sources: for each input, the parameter that it is.
-      may_stay_packed: whether the output with this number may be the whole parameter at this path, still packed.
+      sources: for each input, the parameter that it is, or None.
+      may_stay_packed: whether the output with this index may be the whole parameter at this path, still packed.
     """
     surveyor = _Surveyor()
     inputs = [_Value(view=View.of(source) if source else None) for source in sources]
@@ -79,7 +94,7 @@ def survey(jaxpr: Any, sources: Sequence[Source | None], may_stay_packed: Callab
 
 
 class _Surveyor(Walker[_Value]):
-    """Runs each body once."""
+    """Walks each body once, and records the steps."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -93,21 +108,21 @@ class _Surveyor(Walker[_Value]):
         return _Value(constant=None if isinstance(value, jax.Array) else value)
 
     def as_array(self, value: _Value, aval: Any, reason: str) -> _Value:
-        value = self._settled(value)
+        value = self._materialized(value)
         if not value.view:
             return _Value(value.steps)
-        return _Value(frozenset([self._use("other", value.view, uses.as_floats(value.view, reason), value.steps)]))
+        return _Value(frozenset([self._add_use("other", value.view, uses.as_floats(value.view, reason), value.steps)]))
 
     def sharded(self, value: _Value, aval: Any, sharding: Any) -> _Value:
         if not value.view:
-            return self._settled(value) if jaxprs.is_split(sharding) else value
+            return self._materialized(value) if jaxprs.is_split(sharding) else value
         return self._as_sharded(value, sharded.surveyed_under(value.view, sharding))
 
     def shard_map(self, site: Site[_Value], body: Body[_Value]) -> list[_Value]:
         mesh = site.flow.options["mesh"]
         blocks = [
             self._as_sharded(x, sharded.surveyed_block(x.view, mesh, spec)) if x.view else _Value(x.steps)
-            for x, spec in zip(map(self._settled, site.inputs), site.flow.in_specs, strict=True)
+            for x, spec in zip(map(self._materialized, site.inputs), site.flow.in_specs, strict=True)
         ]
         outer = self._repeats
         self._repeats *= math.prod(mesh.shape[axis] for axis in site.flow.options["axis_names"])
@@ -116,16 +131,16 @@ class _Surveyor(Walker[_Value]):
         return outputs
 
     def _as_sharded(self, value: _Value, view: View | None) -> _Value:
-        """Returns a weight as this view of it, or without one as floats."""
+        """Returns a weight as this sharded view of it. If there is none, it records a use that needs floats."""
         if view:
             return _Value(value.steps, view=view)
         assert value.view is not None
-        return _Value(frozenset([self._use("other", value.view, uses.Other(uses.SHARDED), value.steps)]))
+        return _Value(frozenset([self._add_use("other", value.view, uses.Other(uses.SHARDED), value.steps)]))
 
     def scan(
         self, site: Site[_Value], step: ScanStep[_Value], carry: list[_Value], stacks: list[_Value]
     ) -> list[_Value]:
-        stacks = list(map(self._settled, stacks))
+        stacks = list(map(self._materialized, stacks))
         outer = self._repeats
         self._repeats *= site.flow.length
         carry, results = step(carry, [_Value(x.steps, view=x.view and x.view.pick(0, 0)) for x in stacks])
@@ -143,7 +158,7 @@ class _Surveyor(Walker[_Value]):
         return [_Value(site.inputs[0].steps.union(*(x.steps for x in same))) for same in zip(*results, strict=True)]
 
     def call(self, site: Site[_Value], body: Body[_Value], operands: list[_Value]) -> list[_Value]:
-        return body(list(map(self._settled, operands)) if site.has_own_rule else operands)
+        return body(list(map(self._materialized, operands)) if site.has_own_rule else operands)
 
     def _inside(self, eqn: Equation, branch: int, body: Callable[[], list[_Value]]) -> list[_Value]:
         outer = self._around
@@ -154,25 +169,21 @@ class _Surveyor(Walker[_Value]):
 
     def primitive(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
         views = [x.view for x in inputs]
-        before = frozenset[int]().union(*(x.steps for x in inputs))
-        if views and views[0] and (sharding := jaxprs.constraint(eqn)):
+        input_steps = frozenset[int]().union(*(x.steps for x in inputs))
+        first = views[0] if views else None
+        if first and (sharding := jaxprs.constraint(eqn)):
             return [self.sharded(inputs[0], eqn.invars[0].aval, sharding)]
-        if views and views[0] and (rounded := uses.rounding_of(eqn, views[0])) is not None:
-            source = dataclasses.replace(views[0].source, rounded=rounded)
-            return [_Value(before, view=dataclasses.replace(views[0], source=source))]
-        if (
-            views
-            and views[0]
-            and not any(views[1:])
-            and (followed := follow(eqn, views[0], [x.constant for x in inputs[1:]]))
-        ):
-            return [_Value(before, view=view) for view in followed]
+        if first and (rounded := uses.rounding_of(eqn, first)) is not None:
+            source = dataclasses.replace(first.source, rounded=rounded)
+            return [_Value(input_steps, view=dataclasses.replace(first, source=source))]
+        if first and not any(views[1:]) and (followed := follow(eqn, first, [x.constant for x in inputs[1:]])):
+            return [_Value(input_steps, view=view) for view in followed]
         if deferred := derived.defer(eqn, [x.view or x.deferred or x for x in inputs]):
-            return [_Value(before, deferred=output) for output in deferred]
+            return [_Value(input_steps, deferred=output) for output in deferred]
         return self._run(eqn, inputs)
 
-    def _settled(self, value: _Value) -> _Value:
-        """Returns a value once any equation that was put off for it has run."""
+    def _materialized(self, value: _Value) -> _Value:
+        """Returns a value, after recording its deferred equation as run on floats, if it has one."""
         if value.deferred is None:
             return value
         inputs = [_as_value(x, value.steps) for x in value.deferred.inputs]
@@ -181,17 +192,23 @@ class _Surveyor(Walker[_Value]):
     def _through_deferred(self, eqn: Equation, inputs: list[_Value]) -> tuple[int, Found, list[tuple[Any, str]]] | None:
         """Returns the operand whose floats an equation can do without, the uses in its place, and what those need."""
         weights = [x.view or x.deferred for x in inputs]
-        if (product := uses.product_axes(eqn, weights)) and (weight := weights[product[0]]):
-            if (plan := derived.plan(weight, product[1])) is None:
+        if product := uses.product_axes(eqn, weights):
+            operand, product_axes = product
+            weight = weights[operand]
+            assert weight is not None
+            plan = derived.plan(weight, product_axes)
+            if plan is None:
                 return None
-            return product[0], [(view, axes.use) for view, axes in plan.products], plan.needed
+            return operand, [(view, axes.use) for view, axes in plan.products], plan.needed
         if inputs and inputs[0].deferred and (table := derived.scaled_table(inputs[0].deferred, eqn)):
-            use = uses.classify(eqn, [table[0]], 0)
+            view, needed = table
+            use = uses.classify(eqn, [view], 0)
             if isinstance(use, uses.Rows) and use.axis is not None:
-                return 0, [(table[0], use)], table[1]
+                return 0, [(view, use)], needed
         return None
 
     def _run(self, eqn: Equation, inputs: list[_Value]) -> list[_Value]:
+        """Records an equation as a use of each parameter that it reads, or else as plain work."""
         name = eqn.primitive.name
         if through := self._through_deferred(eqn, inputs):
             operand, found, needed = through
@@ -201,11 +218,11 @@ class _Surveyor(Walker[_Value]):
         elif eqn.primitive is experts.primitive:
             return list(experts.run_apart(eqn, inputs, self.primitive))
         else:
-            inputs = list(map(self._settled, inputs))
+            inputs = list(map(self._materialized, inputs))
             views = [x.view for x in inputs]
             found = [(view, uses.classify(eqn, views, operand)) for operand, view in enumerate(views) if view]
             others = []
-        before = frozenset[int]().union(*(x.steps for x in (*inputs, *others)))
+        input_steps = frozenset[int]().union(*(x.steps for x in (*inputs, *others)))
         cut_from = inputs[0].cut_from if name in REARRANGEMENTS else None
         if found and isinstance(found[0][1], uses.Rows) and name in ("slice", "dynamic_slice"):
             cut_from = found[0][0]
@@ -213,33 +230,36 @@ class _Surveyor(Walker[_Value]):
             reason = "a small or strided slice of it is multiplied"
             found = [(x.cut_from, uses.Other(reason)) for x in inputs if x.cut_from]
 
-        made = [self._use(_KINDS.get(name, "other"), view, use, before) for view, use in found] or [self._work(before)]
-        self.steps[made[0]].work += [
-            (part, self._around) for part in (eqn.params["parts"] if eqn.primitive is experts.primitive else [eqn])
+        indices = [self._add_use(_KINDS.get(name, "other"), view, use, input_steps) for view, use in found] or [
+            self._add_work(input_steps)
         ]
-        for index in made:
+        equations = eqn.params["parts"] if eqn.primitive is experts.primitive else [eqn]
+        self.steps[indices[0]].work += [(equation, self._around) for equation in equations]
+        for index in indices:
             step = self.steps[index]
             step.operations.append(name)
             step.input_shapes += [
                 _shape(v) for v, x in zip(eqn.invars, inputs, strict=True) if _enters(x, index, found)
             ]
             step.output_shapes = list(map(_shape, eqn.outvars))
-        return [_Value(frozenset(made), cut_from=cut_from) for _ in eqn.outvars]
+        return [_Value(frozenset(indices), cut_from=cut_from) for _ in eqn.outvars]
 
-    def _use(self, kind: str, view: View, use: uses.Use, before: frozenset[int]) -> int:
-        self.steps.append(Step(kind, self._repeats, view, use, set(before)))
+    def _add_use(self, kind: str, view: View, use: uses.Use, input_steps: frozenset[int]) -> int:
+        """Appends a step for one use of a parameter, and returns its index."""
+        self.steps.append(Step(kind, self._repeats, view, use, set(input_steps)))
         return len(self.steps) - 1
 
-    def _work(self, before: frozenset[int]) -> int:
+    def _add_work(self, input_steps: frozenset[int]) -> int:
+        """Returns the index of the current run of plain work, which it starts if there is none."""
         if not self.steps or self.steps[-1].view or self.steps[-1].repeats != self._repeats:
             self.steps.append(Step("compute", self._repeats))
         index = len(self.steps) - 1
-        self.steps[index].inputs |= before - {index}
+        self.steps[index].inputs |= input_steps - {index}
         return index
 
 
 def _as_value(x: Any, steps: frozenset[int]) -> _Value:
-    """Returns an input of a deferred equation."""
+    """Returns an input of a deferred equation as a `_Value`."""
     if isinstance(x, _Value):
         return x
     return _Value(steps, view=x) if isinstance(x, View) else _Value(steps, deferred=x)

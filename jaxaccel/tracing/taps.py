@@ -26,6 +26,7 @@ class TappedWeight(QuantizedArray):
 
     @classmethod
     def of(cls, path: str, shape: tuple[int, ...], dtype: Any, split: Split, sharding: Any = None) -> "TappedWeight":
+        """Returns the stand-in for a weight of this shape and dtype that will be packed with this split."""
         like = split.abstract("f32", dtype, shape)
         exponent: Any = np.zeros(like.stack_shape, np.int32)
         if sharding:  # The function is traced with the sharding that this leaf shows.
@@ -34,13 +35,16 @@ class TappedWeight(QuantizedArray):
         return cls(**vars(like) | leaves, path=path)
 
     def multiply(self, x: jax.Array, layer: jax.Array, transposed: bool) -> jax.Array:
+        """Emits the tap for a product of `x` with one layer of the weight, or with its transpose."""
         _, inputs, outputs = self.split.matrices
         return product.bind(x, layer, path=self.path, transposed=transposed, width=inputs if transposed else outputs)
 
     def take_columns(self, layers: jax.Array, columns: jax.Array) -> jax.Array:
+        """Emits the tap for a lookup of these columns, each in its layer."""
         return lookup.bind(columns, layers, path=self.path, width=self.split.matrices[1])
 
     def dequantize(self) -> jax.Array:
+        """Returns the whole weight in floats, as a lookup of all its columns."""
         layers, _, outputs = self.split.matrices
         columns = self.take_columns(*jnp.indices((layers, outputs), jnp.int32))
         return self.split.from_matrices(columns.swapaxes(1, 2)).reshape(self.shape)

@@ -16,7 +16,7 @@ _Path = tuple[Any, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Stands for the array with this number."""
+    """A placeholder for the array with this index among those of a call."""
 
     number: int
 
@@ -28,8 +28,8 @@ class Trainable:
     array as an `nnx.Param`, so the default picks every such array, as `jax.grad` does.
 
     Attributes:
-      numbers: their places among the arrays of the parameters, in the order of the leaves of `tree`.
-      paths: theirs, in the same order.
+      numbers: their indices among the arrays of the parameters, in the order of the leaves of `tree`.
+      paths: their paths, in the same order.
 
     Raises:
       ValueError: if that leaves nothing to train.
@@ -62,6 +62,7 @@ class Trainable:
 
 
 def is_float(leaf: Any) -> bool:
+    """Whether a leaf can be differentiated: it holds floats or complex numbers, and is not packed."""
     return not trees.is_packed(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
@@ -90,13 +91,8 @@ def _filter_tree(tree: Any, picks: Callable[[_Path, Any], bool], prefix: _Path =
 
 
 def _why_nothing_is_trained(params: Any, wrt: Any) -> str:
-    floats = [
-        (path, variable)
-        for leaf, path, variable in zip(
-            trees.flatten(params)[0], trees.paths(params), trees.variables(params), strict=True
-        )
-        if trees.is_array(leaf) and is_float(leaf)
-    ]
+    leaves = zip(trees.flatten(params)[0], trees.paths(params), trees.variables(params), strict=True)
+    floats = [(path, variable) for leaf, path, variable in leaves if trees.is_array(leaf) and is_float(leaf)]
     if not floats:
         return "the parameters hold no floats to differentiate; integers and packed weights are not trained"
     kinds = sorted({"plain arrays" if variable is None else type(variable).__name__ for _, variable in floats})

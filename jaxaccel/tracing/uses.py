@@ -1,6 +1,6 @@
-"""What an equation does with a view, which split of the weight suits that, and whether a given one serves it.
+"""What an equation does with a view, which split of the weight suits that, and whether a given split serves it.
 
-The planner and the rewriter both ask here, so what the audit promises is what runs.
+The planner and the rewriter both use these functions, so what the report promises is what runs.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
-    """The weight slides over images.
+    """The weight is the filter of a convolution.
 
     Attributes:
       contracted: the axis of its input channels, and then its spatial axes.
@@ -45,33 +45,37 @@ class Axes(NamedTuple):
     """A weight as a batch of matrices: which of its axes make each dimension, from the most significant on.
 
     Attributes:
+      batch: the axes that index the matrices.
+      contracted: the axes that the product sums over.
+      free: the axes of the product's outputs.
       is_routed: whether the activations say which matrix each of them takes, as tokens pick experts.
-      slides: whether the product is a convolution. The axes are then as for a `Filter`, and so is `reversed`.
+      is_convolution: whether the weight is a filter. `contracted` is then ordered as for a `Filter`.
+      reversed: the spatial axes of a filter that are read backwards.
     """
 
     batch: tuple[int, ...]
     contracted: tuple[int, ...]
     free: tuple[int, ...]
     is_routed: bool = False
-    slides: bool = False
+    is_convolution: bool = False
     reversed: tuple[int, ...] = ()
 
     def renamed(self, rename: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Axes":
+        """Returns the same roles with `rename` applied to each group of axes."""
         batch, contracted, free = map(rename, (self.batch, self.contracted, self.free))
-        return Axes(batch, contracted, free, self.is_routed, self.slides, rename(self.reversed))
+        return Axes(batch, contracted, free, self.is_routed, self.is_convolution, rename(self.reversed))
 
     @property
     def use(self) -> "Product | Filter":
-        return (
-            Filter(self.contracted, self.free[0], self.reversed)
-            if self.slides
-            else Product(1, self.contracted, self.batch)
-        )
+        """The use of a view that has these axes."""
+        if self.is_convolution:
+            return Filter(self.contracted, self.free[0], self.reversed)
+        return Product(1, self.contracted, self.batch)
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Some entries along `axis` are read, or those that the view has picked already."""
+    """A lookup: some entries along `axis` are read, or with None, those that the view has picked already."""
 
     axis: int | None
 
@@ -92,14 +96,16 @@ class Rounding:
 
 
 Use = Product | Filter | Rows | Other
-_LEAST_PIXELS = 32
+_MIN_PIXELS = 32
 PRODUCTS = ("dot_general", "ragged_dot_general", "gated_product", "conv_general_dilated")
 SHARDED = "its shards cut across the parts that it would be packed in"
 
 
 def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
-    """How an equation that `follow` cannot pass uses the view among its inputs at `operand`."""
-    name, params, view = eqn.primitive.name, eqn.params, views[operand]
+    """Returns how an equation that `views.follow` cannot pass uses the view at input `operand`."""
+    name = eqn.primitive.name
+    params = eqn.params
+    view = views[operand]
     assert view is not None
     if 0 in eqn.invars[operand].aval.shape:
         return Other("it is empty")
@@ -107,7 +113,8 @@ def classify(eqn: Equation, views: Sequence[View | None], operand: int) -> Use:
         return Other(f"its product is computed in {eqn.outvars[0].aval.dtype}")
     if name == "dot_general":
         sizes = [-1 if other is None else extent(other.factors(range(len(other.axes)))) for other in views]
-        if operand == int(sizes[1] >= sizes[0]):
+        larger = 1 if sizes[1] >= sizes[0] else 0
+        if operand == larger:
             contracted, batch = params["dimension_numbers"]
             return Product(operand, tuple(contracted[operand]), tuple(batch[operand]))
         return as_floats(view, "it is multiplied by another parameter, and only one side can be packed")
@@ -142,17 +149,18 @@ def product_axes(eqn: Equation, weights: Sequence[Any]) -> tuple[int, Axes] | No
     if name == "conv_general_dilated":
         outputs, *contracted = eqn.params["dimension_numbers"].rhs_spec
         is_product = is_view and _covers_patches(eqn) and not _suits_the_convolution_kernel(eqn, weights[1])
-        return None if is_product else (1, Axes((), tuple(contracted), (outputs,), slides=True))
+        return None if is_product else (1, Axes((), tuple(contracted), (outputs,), is_convolution=True))
     if name == "gated_product":
         labels = eqn.params["labels"]
-        batch, contracted = (0,), (labels.weight.index(labels.input),)
+        batch = (0,)
+        contracted = (labels.weight.index(labels.input),)
     elif name == "dot_general":
         contracted, batch = (tuple(pair[operand]) for pair in eqn.params["dimension_numbers"])
     else:
         numbers = eqn.params["ragged_dot_dimension_numbers"]
-        (of_x, contracted), (paired, _) = numbers.dot_dimension_numbers
+        (x_contracted, contracted), (paired, _) = numbers.dot_dimension_numbers
         batch = tuple(numbers.rhs_group_dimensions)
-        is_by_rows = avals[0].ndim == 2 and avals[2].ndim == len(of_x) == len(batch) == 1 and not paired
+        is_by_rows = avals[0].ndim == 2 and avals[2].ndim == len(x_contracted) == len(batch) == 1 and not paired
         if not is_by_rows or eqn.params["group_offset"] is not None:
             return None
     free = tuple(axis for axis in range(avals[operand].ndim) if axis not in (*contracted, *batch))
@@ -168,7 +176,7 @@ def rounding_of(eqn: Equation, view: View | None) -> Rounding | None:
 
 
 def as_floats(view: View, reason: str) -> Use:
-    """The use by something that needs the view's values. For a few rows of a table that is no harm."""
+    """Returns the use by something that needs the view's floats. For a few rows of a table, that is only a lookup."""
     table = [factors[0] for factors in axis_factors(view.source.shape) if factors]
     shards = {span for cut in getattr(view.source, "cuts", ()) for span in cut.within}
     picked = [factor for factor in view.picked if (factor.stride, factor.top) not in shards]
@@ -178,10 +186,10 @@ def as_floats(view: View, reason: str) -> Use:
 
 
 def _suits_the_convolution_kernel(eqn: Equation, view: View) -> bool:
-    """Whether a convolution that is also a product runs faster as the former. Either needs the same packing."""
+    """Whether a convolution that is also a matmul runs faster as a convolution. Both need the same packing."""
     taps = [eqn.invars[1].aval.shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[2:]]
     pixels = [eqn.outvars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"].out_spec[2:]]
-    is_large = all(type(size) is int for size in pixels) and math.prod(pixels) >= _LEAST_PIXELS
+    is_large = all(type(size) is int for size in pixels) and math.prod(pixels) >= _MIN_PIXELS
     return (
         taps == [1, 1]
         and is_large
@@ -191,6 +199,7 @@ def _suits_the_convolution_kernel(eqn: Equation, view: View) -> bool:
 
 
 def _covers_patches(eqn: Equation) -> bool:
+    """Whether a convolution's windows do not overlap, as in a 1x1 or a patch embedding, so that it is a matmul."""
     params = eqn.params
     window = [eqn.invars[1].aval.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
     plain = {
@@ -204,8 +213,10 @@ def _covers_patches(eqn: Equation) -> bool:
 
 
 def _indexed_axis(eqn: Equation) -> int | None:
-    """The axis of a matrix along which a gather or a slice takes whole vectors."""
-    name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
+    """Returns the axis of a matrix along which a gather or a slice takes whole vectors, or None."""
+    name = eqn.primitive.name
+    params = eqn.params
+    shape = eqn.invars[0].aval.shape
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     if name not in ("gather", "slice", "dynamic_slice") or len(long_axes) != 2:
         return None
@@ -219,7 +230,7 @@ def _indexed_axis(eqn: Equation) -> int | None:
 
 
 def suggest(view: View, use: Use) -> Split | None:
-    """The split that serves this use best."""
+    """Returns the split that serves this use best, or None if the weight is better left in floats."""
     everything = view.factors(range(len(view.axes)))
     if isinstance(use, Product):
         return _split(view, view.factors(use.contracted), view.picked + view.factors(use.batch))
@@ -235,10 +246,13 @@ def suggest(view: View, use: Use) -> Split | None:
 
 
 def _split(view: View, inputs: Factors, stack: Factors) -> Split:
+    """Returns the split that has these factors as its inputs and its stack, and all others as its outputs."""
     shape = view.source.shape
 
-    def role(stride: int) -> int:
-        return next((i for i, group in enumerate((inputs, stack)) if any(f.stride <= stride < f.top for f in group)), 2)
+    def role(stride: int) -> str:
+        if any(factor.stride <= stride < factor.top for factor in inputs):
+            return "in"
+        return "stack" if any(factor.stride <= stride < factor.top for factor in stack) else "out"
 
     total = extent([factor for factors in axis_factors(shape) for factor in factors])
     edges = {edge for factor in inputs + stack for edge in (factor.stride, factor.top) if 1 < edge < total}
@@ -246,26 +260,31 @@ def _split(view: View, inputs: Factors, stack: Factors) -> Split:
     if not cuts <= {factors[0].stride for factors in axis_factors(shape) if factors} and shape == nominal(shape):
         # The program treats part of an axis differently from the rest, so the weight is packed in another shape.
         shape = tuple(high // low for high, low in itertools.pairwise(sorted({1, total, *cuts}, reverse=True)))
-    roles = [role(factors[0].stride) if factors else 2 for factors in axis_factors(shape)]
-    return Split(shape, *(tuple(axis for axis, found in enumerate(roles) if found == wanted) for wanted in (0, 1)))
+    roles = [role(factors[0].stride) if factors else "out" for factors in axis_factors(shape)]
+    in_axes = tuple(axis for axis, found in enumerate(roles) if found == "in")
+    stack_axes = tuple(axis for axis, found in enumerate(roles) if found == "stack")
+    return Split(shape, in_axes, stack_axes)
 
 
 def align(view: View, split: Split) -> tuple[View, dict[Factor, str]] | None:
-    """The view with its factors cut at the split's axes, and the role of each: "in", "out" or "stack"."""
+    """Cuts the view's factors at the split's axes. Returns that view, and each factor's role: "in", "out" or "stack".
+
+    It returns None if a factor straddles an axis that it does not divide.
+    """
     bounds = [(axis, factors[0]) for axis, factors in enumerate(axis_factors(split.shape)) if factors]
     pieces: dict[Factor, Factors] = {}
     roles: dict[Factor, str] = {}
     for factor in (*view.factors(range(len(view.axes))), *view.picked, *view.summed):
         pieces[factor] = ()
         for axis, bound in bounds:
-            low, high = max(factor.stride, bound.stride), min(factor.top, bound.top)
+            low = max(factor.stride, bound.stride)
+            high = min(factor.top, bound.top)
             if low < high:
                 if high % low:
                     return None
-                pieces[factor] += (Factor(low, high // low),)
-                roles[pieces[factor][-1]] = (
-                    "in" if axis in split.in_axes else "out" if axis in split.out_axes else "stack"
-                )
+                piece = Factor(low, high // low)
+                pieces[factor] += (piece,)
+                roles[piece] = "in" if axis in split.in_axes else "out" if axis in split.out_axes else "stack"
 
     def refine(factors: Factors) -> Factors:
         return tuple(piece for factor in factors for piece in pieces[factor])
@@ -277,7 +296,7 @@ def align(view: View, split: Split) -> tuple[View, dict[Factor, str]] | None:
 
 
 def contracted_role(view: View, roles: dict[Factor, str], use: Product) -> str | None:
-    """For an aligned view: "in" if the kernel can run this product, "out" if its transpose can, or else None.
+    """Returns "in" if the kernel can run this product on an aligned view, "out" if its transpose can, or else None.
 
     Stack axes may be contracted too, as the shards of rows are. Their products are summed.
     """
@@ -310,4 +329,7 @@ def packs_alike(split: Split, source: Any, rounding: Rounding) -> bool:
         return False
     split = split.joined
     aligned = align(View(source, (), (inputs,), (), (), source.dtype), split)
-    return aligned is not None and set(aligned[1].values()) <= {"in"} and extent(inputs) == split.matrices[1]
+    if aligned is None:
+        return False
+    _, roles = aligned
+    return set(roles.values()) <= {"in"} and extent(inputs) == split.matrices[1]

@@ -16,11 +16,14 @@ from jaxaccel.tracing.jaxprs import Equation
 
 
 class Factor(NamedTuple):
+    """One digit of an element's flat position: it takes `size` values, which are `stride` elements apart."""
+
     stride: int
     size: int
 
     @property
     def top(self) -> int:
+        """The stride of the next more significant digit."""
         return self.stride * self.size
 
 
@@ -31,21 +34,23 @@ REARRANGEMENTS = _IDENTITIES | _RESHAPES | {"transpose", "convert_element_type",
 
 
 def nominal(shape: Sequence[int]) -> tuple[int, ...]:
-    """An empty axis has no digit, so it is followed as if it had two entries."""
+    """Returns a shape with 2 in place of each 0. An empty axis has no digit, so it is followed as if it had two."""
     return tuple(size or 2 for size in shape)
 
 
 def axis_factors(shape: Sequence[int]) -> tuple[Factors, ...]:
+    """Returns the factors of each axis of a row-major array: one for each axis, or none for an axis of size 1."""
     shape = nominal(shape)
     return tuple((Factor(math.prod(shape[axis + 1 :]), size),) if size > 1 else () for axis, size in enumerate(shape))
 
 
 def extent(factors: Sequence[Factor]) -> int:
+    """Returns the size of an axis that is made of these factors."""
     return math.prod(factor.size for factor in factors)
 
 
 def digits(index: Any, factors: Sequence[Factor]) -> tuple[Any, ...]:
-    """An index along an axis that is made of these factors, as one index for each."""
+    """Splits an index along an axis that is made of these factors into one index for each."""
     if len(factors) == 1:
         return (index,)
     return tuple(index // extent(factors[i + 1 :]) % factor.size for i, factor in enumerate(factors))
@@ -58,8 +63,11 @@ class View:
 
     Attributes:
       source: the packed weight, or anything that stands for a parameter.
-      indices: where each of `picked` is fixed.
+      indices: the index at which each of `picked` is fixed.
       axes: the factors of each axis, the most significant first.
+      picked: the factors that indexing has fixed.
+      summed: the factors that were summed over.
+      dtype: the value's dtype, after any casts.
     """
 
     source: Any
@@ -71,27 +79,33 @@ class View:
 
     @classmethod
     def of(cls, source: Any) -> "View":
+        """Returns the view that is the whole source, unchanged."""
         return cls(source, (), axis_factors(source.shape), (), (), source.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The value's shape, with 2 for an empty axis."""
         return tuple(map(extent, self.axes))
 
     @property
     def is_whole(self) -> bool:
+        """Whether the value is the source itself, in its own shape and dtype."""
         return self.axes == axis_factors(self.source.shape) and self.dtype == self.source.dtype
 
     def factors(self, axes: Sequence[int]) -> Factors:
+        """Returns the factors of these axes, in one tuple."""
         return tuple(factor for axis in axes for factor in self.axes[axis])
 
     def without(self, axes: Sequence[int]) -> tuple[Factors, ...]:
+        """Returns the factors of each axis but these."""
         return tuple(factors for axis, factors in enumerate(self.axes) if axis not in axes)
 
     def transpose(self, order: Sequence[int]) -> "View":
+        """Returns the view with its axes in this order."""
         return dataclasses.replace(self, axes=tuple(self.axes[axis] for axis in order))
 
     def reshape(self, shape: Sequence[int]) -> "View | None":
-        """None if a new axis would straddle factors that it does not divide, or if the size differs."""
+        """Returns the reshaped view, or None if the size differs or a new axis does not divide its factors."""
         runs: list[Factor] = []
         for factor in self.factors(range(len(self.axes))):
             if runs and runs[-1].stride == factor.top:
@@ -112,13 +126,13 @@ class View:
         return None if runs else dataclasses.replace(self, axes=tuple(reversed(axes)))
 
     def pick(self, axis: int, index: Any) -> "View":
-        """Without `axis`, at this index of it."""
+        """Returns the view at one index of `axis`, without that axis."""
         factors = self.axes[axis]
         indices = self.indices + digits(index, factors)
         return dataclasses.replace(self, axes=self.without([axis]), picked=self.picked + factors, indices=indices)
 
     def part(self, axis: int, index: Any, size: int) -> "View | None":
-        """Part `index`, when `axis` is cut into equal parts of this size."""
+        """Returns piece number `index` of `axis` cut into equal pieces of this size, or None if there is none."""
         shape = self.shape
         if size == shape[axis]:
             return self
@@ -129,8 +143,12 @@ class View:
 
 
 def follow(eqn: Equation, view: View, others: Sequence[Any]) -> list[View] | None:
-    """The outputs of an equation on `view` and `others`, if they are views too. None stands for an unknown input."""
-    name, params = eqn.primitive.name, eqn.params
+    """Returns the outputs of an equation on `view` and `others` if they are views too, and else None.
+
+    Among `others`, None stands for an input whose value is not known.
+    """
+    name = eqn.primitive.name
+    params = eqn.params
     outputs: list[View | None] = [None]
     if name in _IDENTITIES:
         outputs = [view]
@@ -163,7 +181,7 @@ def follow(eqn: Equation, view: View, others: Sequence[Any]) -> list[View] | Non
 
 
 def _block(view: View | None, starts: Sequence[Any], sizes: Sequence[int]) -> View | None:
-    """A slice, where along each axis it is one index or one of several equal parts."""
+    """Returns a slice as a view, if along each axis it is one index or one of several equal pieces."""
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         if view is None or size == view.shape[axis]:
             continue
@@ -177,5 +195,5 @@ def _block(view: View | None, starts: Sequence[Any], sizes: Sequence[int]) -> Vi
 
 
 def clamp(index: Any, highest: int) -> jax.Array:
-    """As int32, and within range in the way of `dynamic_slice`."""
+    """Returns an index as int32, clipped to the range from 0 to `highest` as `dynamic_slice` does."""
     return jnp.clip(index, 0, min(highest, jnp.iinfo(jnp.result_type(index)).max)).astype(jnp.int32)

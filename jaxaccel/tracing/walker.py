@@ -17,12 +17,18 @@ from jaxaccel.tracing.jaxprs import Equation
 V = TypeVar("V")
 Body = Callable[[list[V]], list[V]]
 ScanStep = Callable[[list[V], list[V]], tuple[list[V], list[V]]]
-"""From the carry and the slices to the new carry and the results, with None for a stack that only passes through."""
+"""A scan's body: `(carry, slices) -> (carry, results)`. A stack that only passes through has None as its result."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Site(Generic[V]):
-    """One equation of control flow, with all its operands."""
+    """One control-flow equation, with all its operands.
+
+    Attributes:
+      eqn: the equation.
+      flow: its description from `Walker.flow`, such as a `jaxprs.Scan`.
+      inputs: the walker's value for each operand.
+    """
 
     eqn: Equation
     flow: Any
@@ -35,7 +41,10 @@ class Site(Generic[V]):
 
 
 class Walker(abc.ABC, Generic[V]):
+    """An interpreter of jaxprs on values of type `V`. A subclass says what each kind of equation does to them."""
+
     def walk(self, jaxpr: Any, inputs: Sequence[V]) -> list[V]:
+        """Returns the outputs of a jaxpr on these inputs."""
         return jaxprs.walk(jaxpr, inputs, self.step, self.constant)
 
     def step(self, eqn: Equation, inputs: list[V]) -> Sequence[V]:
@@ -53,12 +62,14 @@ class Walker(abc.ABC, Generic[V]):
         return [nothing if number in passed else self.as_array(x, atom.aval, reason) for number, (x, atom) in outputs]
 
     def _enter(self, site: Site[V], passed: Collection[int]) -> Sequence[V]:
-        eqn, flow, inputs = site.eqn, site.flow, site.inputs
+        eqn = site.eqn
+        flow = site.flow
+        inputs = site.inputs
         match flow:
             case jaxprs.Call("jit"):
-                of_inputs, of_outputs = jaxprs.shardings(eqn)
-                outputs = self.walk(flow.body, self._placed(inputs, eqn.invars, of_inputs))
-                return self._placed(outputs, eqn.outvars, of_outputs)
+                for_inputs, for_outputs = jaxprs.shardings(eqn)
+                outputs = self.walk(flow.body, self._with_shardings(inputs, eqn.invars, for_inputs))
+                return self._with_shardings(outputs, eqn.outvars, for_outputs)
             case jaxprs.Call():
                 return self.call(site, lambda inputs: self.body(flow.body, inputs, flow.kind, passed), inputs)
             case jaxprs.Inline():
@@ -89,7 +100,7 @@ class Walker(abc.ABC, Generic[V]):
         pairs = zip(carry, loop.outvars, strict=False)
         return [self.as_array(x, atom.aval, "it is the state of a loop") for x, atom in pairs]
 
-    def _placed(self, values: Sequence[V], atoms: Sequence[Any], shardings: Sequence[Any]) -> list[V]:
+    def _with_shardings(self, values: Sequence[V], atoms: Sequence[Any], shardings: Sequence[Any]) -> list[V]:
         triples = zip(values, atoms, shardings, strict=True)
         return [x if sharding is None else self.sharded(x, atom.aval, sharding) for x, atom, sharding in triples]
 
@@ -101,6 +112,7 @@ class Walker(abc.ABC, Generic[V]):
         return same
 
     def flow(self, eqn: Equation) -> Any:
+        """Describes an equation that has bodies to enter, and returns None for any other."""
         return jaxprs.control_flow(eqn) or jaxprs.shard_map(eqn)
 
     def enters(self, site: Site[V]) -> bool:
@@ -112,7 +124,7 @@ class Walker(abc.ABC, Generic[V]):
         return value
 
     def sharded(self, value: V, aval: Any, sharding: Any) -> V:
-        """Returns an operand or a result of a `jit` that gives it a sharding."""
+        """Returns an operand or a result of a `jit`, with the sharding that the `jit` puts on it."""
         return value
 
     def call(self, site: Site[V], body: Body[V], operands: list[V]) -> Sequence[V]:
@@ -120,25 +132,29 @@ class Walker(abc.ABC, Generic[V]):
         return body(operands)
 
     def shard_map(self, site: Site[V], body: Body[V]) -> Sequence[V]:
-        """`body` takes one device's part of each input."""
+        """Runs a `shard_map`, whose `body` takes one device's shard of each input. By default it is not entered."""
         return self.primitive(site.eqn, site.inputs)
 
     @abc.abstractmethod
-    def scan(self, site: Site[V], step: ScanStep[V], carry: list[V], stacks: list[V]) -> Sequence[V]: ...
+    def scan(self, site: Site[V], step: ScanStep[V], carry: list[V], stacks: list[V]) -> Sequence[V]:
+        """Returns the final carry and then the stacked results of a `scan` over `stacks`."""
 
     @abc.abstractmethod
-    def while_loop(self, site: Site[V], condition: Body[V], body: Body[V], carry: list[V]) -> Sequence[V]: ...
+    def while_loop(self, site: Site[V], condition: Body[V], body: Body[V], carry: list[V]) -> Sequence[V]:
+        """Returns the final carry of a `while` loop."""
 
     @abc.abstractmethod
-    def cond(self, site: Site[V], branches: Sequence[Callable[[], list[V]]]) -> Sequence[V]: ...
+    def cond(self, site: Site[V], branches: Sequence[Callable[[], list[V]]]) -> Sequence[V]:
+        """Returns the outputs of a `cond`. Each branch has its operands already, and the index is the first input."""
 
     @abc.abstractmethod
-    def primitive(self, eqn: Equation, inputs: list[V]) -> Sequence[V]: ...
+    def primitive(self, eqn: Equation, inputs: list[V]) -> Sequence[V]:
+        """Returns the outputs of an equation that is not entered."""
 
 
 def _passed_through(site: Site[Any]) -> dict[int, int]:
-    """Returns the input that each output is, for those that come back unchanged and are not split on the way."""
+    """Maps each output that is an input, unchanged and not sharded on the way, to that input."""
     if not (passed := jaxprs.passed_through(site.flow)):
         return {}
-    of_inputs, of_outputs = ([jaxprs.is_split(x) for x in side] for side in jaxprs.shardings(site.eqn))
-    return {output: origin for output, origin in passed.items() if not (of_inputs[origin] or of_outputs[output])}
+    for_inputs, for_outputs = ([jaxprs.is_split(x) for x in side] for side in jaxprs.shardings(site.eqn))
+    return {output: origin for output, origin in passed.items() if not (for_inputs[origin] or for_outputs[output])}

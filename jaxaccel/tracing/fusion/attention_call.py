@@ -22,7 +22,7 @@ class Change:
     Attributes:
       op: "mul" or "div" by a scalar, "tanh", "add" or "sub" of a bias, or "keep" or "hide" where a mask is true.
       labels: the letters of the scores' axes at this step.
-      origins: of the operands, so that a step that is written twice is equal to itself.
+      origins: where the operands come from, so that a step that is written twice compares equal to itself.
       operands: the scalar, the bias, or the mask and the scalar that it fills in.
     """
 
@@ -34,17 +34,18 @@ class Change:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A match, as the kernel takes it.
+    """The native call for one match of attention.
 
     Attributes:
-      graph: that holds it.
-      letters: those of the match.
+      graph: the graph that holds the match.
+      letters: the letters of the match's axes.
       names: the kernel's name for each letter that is not picked.
-      sources: of the queries, the keys and the values.
-      changes: to the scores, in their order.
-      out: the result, and `out_labels` its letters.
-      zeroes_hidden_rows: whether a query that sees no key gives zeros.
-      rounded: whether the products may have 16 bits.
+      sources: the arrays that hold the queries, the keys and the values.
+      changes: the changes to the scores, in their order.
+      out: the result.
+      out_labels: the letters of the result's axes.
+      zeroes_hidden_rows: whether a query that sees no key returns zeros.
+      rounded: whether the products may be computed in 16-bit integers.
     """
 
     graph: Graph
@@ -59,23 +60,27 @@ class Call:
 
     @property
     def operands(self) -> list[Value]:
+        """The values that the call reads, each once."""
         values = [x for change in self.changes for x in change.operands]
         for source in self.sources:
             values += [source.value, *(x for x in source.picks.values() if isinstance(x, Value))]
         return list(dict.fromkeys(values))
 
     def __call__(self, *given: Any, partitioned: bool = False) -> list[Any]:
+        """Runs the kernel on the arrays of `operands`, and returns a list of the one result."""
         arrays = dict(zip(self.operands, given, strict=True))
         bias, mask, options = self._terms(arrays)
         orders = [self.letters.flatten(source.labels) for source in self.sources]
         q, k, v = (arrays[source.value] for source in self.sources)
         q_shape, *shapes = map(self.letters.sizes, orders)
-        picks = [
-            clamp(arrays[index], self.letters.size(letter) - 1) if isinstance(index, Value) else index
-            for source, order in zip(self.sources, orders, strict=True)
-            for letter in order
-            if (index := source.picks.get(letter)) is not None
-        ]
+        picks: list[Any] = []
+        for source, order in zip(self.sources, orders, strict=True):
+            for letter in order:
+                index = source.picks.get(letter)
+                if isinstance(index, Value):
+                    picks.append(clamp(arrays[index], self.letters.size(letter) - 1))
+                elif index is not None:
+                    picks.append(index)
         out = self.letters.flatten(self.out_labels)
         written = sorted(out, key=lambda letter: self.names[letter] == "e")
         axes = strided_attention.Axes(*map(self._spell, [*orders, self._varying(bias), self._varying(mask), written]))
@@ -89,10 +94,12 @@ class Call:
         return [self.letters.permuted(result, written, out).reshape(self.out.shape).astype(self.out.dtype)]
 
     def _terms(self, arrays: dict[Value, Any]) -> tuple[Any, Any, dict[str, Any]]:
-        """Returns the one bias and the one mask that the changes come to, and the kernel's other options."""
+        """Folds the changes into one bias and one mask. Returns those, and the kernel's other options."""
         scale: Any = np.float32(1)
         cap: Any = None
-        bias = mask = fill = None
+        bias = None
+        mask = None
+        fill = None
         bias_after_mask = False
         for change in self.changes:
             operands = [flat.without_broadcasts(arrays[x], self.graph.varying_axes(x)) for x in change.operands]
@@ -116,7 +123,7 @@ class Call:
 
     @property
     def _score_letters(self) -> list[int]:
-        """The outer axes, then the queries, then the keys."""
+        """The letters of the scores: the outer axes, then the queries, then the keys."""
         named = [letter for letter, name in self.names.items() if name not in "de"]
         return sorted(named, key=lambda letter: "qk".find(self.names[letter]))
 

@@ -1,4 +1,4 @@
-"""Writing a stack of caches in place, where a `scan` over layers takes each cache in and gives it back updated.
+"""Writing a stack of caches in place, where a `scan` over layers takes each cache in and returns it updated.
 
 XLA copies each layer's cache out of the stack and into a new one. So the stack is carried instead, and each step
 writes only its new positions.
@@ -17,7 +17,7 @@ from jaxaccel.tracing.jaxprs import Equation
 
 
 def carried(eqn: Equation) -> Callable[..., list[Any]] | None:
-    """Returns a function that does what a `scan` does with its caches carried, or None if it has none."""
+    """Returns a function that runs a `scan` with its stacks of caches in the carry, or None if it has no such stack."""
     flow = jaxprs.control_flow(eqn)
     if not isinstance(flow, jaxprs.Scan) or not flow.length:
         return None
@@ -26,12 +26,13 @@ def carried(eqn: Equation) -> Callable[..., list[Any]] | None:
     graph = Graph(jaxprs.without_dead_code(flow.body))
     _, _, scanned = jaxprs.cut(graph.inputs, flow.constants, flow.carried)
     stacked = graph.outputs[flow.carried :]
-    writes = {
-        cache.users[0]: number
-        for number, cache in enumerate(scanned)
-        if len(cache.users) == 1 and not cache.is_needed and _is_write(cache.users[0])
-        if cache.users[0].inputs[0] is cache and cache.users[0].outputs[0] in stacked
-    }
+    writes: dict[Node, int] = {}
+    for number, cache in enumerate(scanned):
+        if len(cache.users) != 1 or cache.is_needed:
+            continue
+        (user,) = cache.users
+        if _is_write(user) and user.inputs[0] is cache and user.outputs[0] in stacked:
+            writes[user] = number
     if not writes or not graph.has_plain_types or any(x.aval.manual_axis_type.varying for x in eqn.outvars):
         return None
 
@@ -42,7 +43,8 @@ def carried(eqn: Equation) -> Callable[..., list[Any]] | None:
 
         def body(state: tuple[list[Any], list[Any]], step: tuple[jax.Array, list[Any]]) -> Any:
             layer, slices = step
-            written = dict(zip(writes, state[1], strict=True))
+            carry, caches = state
+            written = dict(zip(writes, caches, strict=True))
 
             def write_or_bind(node: Node, operands: list[Any]) -> Sequence[Any]:
                 if node not in written:
@@ -50,7 +52,7 @@ def carried(eqn: Equation) -> Callable[..., list[Any]] | None:
                 written[node] = _write(node, written[node], layer, operands[1:])
                 return [lax.dynamic_index_in_dim(written[node], layer, keepdims=False)]
 
-            outputs = graph.run([*constants, *state[0], *slices], write_or_bind)
+            outputs = graph.run([*constants, *carry, *slices], write_or_bind)
             rest = [None if x.producer in written else y for x, y in zip(stacked, outputs[flow.carried :], strict=True)]
             return (outputs[: flow.carried], list(written.values())), rest
 
@@ -58,7 +60,7 @@ def carried(eqn: Equation) -> Callable[..., list[Any]] | None:
         options = {name: jaxprs.params(eqn)[name] for name in ("reverse", "unroll")}
         (carry, caches), rest = lax.scan(body, (carry, caches), steps, **options)
         final = dict(zip(writes, caches, strict=True))
-        return [*carry, *(final.get(x.producer, y) for x, y in zip(stacked, rest, strict=True))]
+        return [*carry, *(final[x.producer] if x.producer in final else y for x, y in zip(stacked, rest, strict=True))]
 
     return run
 
@@ -71,31 +73,31 @@ def _write(node: Node, stack: jax.Array, layer: jax.Array, operands: Sequence[An
     """Returns the stack with a node's update made in one layer."""
     if node.name == "dynamic_update_slice":
         update, *starts = operands
-        starts = [layer, *(_wide(start) for start in starts)]
+        starts = [layer, *(_as_int32(start) for start in starts)]
         return lax.dynamic_update_slice(stack, update[None], starts, allow_negative_indices=False)
     indices, updates = operands
     numbers = node.params["dimension_numbers"]
     layers = jnp.broadcast_to(layer, (*indices.shape[:-1], 1))
 
-    def moved(axes: Sequence[int]) -> tuple[int, ...]:
+    def shifted(axes: Sequence[int]) -> tuple[int, ...]:
         return tuple(axis + 1 for axis in axes)
 
     return lax.scatter(
         stack,
-        jnp.concatenate([layers, _wide(indices)], axis=-1),
+        jnp.concatenate([layers, _as_int32(indices)], axis=-1),
         updates,
         numbers._replace(
-            inserted_window_dims=(0, *moved(numbers.inserted_window_dims)),
-            scatter_dims_to_operand_dims=(0, *moved(numbers.scatter_dims_to_operand_dims)),
-            operand_batching_dims=moved(numbers.operand_batching_dims),
+            inserted_window_dims=(0, *shifted(numbers.inserted_window_dims)),
+            scatter_dims_to_operand_dims=(0, *shifted(numbers.scatter_dims_to_operand_dims)),
+            operand_batching_dims=shifted(numbers.operand_batching_dims),
         ),
         unique_indices=node.params["unique_indices"],
         mode=node.params["mode"],
     )
 
 
-def _wide(indices: Any) -> jax.Array:
-    """Returns indices as int32. One that is out of its range stays out of every array's."""
+def _as_int32(indices: Any) -> jax.Array:
+    """Returns indices as int32. One beyond that range saturates, so it stays out of bounds for every array."""
     limits = jnp.iinfo(jnp.int32)
-    own = jnp.iinfo(jax.typeof(indices).dtype)
-    return jnp.clip(indices, max(limits.min, own.min), min(limits.max, own.max)).astype(jnp.int32)
+    source_limits = jnp.iinfo(jax.typeof(indices).dtype)
+    return jnp.clip(indices, max(limits.min, source_limits.min), min(limits.max, source_limits.max)).astype(jnp.int32)

@@ -1,8 +1,7 @@
-"""A jaxpr in normal form: one flat graph, in which each value knows who makes it and who reads it.
+"""A jaxpr in normal form: one flat graph, in which each value knows its producer and its users.
 
-Calls of `jit` are inlined, and a value that is reshaped or cast twice in the same way is so only once. A small function
-with a custom derivative, such as `relu`, is opened so that patterns see its equations. It still runs whole, with its
-rule.
+Calls of `jit` are inlined, and identical reshapes and casts of one value are merged. A small function with a custom
+derivative, such as `relu`, is opened so that patterns see its equations. It still runs whole, with its rule.
 """
 
 import collections
@@ -20,8 +19,8 @@ from jax.extend import source_info_util
 from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.jaxprs import Equation
 
-_COSTLY = ("dot_general", "conv_general_dilated", "packed_matmul")
-_SHARED = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type")
+_EXPENSIVE = ("dot_general", "conv_general_dilated", "packed_matmul")
+_DEDUPLICATED = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type")
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,24 +47,27 @@ class Value:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
         return tuple(self.aval.shape)
 
     @property
     def size(self) -> int:
+        """The number of its elements."""
         return int(self.aval.size)
 
     @property
     def dtype(self) -> str:
+        """The name of its dtype, such as `"float32"`."""
         return str(getattr(self.aval, "dtype", ""))  # a token has none
 
     @property
     def maker(self) -> "Node | None":
-        """The node that is run for it."""
+        """The node that is run to compute it: its `wrapper` if it has one, and else its `producer`."""
         return self.wrapper or self.producer
 
     @property
     def literal(self) -> float | None:
-        """Its value, if it is a real scalar that is known before the program runs."""
+        """Its value, if it is a real scalar that is known before the program runs, and else None."""
         if self.constant is None or isinstance(self.constant, jax.Array) or self.shape:
             return None
         return None if self.dtype.startswith("complex") else float(self.constant)
@@ -82,10 +84,12 @@ class Node:
 
     @property
     def name(self) -> str:
+        """The name of the equation's primitive, such as `"reduce_sum"`."""
         return str(self.eqn.primitive.name)
 
     @property
     def params(self) -> Any:
+        """The equation's parameters."""
         return self.eqn.params
 
     @property
@@ -93,7 +97,8 @@ class Node:
         """Whether its one output holds the values of its one input, in the same row-major order."""
         if self.name not in ("reshape", "squeeze", "broadcast_in_dim", "transpose", "copy", "stop_gradient", "name"):
             return False
-        (source,), (result,) = self.inputs, self.outputs
+        (source,) = self.inputs
+        (result,) = self.outputs
         order = self.params.get({"transpose": "permutation", "reshape": "dimensions"}.get(self.name, ""))
         moved = [axis for axis in order or () if source.shape[axis] != 1]
         return source.size == result.size and moved == sorted(moved)
@@ -110,27 +115,25 @@ class Node:
         return is_packed_convolution or self.name in ("packed_matmul", "conv_general_dilated")
 
     @property
-    def place(self) -> str:
-        """The line of the user's code after " at ", if it is known."""
+    def location(self) -> str:
+        """The user's line of code as `" at file:line"`, to end a message with, or `""` if it is unknown."""
         line = source_info_util.summarize(self.eqn.source_info)
         return f" at {line}" if line else ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Match:
-    """Some nodes, and the native call that replaces them.
+    """Some nodes that a pattern found, and the native call that replaces them.
 
     Attributes:
-      pattern: the name of the pattern.
-      summary: what it holds, in a few words.
-      nodes: those that it replaces. Nothing else reads their values, apart from `outputs`.
-      operands: what `native` takes.
-      outputs: what `native` returns.
-      native: a function of arrays.
-      takes_shards: as for `fusion.fused`.
+      summary: what the call holds, in a few words, for the report.
+      nodes: the nodes that it replaces. Nothing else may read their values, apart from `outputs`.
+      operands: the values whose arrays `native` takes.
+      outputs: the values whose arrays `native` returns.
+      native: computes a list of the outputs from the operands, on a CPU. It is never differentiated or batched.
+      takes_shards: whether `native` accepts `partitioned=True`, and then runs on each device's own shard.
     """
 
-    pattern: str
     summary: str
     nodes: frozenset[Node]
     operands: Sequence[Value]
@@ -141,9 +144,8 @@ class Match:
 
 @dataclasses.dataclass(frozen=True)
 class NearMiss:
-    """Equations that look like a pattern, and the reason that they stay as they are."""
+    """Equations that look like a pattern but are not fused, with the `reason` that the report shows."""
 
-    pattern: str
     reason: str
 
 
@@ -151,9 +153,9 @@ class Graph:
     """The normal form of a jaxpr.
 
     Attributes:
-      inputs: the jaxpr's.
-      nodes: in an order that they can run in.
-      outputs: the jaxpr's.
+      inputs: the values of the jaxpr's inputs.
+      nodes: its equations, in an order that they can run in.
+      outputs: the values of its outputs.
       taken: the nodes that a match has claimed.
     """
 
@@ -166,9 +168,10 @@ class Graph:
             value.is_needed = True
         self.taken: set[Node] = set()
         self._varying: dict[Value, frozenset[int]] = {}
-        for node in self.nodes if self.has_fixed_sizes else ():
-            if (varying := self._varying_output(node)) is not None:
-                self._varying[node.outputs[0]] = varying
+        if self.has_fixed_sizes:
+            for node in self.nodes:
+                if (varying := self._varying_output(node)) is not None:
+                    self._varying[node.outputs[0]] = varying
 
     @functools.cached_property
     def _types(self) -> set[Any]:
@@ -177,16 +180,16 @@ class Graph:
 
     @functools.cached_property
     def has_fixed_sizes(self) -> bool:
-        """Whether every size is a number."""
+        """Whether no dimension is symbolic."""
         return all(type(size) is int for aval in self._types for size in aval.shape)
 
     @functools.cached_property
     def has_plain_types(self) -> bool:
-        """Whether every size is a number, and no array is sharded by its type."""
+        """Whether no dimension is symbolic, and no array is sharded by its type."""
         return self.has_fixed_sizes and not any(any(aval.sharding.spec) for aval in self._types)
 
     def run(self, inputs: Sequence[Any], step: Callable[[Node, list[Any]], Sequence[Any]]) -> list[Any]:
-        """Returns the outputs. `step` returns those of one node from its inputs."""
+        """Runs every node through `step`, which returns a node's outputs from its inputs. Returns the outputs."""
         makers = {value.maker for node in self.nodes for value in node.outputs if not value.is_hidden}
         makers |= {node for node in self.nodes if jaxprs.has_effects(node.eqn)}
         arrays = dict(zip(self.inputs, inputs, strict=True))
@@ -216,6 +219,7 @@ class Graph:
         return frozenset(axis for axis, size in enumerate(value.shape) if size != 1)
 
     def _varying_output(self, node: Node) -> frozenset[int] | None:
+        """Returns the axes that a node's output may vary along, or None if nothing is known of them."""
         if node.name == "iota":
             return self.varying_axes(node.outputs[0]) & {node.params["dimension"]}
         if node.name == "broadcast_in_dim":
@@ -225,7 +229,8 @@ class Graph:
         if node.name == "transpose":
             return frozenset(node.params["permutation"].index(axis) for axis in self.varying_axes(node.inputs[0]))
         if node.keeps_order and node.outputs[0].size:
-            (source,), (result,) = node.inputs, node.outputs
+            (source,) = node.inputs
+            (result,) = node.outputs
             return self.varying_axes(result) - _constant_axes(source.shape, self.varying_axes(source), result.shape)
         if node.name in jaxprs.ELEMENTWISE and len(node.outputs) == 1:
             return frozenset().union(*map(self.varying_axes, node.inputs))
@@ -239,12 +244,14 @@ class Graph:
         return jaxprs.walk(jaxpr, inputs, step, lambda x: Value(jax.typeof(x), constant=x))
 
     def _add(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        """Adds an equation's nodes, unless an identical one exists, and returns its outputs."""
         body, has_rule = (None, False) if eqn.primitive.name == "fusion" else jaxprs.plain_body(eqn)
         if body is not None and not has_rule:
             return self._add_body(body, inputs, eqn.source_info.name_stack)
         if body is not None and _is_small(body) and len(eqn.outvars) == 1:
             first = len(self.nodes)
-            shared, self._shared = self._shared, None
+            shared = self._shared
+            self._shared = None  # Values inside the function are hidden, so none may be shared with the outside.
             (result,) = self._add_body(body, inputs, eqn.source_info.name_stack)
             self._shared = shared
             for value in (value for node in self.nodes[first:] for value in node.outputs):
@@ -253,7 +260,7 @@ class Graph:
             return [result]
         node = Node(eqn, inputs, [], len(self.nodes))
         node.outputs = [Value(x.aval, node) for x in eqn.outvars]
-        if self._shared is not None and node.name in _SHARED and len(inputs) == 1:
+        if self._shared is not None and node.name in _DEDUPLICATED and len(inputs) == 1:
             orders = (eqn.params.get(name) for name in ("dimensions", "permutation", "broadcast_dimensions"))
             key = node.name, inputs[0], node.outputs[0].aval, *(tuple(order or ()) for order in orders)
             if self._shared.setdefault(key, node.outputs) is not node.outputs:
@@ -273,7 +280,7 @@ class Graph:
 def _is_small(body: Any) -> bool:
     """Whether a function only does cheap arithmetic, and both uses all of its inputs and computes its result."""
     eqns = list(jaxprs.equations(body))
-    is_plain = all(eqn.primitive.name not in _COSTLY and not eqn.effects for eqn in eqns)
+    is_plain = all(eqn.primitive.name not in _EXPENSIVE and not eqn.effects for eqn in eqns)
     is_flat = all(jaxprs.plain_body(eqn)[0] is not None or not any(jaxprs.within(eqn)) for eqn in eqns)
     passes_input = bool(jaxprs.passed_through(jaxprs.Call("jit", body)))
     has_inputs = all(jaxprs.needed_inputs(body, [True] * len(jaxprs.outputs(body))))
@@ -290,6 +297,7 @@ def _constant_axes(shape: Sequence[int], varying: frozenset[int], reshaped: Sequ
 
 
 def read(values: Iterable[Value], arrays: dict[Value, Any]) -> list[Any]:
+    """Returns the array of each value: from `arrays`, or else its constant."""
     return [arrays.get(value, value.constant) for value in values]
 
 
@@ -300,6 +308,6 @@ def run_node(node: Node, arrays: dict[Value, Any], step: Callable[[Node, list[An
 
 
 def without_broadcasts(array: Any, varying: frozenset[int]) -> Any:
-    """Returns one entry along each axis that an array does not vary along. XLA then never makes the rest."""
+    """Returns one entry along each axis that an array does not vary along. XLA then never materializes the rest."""
     limits = [size if axis in varying else 1 for axis, size in enumerate(array.shape)]
     return array if tuple(limits) == array.shape else lax.slice(array, [0] * array.ndim, limits)

@@ -3,6 +3,7 @@
 An axis of size 1 has no letter, and one that a reshape has merged has several.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from jaxaccel.kernels.axes import transposed
 from jaxaccel.tracing.fusion.flat import Node
 
 Label = tuple[int, ...]
+"""The letters of one axis, the most significant first."""
 Labels = tuple[Label, ...]
+"""The label of each axis of an array."""
 
 
 class Letters:
@@ -25,26 +28,30 @@ class Letters:
         self._whole: set[int] = set()
 
     def size(self, letter: int) -> int:
+        """Returns the size of the axis that a letter stands for."""
         return self._sizes[letter]
 
     def sizes(self, letters: Iterable[int]) -> list[int]:
+        """Returns the size of each of these letters."""
         return [self._sizes[letter] for letter in letters]
 
     def agree(self, several: Iterable[Labels]) -> bool:
-        """Whether they all have the same letters in each axis."""
+        """Whether several arrays have the same letters in each axis."""
         return len({tuple(tuple(self.flatten([label])) for label in labels) for labels in several}) == 1
 
     def keep_whole(self, *letters: int) -> None:
+        """Forbids later reshapes to split these letters."""
         self._whole.update(letters)
 
     def flatten(self, labels: Iterable[Label]) -> list[int]:
         """Returns the letters of some axes in row-major order, with those that were split replaced by their parts."""
-        letters = [letter for label in labels for letter in label]
-        return [
-            x
-            for letter in letters
-            for x in (self.flatten([self._halves[letter]]) if letter in self._halves else [letter])
-        ]
+        letters = []
+        for letter in itertools.chain.from_iterable(labels):
+            if letter in self._halves:
+                letters += self.flatten([self._halves[letter]])
+            else:
+                letters.append(letter)
+        return letters
 
     def of_product(self, node: Node, given: Mapping[int, Labels] | None = None) -> tuple[Labels, Labels, Labels]:
         """Returns the labels of a `dot_general`'s two operands and its result. `given` holds those of one operand."""
@@ -75,10 +82,10 @@ class Letters:
     def backward(self, node: Node, labels: Labels) -> Labels | None:
         """Returns the labels of the input of a transpose, a reshape or a broadcast, or None for any other node."""
         if node.name == "transpose":
-            return tuple(labels[place] for place in np.argsort(node.params["permutation"]))
+            return tuple(labels[position] for position in np.argsort(node.params["permutation"]))
         if node.name == "broadcast_in_dim":
-            places = zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
-            return tuple(labels[place] if size != 1 else () for place, size in places)
+            positions = zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
+            return tuple(labels[position] if size != 1 else () for position, size in positions)
         return self.regrouped(labels, node.inputs[0].shape) if node.keeps_order else None
 
     def permuted(self, array: Any, order: Sequence[int], wanted: Sequence[int]) -> Any:
@@ -88,7 +95,7 @@ class Letters:
         return transposed(lax.reshape(array, self.sizes(order)), [order.index(letter) for letter in wanted])
 
     def new(self, size: int) -> Label:
-        """Returns the label of an axis that has nothing to do with the others."""
+        """Returns the label of a new axis, which is unrelated to the others."""
         if size == 1:
             return ()
         self._sizes.append(size)

@@ -15,9 +15,9 @@ class Source:
 
     Attributes:
       value: the array.
-      labels: those of its axes.
-      picks: for each letter that the operand has only one entry of, its index.
-      scalings: "mul" or "div", each with a scalar, that lead from the array to the operand.
+      labels: the letters of its axes.
+      picks: for each letter that the operand has only one entry of, the index of that entry.
+      scalings: the steps that lead from the array to the operand, each a "mul" or a "div" with its scalar.
     """
 
     value: Value
@@ -32,15 +32,18 @@ def earliest(
     """Returns the earliest array that an operand is a view, a wider copy or one layer of.
 
     Args:
-      graph: that holds it.
-      letters: those of the match.
-      operand: what a product takes.
+      graph: the graph that holds the operand.
+      letters: the letters of the match.
+      operand: the value that a product takes.
       last: the letter that the array should have last, if any such array has.
       repeated: the letters along which the operand may be a broadcast, as keys are for grouped heads.
-      may_scale: whether to look through a scaling that stands after a transpose.
+      may_scale: whether to look through a scaling that comes after a transpose.
     """
     found = [operand]
-    while (node := found[-1].value.producer) and (earlier := _source(graph, letters, node, found[-1], may_scale)):
+    while node := found[-1].value.producer:
+        earlier = _source(graph, letters, node, found[-1], may_scale)
+        if earlier is None:
+            break
         dropped = set(letters.flatten(found[-1].labels)) - set(letters.flatten(earlier.labels))
         if not dropped <= set(letters.flatten([tuple(repeated)])) - {last} or earlier.value.dtype not in DTYPES:
             break
@@ -49,14 +52,15 @@ def earliest(
 
 
 def _source(graph: Graph, letters: Letters, node: Node, result: Source, may_scale: bool) -> Source | None:
+    """Steps back through one node. Returns None if the kernel cannot read its input in place of its result."""
     if not node.inputs:
         return None
     source = dataclasses.replace(result, value=node.inputs[0])
     if node.name == "convert_element_type":
         return source if result.value.dtype in ("float32", source.value.dtype) else None
     if node.name in ("mul", "div"):
-        is_moved = source.value.producer and source.value.producer.name == "transpose"
-        if not (may_scale and is_moved and source.value.shape == result.value.shape):
+        is_transposed = source.value.producer and source.value.producer.name == "transpose"
+        if not (may_scale and is_transposed and source.value.shape == result.value.shape):
             return None
         scalings = (*result.scalings, (node.name, node.inputs[1]))
         return None if graph.varying_axes(node.inputs[1]) else dataclasses.replace(source, scalings=scalings)

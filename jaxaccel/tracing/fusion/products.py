@@ -11,27 +11,29 @@ from jaxaccel.tracing.fusion.flat import Graph, Match, NearMiss, Node, Value
 from jaxaccel.tracing.fusion.rows import Chain, Matrix
 from jaxaccel.tracing.fusion.translate import Translator
 
-NAME = "products"
+ANCHORS = ("packed_matmul",)
 
 
 def find(graph: Graph) -> Iterator[Match | NearMiss]:
+    """Yields a match for each set of packed products that read one input and have one format."""
     latest = graph.latest_products
     groups = collections.defaultdict(list)
     for node in graph.nodes:
         if node.name != "packed_matmul" or node.params["implementation"] not in (None, "cpu"):
             continue
         if reason := _obstacle(node):
-            yield NearMiss(NAME, reason)
+            yield NearMiss(reason)
         else:
             groups[node.inputs[0], node.params["format"], node.params["rotated"]].append(node)
-    most = programs.MOST_WEIGHTS
-    parts = [group[first : first + most] for group in groups.values() for first in range(0, len(group), most)]
-    for siblings in sorted(parts, key=lambda part: part[0].number):
+    limit = programs.MOST_WEIGHTS
+    batches = [group[first : first + limit] for group in groups.values() for first in range(0, len(group), limit)]
+    for siblings in sorted(batches, key=lambda batch: batch[0].number):
         if found := _match(graph, siblings, latest):
             yield found
 
 
 def _obstacle(product: Node) -> str | None:
+    """Returns the reason that a packed product cannot be fused, or None."""
     x, *_, layer = product.inputs
     if product.params["mode"] == "transposed":
         return "the weight is multiplied along the axes that it was not packed for"
@@ -48,14 +50,16 @@ def _obstacle(product: Node) -> str | None:
 
 
 def _input_chain(graph: Graph, siblings: Sequence[Node]) -> Chain:
-    """Returns a chain without nodes that ends in the input, from before the views that only these products read."""
+    """Returns an empty chain that ends in the products' input, from before any views that only they read."""
     x = siblings[0].inputs[0]
     matrix = Matrix(x.shape)
     labels = matrix.labels(x.shape)
     readers = set(siblings)
     while (node := x.producer) and node not in graph.taken and readers.issuperset(x.users):
         is_widening = node.name == "convert_element_type" and node.inputs[0].dtype in ("bfloat16", x.dtype)
-        earlier = labels if is_widening else matrix.letters.backward(node, labels) if node.is_view else None
+        if not (is_widening or node.is_view):
+            break
+        earlier = labels if is_widening else matrix.letters.backward(node, labels)
         if earlier is None or x.is_needed or x.wrapper:
             break
         readers.add(node)
@@ -65,17 +69,19 @@ def _input_chain(graph: Graph, siblings: Sequence[Node]) -> Chain:
 
 
 def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Match | NearMiss | None:
+    """Returns the match of sibling products with the steps around them, or None if there is nothing to fuse."""
+
     def is_earlier(value: Value) -> bool:
-        """What depends on these products or on later ones could make two fusions wait for each other."""
+        """Whether a value precedes these products. Reading a later one could make a cycle of fusions."""
         return latest[value] < siblings[0].number
 
     if not all(is_earlier(x) for node in siblings for x in node.inputs):
-        return NearMiss(NAME, "a weight is chosen by the product of another")
+        return NearMiss("a weight is chosen by the product of another")
     before = _input_chain(graph, siblings)
     x = before.result
     core = {*siblings, *_views_between(x, siblings[0].inputs[0])}
-    afters = [rows.after(product.outputs[0], is_earlier, graph.taken) for product in siblings]
-    after_nodes = {node for chain in afters for node in chain.nodes}
+    after_chains = [rows.after(product.outputs[0], is_earlier, graph.taken) for product in siblings]
+    after_nodes = {node for chain in after_chains for node in chain.nodes}
     if not _reads(after_nodes, core, x):
         longer = rows.before(x, before.matrix, before.labels, graph.taken)
         before = longer if longer.computes else before
@@ -84,23 +90,25 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
         return None
 
     translator = Translator(graph)
-    first = translator.program(before)
-    lasts = [translator.program(chain, product.outputs[0]) for product, chain in zip(siblings, afters, strict=True)]
+    prologue = translator.program(before)
+    epilogues = [
+        translator.program(chain, product.outputs[0]) for product, chain in zip(siblings, after_chains, strict=True)
+    ]
     if not translator.fits:
-        return NearMiss(NAME, "it has too many steps around it")
+        return NearMiss("it has too many steps around it")
     keeps_input = bool(before.nodes) and (x.is_needed or not core.issuperset(x.users))
-    results = afters + [before] * keeps_input
+    results = [*after_chains, before] if keeps_input else after_chains
     operands = translator.operands
 
     def native(*arrays: Any, partitioned: bool = False) -> list[Any]:
         leaves = iter(arrays[len(operands) :])
         weights = [
             products.Product(next(leaves), next(leaves), next(leaves), next(leaves), node.params["width"], program)
-            for node, program in zip(siblings, lasts, strict=True)
+            for node, program in zip(siblings, epilogues, strict=True)
         ]
         matrices = products_by_shard.multiply(
             translator.arrays(arrays[: len(operands)]),
-            first,
+            prologue,
             weights,
             format=siblings[0].params["format"],
             rotated=rotated,
@@ -113,7 +121,6 @@ def _match(graph: Graph, siblings: list[Node], latest: dict[Value, int]) -> Matc
         return [chain.unpack(matrix) for chain, matrix in zip(results, matrices, strict=True)]
 
     return Match(
-        NAME,
         _summary(len(siblings), before, bool(after_nodes)),
         frozenset(core | after_nodes | before.nodes.keys()),
         operands + [leaf for node in siblings for leaf in node.inputs[1:]],
@@ -148,4 +155,6 @@ def _summary(weights: int, before: Chain, has_after: bool) -> str:
     words = [f"{weights} weights" if weights > 1 else "1 weight"]
     if before.nodes:
         words.append("a norm before" if before.reduces else "steps before")
-    return ", ".join(words + ["steps after"] * has_after)
+    if has_after:
+        words.append("steps after")
+    return ", ".join(words)

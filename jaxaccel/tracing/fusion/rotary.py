@@ -7,16 +7,17 @@ from jax import lax
 from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.fusion.flat import Graph, Node, Value
 
-_MOST_STEPS = 4
+_MAX_STEPS = 4
 
 
 def tables(graph: Graph) -> set[Node]:
-    """Returns the sines and cosines that are soon broadcast."""
+    """Returns the nodes of the sines and cosines that are broadcast or concatenated within a few steps."""
     waves = (node for node in graph.nodes if node.name in ("sin", "cos") and graph.has_plain_types)
-    return {node for node in waves if _grows(node.outputs[0], _MOST_STEPS)}
+    return {node for node in waves if _grows(node.outputs[0], _MAX_STEPS)}
 
 
 def computed_once(node: Node, inputs: list[Any]) -> list[Any]:
+    """Runs a node behind a barrier, which keeps XLA from fusing it into each of its users."""
     return list(lax.optimization_barrier(jaxprs.bind(node.eqn, inputs)))
 
 

@@ -17,8 +17,8 @@ from jaxaccel.kernels import programs
 from jaxaccel.tracing.fusion.flat import Node, Value
 from jaxaccel.tracing.fusion.labels import Labels, Letters
 
-MOST_NODES = programs.MOST_STEPS // 2
-"""Most nodes take one step, and one for a constant or an operand."""
+MAX_NODES = programs.MOST_STEPS // 2
+"""The longest chain. A typical node takes one step of a program, and one more for a constant or an operand."""
 
 FLOATS = ("float32", "bfloat16")
 """A program computes in float32, and rounds each result that is bfloat16 in the equations."""
@@ -39,7 +39,7 @@ class Matrix:
         self._column_label = self._labels[-1]
 
     def labels(self, shape: tuple[int, ...]) -> Labels:
-        """Returns those of the matrix when its rows are cut into several axes."""
+        """Returns the labels of the matrix in a shape that cuts its rows into several axes."""
         labels = self.letters.regrouped((self._row_label, self._column_label), shape)
         assert labels is not None
         return labels
@@ -92,13 +92,13 @@ class Matrix:
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """Nodes that one program can run.
+    """Connected nodes that one native program can run, a row at a time.
 
     Attributes:
-      matrix: the letters that their values have.
-      nodes: each with the labels of its inputs.
+      matrix: the matrix whose letters their values have.
+      nodes: each node, with the labels of its inputs.
       result: the value that they end in.
-      labels: those of the result.
+      labels: the labels of the result.
     """
 
     matrix: Matrix
@@ -108,13 +108,16 @@ class Chain:
 
     @property
     def computes(self) -> bool:
+        """Whether any node does more than rearrange values."""
         return not all(node.is_view for node in self.nodes)
 
     @property
     def reduces(self) -> bool:
+        """Whether any node is a sum or a maximum along the row."""
         return any(node.name in programs.REDUCTIONS for node in self.nodes)
 
     def unpack(self, matrix: Any) -> Any:
+        """Returns the program's output with the layout and dtype of `result`."""
         return self.matrix.unpack(matrix, self.labels, self.result)
 
 
@@ -150,23 +153,24 @@ def after(
     shape = tuple(start.shape[axis] for axis in order)
     matrix = Matrix(shape)
     in_order = matrix.labels(shape)
-    made = {start: tuple(in_order[order.index(axis)] for axis in range(len(shape)))}
-    best = Chain(matrix, {}, start, made[start])
+    labels_of = {start: tuple(in_order[order.index(axis)] for axis in range(len(shape)))}
+    best = Chain(matrix, {}, start, labels_of[start])
     nodes: dict[Node, list[Labels]] = {}
     waiting = sorted((user.number, user) for user in set(start.users))
     newest = start
-    while waiting and not newest.is_needed and len(nodes) < MOST_NODES:
+    while waiting and not newest.is_needed and len(nodes) < MAX_NODES:
         _, node = heapq.heappop(waiting)
-        given = [made[x] for x in node.inputs if x in made]
+        input_labels = [labels_of[x] for x in node.inputs if x in labels_of]
         if node in taken or not (node.is_view or is_elementwise(node)) or node.outputs[0].size != start.size:
             break
-        if not all(x in made or may_read(x) for x in node.inputs) or not matrix.letters.agree(given):
+        if not all(x in labels_of or may_read(x) for x in node.inputs) or not matrix.letters.agree(input_labels):
             break
-        if (labels := matrix.letters.forward(node, given[0]) if node.is_view else given[0]) is None:
+        labels = matrix.letters.forward(node, input_labels[0]) if node.is_view else input_labels[0]
+        if labels is None:
             break
-        nodes[node] = [_as_operand(x, given[0]) for x in node.inputs]
+        nodes[node] = [_as_operand(x, input_labels[0]) for x in node.inputs]
         (newest,) = node.outputs
-        made[newest] = labels
+        labels_of[newest] = labels
         if not (waiting or node.is_view or newest.is_hidden) and newest.dtype in FLOATS:
             best = Chain(matrix, dict(nodes), newest, labels)
         for user in set(newest.users) - {user for _, user in waiting}:
@@ -179,7 +183,7 @@ def before(end: Value, matrix: Matrix, labels: Labels, taken: Collection[Node]) 
     nodes: dict[Node, list[Labels]] = {}
     readings: dict[Value, list[Labels]] = collections.defaultdict(list, {end: [labels]})
     waiting = [(-end.producer.number, end.producer)] if end.producer else []
-    while waiting and len(nodes) < MOST_NODES:
+    while waiting and len(nodes) < MAX_NODES:
         _, node = heapq.heappop(waiting)
         if node in taken or len(node.outputs) != 1:
             continue
@@ -190,16 +194,22 @@ def before(end: Value, matrix: Matrix, labels: Labels, taken: Collection[Node]) 
         if (inputs := _input_labels(node, matrix, readings[value][0])) is None:
             continue
         nodes[node] = inputs
-        for source, own in zip(node.inputs, inputs, strict=True):
-            if source.producer and matrix.holds_rows(own):
-                readings[source].append(own)
+        for source, source_labels in zip(node.inputs, inputs, strict=True):
+            if source.producer and matrix.holds_rows(source_labels):
+                readings[source].append(source_labels)
                 if all(source.producer is not other for _, other in waiting):
                     heapq.heappush(waiting, (-source.producer.number, source.producer))
     return Chain(matrix, nodes, end, labels)
 
 
+def ending_in(end: Value, taken: Collection[Node]) -> Chain:
+    """Returns the chain `before` a value whose rows lie along its last axis."""
+    matrix = Matrix(end.shape)
+    return before(end, matrix, matrix.labels(end.shape), taken)
+
+
 def _input_labels(node: Node, matrix: Matrix, labels: Labels) -> list[Labels] | None:
-    """Returns the labels of a node's inputs from those of its output, or None if it is no step on rows."""
+    """Returns the labels of a node's inputs from those of its output, or None if it is not a step on rows."""
     if node.outputs[0].dtype not in (*FLOATS, "bool"):
         return None
     if is_elementwise(node):

@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from jaxaccel.kernels import programs
+from jaxaccel.kernels import products_by_shard, programs
 from jaxaccel.kernels.programs import Program, Step
 from jaxaccel.kernels.simplify import simplified
 from jaxaccel.tracing.fusion import flat
-from jaxaccel.tracing.fusion.flat import Graph, Node, Value
+from jaxaccel.tracing.fusion.flat import Graph, Match, Node, Value
 from jaxaccel.tracing.fusion.labels import Labels
 from jaxaccel.tracing.fusion.rows import Chain, Matrix
 
 _EXACT = ("neg", "abs", "sign", "max", "min", "clamp", "select_n", "reduce_max")
-"""Their results need no rounding."""
+"""The primitives whose results need no rounding to bfloat16."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +22,9 @@ class _Operand:
     """A value that a program reads.
 
     Attributes:
-      value: which.
-      matrix: the letters of the program.
-      labels: those of its axes, with none where it is a broadcast. None for a matrix that is read in parts.
+      value: the value.
+      matrix: the matrix that the program runs on.
+      labels: the letters of its axes, with none where it is a broadcast. None for a matrix that is read in slices.
     """
 
     value: Value
@@ -48,6 +48,7 @@ class Translator:
 
     @property
     def operands(self) -> list[Value]:
+        """The values that the programs so far read, in the order in which the call takes them."""
         return [operand.value for operand in self._operands]
 
     @property
@@ -67,7 +68,7 @@ class Translator:
         def read(value: Value, labels: Labels) -> int:
             if value in numbers:
                 return numbers[value]
-            steps.append(self._reading(value, chain.matrix, labels))
+            steps.append(self._read_step(value, chain.matrix, labels))
             return len(steps) - 1
 
         for node in sorted(chain.nodes, key=lambda node: node.number):
@@ -85,11 +86,14 @@ class Translator:
         self._longest = max(self._longest, len(program))
         return program
 
-    def _reading(self, value: Value, matrix: Matrix, labels: Labels) -> Step:
+    def _read_step(self, value: Value, matrix: Matrix, labels: Labels) -> Step:
+        """Returns the step that reads a constant or an operand, and registers the operand if it is new."""
         if value.literal is not None:
             return Step("constant", constant=value.literal)
         column: tuple[int, ...] = ()
-        if value.producer and matrix.is_in_order(labels) and (column := _first_column(value.producer, value)):
+        if value.producer and matrix.is_in_order(labels):
+            column = _first_column(value.producer, value)
+        if value.producer and column:
             operand = _Operand(value.producer.inputs[0], matrix, None)
         else:
             varying = self._graph.varying_axes(value)
@@ -97,6 +101,22 @@ class Translator:
         if operand not in self._operands:
             self._operands.append(operand)
         return Step("operand", (self._operands.index(operand), *column))
+
+
+def match_chain(graph: Graph, chain: Chain, summary: str) -> Match | None:
+    """Returns the match that runs a chain of steps on rows as one native call, or None if it is too long for one."""
+    translator = Translator(graph)
+    program = translator.program(chain)
+    if not translator.fits:
+        return None
+
+    def native(*arrays: Any, partitioned: bool = False) -> list[Any]:
+        operands = translator.arrays(arrays)
+        options: dict[str, Any] = {"inputs": chain.matrix.width, "keep_input": True, "partitioned": partitioned}
+        (result,) = products_by_shard.multiply(operands, program, [], row_shape=chain.matrix.row_shape, **options)
+        return [chain.unpack(result)]
+
+    return Match(summary, frozenset(chain.nodes), translator.operands, [chain.result], native, takes_shards=True)
 
 
 def _first_column(node: Node, value: Value) -> tuple[int, ...]:
