@@ -1,7 +1,7 @@
-"""What stands around a transformation in an `optax.chain`.
+"""Finding the transformations before and after ours in an `optax.chain`.
 
-Optax tells a link nothing of its neighbours, and both sides matter here: a link before ours gets gradients with an
-axis of workers, and one after it takes a step whatever we return. So the running chains are read from the call stack.
+Optax tells a link nothing of its neighbours, and both sides matter here: a link before ours gets gradients with a
+worker axis, and one after it takes a step whatever we return. So the running chains are read from the call stack.
 """
 
 import dataclasses
@@ -28,12 +28,16 @@ class Link:
     state: Any
     params: Any
 
-    def holds(self, *kinds: type) -> bool:
+    def has_state_of(self, *kinds: type) -> bool:
+        """Whether the link's state is, or contains, a state of one of these types."""
         nodes = jax.tree.leaves(self.state, lambda node: isinstance(node, kinds))
         return any(isinstance(node, kinds) for node in nodes)
 
-    def may_move_on_zeros(self) -> bool:
-        """Momentum and noise need more state than a counter, and weight decay needs the parameters."""
+    def may_update_on_zeros(self) -> bool:
+        """Whether the link might turn zero gradients into updates that are not zero.
+
+        Momentum and noise need more state than a counter, and weight decay needs the parameters.
+        """
         if not all(jnp.issubdtype(jnp.result_type(x), jnp.signedinteger) for x in jax.tree.leaves(self.state)):
             return True
         if self.params is None:
@@ -50,7 +54,7 @@ def neighbours() -> tuple[list[Link], list[Link]]:
     before: list[Link] = []
     after: list[Link] = []
     for links in _running_chains():
-        ours = [number for number, link in enumerate(links) if link.holds(*EXCHANGES)]
+        ours = [number for number, link in enumerate(links) if link.has_state_of(*EXCHANGES)]
         if ours:
             before += [link for number, link in enumerate(links[: ours[-1]]) if number not in ours]
             after += links[ours[-1] + 1 :]
@@ -58,6 +62,7 @@ def neighbours() -> tuple[list[Link], list[Link]]:
 
 
 def _running_chains() -> Iterator[list[Link]]:
+    """Yields the links of each chain whose `update` is on the call stack, from the innermost outwards."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code in (_CHAIN, _NAMED_CHAIN):
@@ -65,7 +70,10 @@ def _running_chains() -> Iterator[list[Link]]:
 
 
 def _links(variables: Mapping[str, Any]) -> list[Link]:
-    state, params = variables["state"], variables["params"]
+    """Returns a chain's links, from the local variables of its `update`."""
+    state = variables["state"]
+    params = variables["params"]
     if isinstance(state, Mapping):
         return [Link(tx.update, state[name], params) for name, tx in variables["transforms"]]
-    return [Link(update, own, params) for update, own in zip(variables["update_fns"], state, strict=True)]
+    pairs = zip(variables["update_fns"], state, strict=True)
+    return [Link(update, link_state, params) for update, link_state in pairs]

@@ -9,19 +9,31 @@ from jaxaccel.kernels.matmul import matmul
 
 
 class TernaryLinear(nnx.Linear):
-    """`nnx.Linear`, with each column of its kernel rounded to `-s`, 0 and `s` in every call.
+    """An `nnx.Linear` that rounds each column of its kernel to `-s`, 0 and `s` in every call.
 
-    The optimizer moves the float kernel, by the gradient of the rounded one. `accelerate_module` and `accelerate`
-    pack the rounded one to `"ternary"`, without loss.
+    It takes the arguments of `nnx.Linear`. The optimizer updates the float kernel with the gradient of the rounded
+    one, which is the straight-through estimator. `accelerate_module` and `accelerate` pack the rounded kernel to
+    `"ternary"` without loss.
 
-    >>> import jax.numpy as jnp, jaxaccel as ja
-    >>> layer = TernaryLinear(256, 128, rngs=nnx.Rngs(0))
-    >>> ja.accelerate_module(layer, jnp.ones((1, 256))).kernel.get_value().format
-    'ternary'
+    Examples:
+      >>> import jax.numpy as jnp, jaxaccel as ja
+      >>> layer = TernaryLinear(256, 128, rngs=nnx.Rngs(0))
+      >>> ja.accelerate_module(layer, jnp.ones((1, 256))).kernel.get_value().format
+      'ternary'
     """
 
     def __call__(self, inputs: jax.Array, out_sharding: object = None) -> jax.Array:
-        kernel, bias = self.kernel.get_value(), None if self.bias is None else self.bias[...]
+        """Multiplies the inputs by the rounded kernel, and adds the bias.
+
+        Args:
+          inputs: an array of shape `[..., in_features]`.
+          out_sharding: the sharding of the result, as for `nnx.Linear`. It is not used once the kernel is packed.
+
+        Returns:
+          An array of shape `[..., out_features]`.
+        """
+        kernel = self.kernel.get_value()
+        bias = None if self.bias is None else self.bias[...]
         if isinstance(kernel, QuantizedArray):
             inputs, bias = self.promote_dtype((inputs, bias), dtype=self.dtype)
             y = matmul(inputs, kernel)

@@ -1,4 +1,4 @@
-"""What `compress_gradients` and `local_steps` share as optax transformations: from trees to values by path and back."""
+"""What `compress_gradients` and `local_steps` share as optax transformations: checks, jitting and flattening trees."""
 
 import dataclasses
 import enum
@@ -20,22 +20,22 @@ from jaxaccel.training.exchange import Budget, Exchange, Values, full_precision
 from jaxaccel.training.workers import Workers, all_finite
 
 LARGEST_SEED = 2**32 - 1
-"""By default, `jax.random.key` drops the higher bits."""
+"""By default, `jax.random.key` drops the bits above these."""
 LONGEST_WARMUP = 2**31 - 1
 """Steps are counted in an int32."""
-OTHER: Any = 0
+NOT_PARAMS: Any = 0
 """For `optax.tree.map_params`, stands for a part of a state that does not have the parameters' structure."""
 
 
 def check_schedule(seed: Any, warmup_steps: Any) -> None:
-    """Either may be an array, as `optax.inject_hyperparams` makes them."""
+    """Checks `seed` and `warmup_steps`. Either may be an array, as `optax.inject_hyperparams` makes them."""
     for name, value, most in (("seed", seed, LARGEST_SEED), ("warmup_steps", warmup_steps, LONGEST_WARMUP)):
         if not isinstance(value, jax.Array):
             check_count(name, value, least=0, most=most)
 
 
 def by_path(tree: Any) -> Values:
-    """The leaves that have values. A state that is kept like this has no boxes and nothing empty to trouble Orbax."""
+    """Returns the leaves that are not empty, by path. Such a state has no boxes or empty arrays to trouble Orbax."""
     values = {}
     for path, leaf in zip(trees.paths(tree), trees.flatten(tree)[0], strict=True):
         leaf = jnp.asarray(leaf) if isinstance(leaf, float | complex) else leaf
@@ -50,11 +50,12 @@ def by_path(tree: Any) -> Values:
 
 
 def finite_everywhere(tree: Any, workers: Workers) -> jax.Array:
-    return workers.sum(workers.own(1 - all_finite(tree).astype(jnp.float32))) == 0
+    """Returns whether no worker's tree holds NaN or Inf. Each worker sends one word."""
+    return workers.sum(workers.as_varying(1 - all_finite(tree).astype(jnp.float32))) == 0
 
 
 def check_unsummed(grads: Values, shapes: Mapping[str, Shape], workers: Workers) -> None:
-    """Raises for gradients that are not each worker's own. `shapes` holds those of the parameters that are known."""
+    """Raises for gradients that were summed over the workers already. `shapes` holds the known parameters' shapes."""
     for path, grad in grads.items():
         name = printable(path)
         if workers.mesh is not None:
@@ -77,8 +78,8 @@ def check_unsummed(grads: Values, shapes: Mapping[str, Shape], workers: Workers)
             )
 
 
-def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchange]:
-    """For `init`: float32 zeros in the shape of each leaf, and the plan."""
+def zeros_and_plan(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchange]:
+    """Warns of setups that save nothing, and returns float32 zeros like each leaf and the plan, for `init`."""
     if workers.axis is None and jax.device_count() > 1:
         warn(
             "with neither mesh nor axis_name, gradients are compressed after JAX has summed them over the devices, "
@@ -87,7 +88,7 @@ def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchan
     leaves = by_path(params)
     if split := next((path for path, x in leaves.items() if workers.splits(x)), None):
         warn(f"{split} is sharded over the workers, so each step gathers it, uncompressed")
-    if gathered := next((path for path, x in leaves.items() if workers.gathers(x)), None):
+    if gathered := next((path for path, x in leaves.items() if workers.would_gather(x)), None):
         warn(
             f"{gathered} is sharded over an explicit axis of a mesh that also has automatic ones, so JAX gathers it "
             "inside each worker in each step; give all axes the same type"
@@ -98,18 +99,6 @@ def start(params: Any, budget: Budget, workers: Workers) -> tuple[Values, Exchan
     return zeros, budget.fit(zeros, sites.Site.of(workers), 1 if workers.mesh is None else workers.count)
 
 
-def resized(state: Any, workers: Workers, *fields: str) -> Any:
-    """Returns a state of any number of workers as that of these. The last of their own `fields` shows the number."""
-    if workers.mesh is None:
-        return state
-    fits = all(len(x) == workers.count for x in jax.tree.leaves(getattr(state, fields[-1])))
-    # Without error feedback, only the mesh that a state is on shows the number.
-    if fits and not workers.were_others(state.step):
-        return state
-    state = jax.tree.map(workers.brought, state)
-    return state._replace(**{field: workers.resized(getattr(state, field)) for field in fields})
-
-
 def is_placeholder(params: Any) -> bool:
     """Whether `optax.tree.map_params` is calling `init`, to learn where a state holds copies of the parameters."""
     given: list[Any] = []
@@ -118,7 +107,7 @@ def is_placeholder(params: Any) -> bool:
 
 
 def links_after(name: str, workers: Workers) -> list[chains.Link]:
-    """Returns what follows the running transformation in its chains. Raises if anything comes before it."""
+    """Returns the links that follow the running transformation in its chains. Raises if any comes before it."""
     before, after = chains.neighbours()
     if before and workers.axis is not None and workers.count > 1:
         raise ValueError(
@@ -129,52 +118,63 @@ def links_after(name: str, workers: Workers) -> list[chains.Link]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Extras:
-    """The extra arguments of an update, without their arrays and numbers."""
+class ExtraArgs:
+    """The static part of an update's extra arguments.
+
+    Attributes:
+      structure: the tree structure of all the extra arguments.
+      static_leaves: their leaves, with None in place of each array and number.
+    """
 
     structure: Any
-    others: tuple[Any, ...]
+    static_leaves: tuple[Any, ...]
 
     @classmethod
-    def split(cls, extra: Mapping[str, Any]) -> tuple["Extras", dict[int, Any]]:
-        """Also returns the arrays and numbers, by their places among the leaves."""
+    def split(cls, extra: Mapping[str, Any]) -> tuple["ExtraArgs", dict[int, Any]]:
+        """Returns the static part, and the arrays and numbers by their indices among the leaves."""
         leaves, structure = jax.tree.flatten(dict(extra))
         arrays = {n: x for n, x in enumerate(leaves) if trees.is_array(x) or type(x) in (int, float, complex)}
         return cls(structure, tuple(None if n in arrays else x for n, x in enumerate(leaves))), arrays
 
-    def join(self, arrays: Mapping[int, Any]) -> dict[str, Any]:
-        return dict(jax.tree.unflatten(self.structure, [arrays.get(n, x) for n, x in enumerate(self.others)]))
+    def merge(self, arrays: Mapping[int, Any]) -> dict[str, Any]:
+        """Undoes `split`, and returns the extra arguments."""
+        return dict(jax.tree.unflatten(self.structure, [arrays.get(n, x) for n, x in enumerate(self.static_leaves)]))
 
     @property
-    def never_change(self) -> bool:
-        """Whether a compiled program may be used again for them. A function may read what has changed since."""
-        return all(x is None or isinstance(x, str | bool | enum.Enum) for x in self.others)
+    def is_cacheable(self) -> bool:
+        """Whether a program that was compiled for these may be reused. A function may close over changing values."""
+        return all(x is None or isinstance(x, str | bool | enum.Enum) for x in self.static_leaves)
 
 
-def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `step(extras, arrays, grads, state, params)` jitted, as a `shard_map` would compile on each call."""
+def jit_update(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Jits `step(extras, arrays, grads, state, params)`, whose `shard_map` would otherwise compile on each call.
+
+    Returns:
+      A function of the gradients, the state, the parameters and a dictionary of extra arguments.
+    """
     jitted = jax.jit(step, static_argnums=0)
 
     def update(grads: Any, state: Any, params: Any, extra: Mapping[str, Any]) -> Any:
         params = jax.tree.map(lambda x: None if callable(x) else x, params)  # An Equinox model holds functions.
-        extras, arrays = Extras.split(extra)
-        bound = functools.partial(jitted, extras) if extras.never_change else jax.jit(functools.partial(step, extras))
+        extras, arrays = ExtraArgs.split(extra)
+        bound = functools.partial(jitted, extras) if extras.is_cacheable else jax.jit(functools.partial(step, extras))
         return bound(arrays, grads, state, params)
 
     return update
 
 
 def shapes_of(values: Values) -> dict[str, Shape]:
+    """Returns the shape of each leaf, by path."""
     return {path: jnp.shape(x) for path, x in values.items()}
 
 
 def as_tree(like: Any, values: Values, workers: Workers) -> Any:
-    """`values` in the structure and dtypes of the gradients `like`."""
+    """Undoes `by_path`: returns `values` in the structure and dtypes of the gradients `like`."""
     leaves, structure = trees.flatten(like)
-    lead = workers.mesh is not None
+    worker_axes = 0 if workers.mesh is None else 1
     return structure.unflatten(
         [
-            values[path].astype(x.dtype) if path in values else jnp.zeros(x.shape[lead:], x.dtype)
+            values[path].astype(x.dtype) if path in values else jnp.zeros(x.shape[worker_axes:], x.dtype)
             for path, x in zip(trees.paths(like), leaves, strict=True)
         ]
     )

@@ -1,26 +1,31 @@
-"""The state of `local_steps`, and what other code must know of its drifts."""
+"""The state of `local_steps`, `end_period`, and the check that gradients were taken at the workers' drifts."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
+from flax import nnx
 
 from jaxaccel.formats import trees
 from jaxaccel.training.compressor import Shape
 from jaxaccel.training.exchange import Values
-from jaxaccel.training.workers import freely
+from jaxaccel.training.workers import auto_sharded
+
+Params = TypeVar("Params", bound=optax.Params | nnx.Module)
+OptState = TypeVar("OptState", bound=optax.OptState | nnx.Optimizer[Any])
 
 
 class LocalState(NamedTuple):
     """The state of `local_steps`.
 
     Attributes:
-      step: the steps taken.
-      skipped: the steps that were not, because a gradient held NaN or Inf.
-      shared: the state of the method of compression.
+      step: the number of steps taken.
+      skipped: the number of steps that were skipped, because a gradient held NaN or Inf.
+      shared: the compressor's state, which is the same on all workers.
       outer: the state of the outer optimizer.
       inner: each worker's optimizer state.
-      drift: by path, how far each worker is from the shared parameters.
+      drift: each worker's offset from the shared parameters, by path.
     """
 
     step: jax.Array
@@ -36,13 +41,13 @@ def _is_local(node: Any) -> bool:
 
 
 def drift_in(opt_state: Any) -> Values:
-    """Returns the drifts of every `local_steps` in an optimizer's state, that of an `nnx.Optimizer` too."""
+    """Returns the drifts of every `local_steps` in an optax state or an `nnx.Optimizer`, by path."""
     states = filter(_is_local, jax.tree.leaves(opt_state, _is_local))
     return {path: jax.tree.leaves(x)[0] for state in states for path, x in state.drift.items()}
 
 
-def end_period(params: Any, opt_state: Any) -> tuple[Any, Any]:
-    """Moves the parameters by what the workers of `local_steps` have learned since they last exchanged.
+def end_period(params: Params, opt_state: OptState) -> tuple[Params, OptState]:
+    """Moves the parameters by what the workers of `local_steps` have learned since they last communicated.
 
     Call it at the end of a run, and before the parameters are evaluated or saved without the state. It sends the drifts
     uncompressed. Training can go on from its results. A state without local steps is returned as it is.
@@ -52,14 +57,19 @@ def end_period(params: Any, opt_state: Any) -> tuple[Any, Any]:
       opt_state: the state of an optimizer that was given a mesh, or an `nnx.Optimizer`.
 
     Returns:
-      The parameters plus the mean of the workers' drifts, and the state with drifts of zero. NNX modules and optimizers
-      are also changed in place, as by their own updates.
+      A tuple of the parameters plus the mean of the workers' drifts, and the state with drifts of zero. NNX modules
+      and optimizers are also changed in place, as by their own updates.
 
-    >>> import optax, jaxaccel as ja
-    >>> tx, params = ja.local_steps(optax.sgd(1.0), 8, mesh=jax.make_mesh((1,), ("data",))), {"w": jnp.zeros(2)}
-    >>> updates, state = tx.update({"w": jnp.ones((1, 2))}, tx.init(params), params)
-    >>> updates["w"].tolist(), end_period(params, state)[0]["w"].tolist()
-    ([0.0, 0.0], [-1.0, -1.0])
+    Raises:
+      ValueError: if the state holds a drift that matches no parameter in its path and shape.
+
+    Examples:
+      >>> import jaxaccel as ja
+      >>> tx = ja.local_steps(optax.sgd(1.0), 8, mesh=jax.make_mesh((1,), ("data",)))
+      >>> params = {"w": jnp.zeros(2)}
+      >>> updates, state = tx.update({"w": jnp.ones((1, 2))}, tx.init(params), params)
+      >>> updates["w"].tolist(), end_period(params, state)[0]["w"].tolist()
+      ([0.0, 0.0], [-1.0, -1.0])
     """
     drift = drift_in(opt_state)
     arrays = trees.arrays_by_path(params)
@@ -71,7 +81,7 @@ def end_period(params: Any, opt_state: Any) -> tuple[Any, Any]:
             )
     if not drift:
         return params, opt_state
-    moved, zeros = _ended({path: arrays[path] for path in drift}, drift)
+    moved, zeros = _apply_mean_drift({path: arrays[path] for path in drift}, drift)
 
     def without_drift(node: Any) -> Any:
         if not _is_local(node):
@@ -81,16 +91,19 @@ def end_period(params: Any, opt_state: Any) -> tuple[Any, Any]:
         )
 
     new_params = _in_place(params, trees.with_arrays(params, moved))
-    return new_params, _in_place(opt_state, jax.tree.map(without_drift, opt_state, is_leaf=_is_local))
+    new_state = _in_place(opt_state, jax.tree.map(without_drift, opt_state, is_leaf=_is_local))
+    return new_params, new_state
 
 
 @jax.jit
-def _ended(params: Values, drift: Values) -> tuple[Values, Values]:
+def _apply_mean_drift(params: Values, drift: Values) -> tuple[Values, Values]:
+    """Returns the parameters plus their mean drift, and zeros in place of the drifts."""
+
     def moved(params: Values, drift: Values) -> Values:
         return {path: (x + drift[path].mean(axis=0)).astype(x.dtype) for path, x in params.items()}
 
     # Unlike new zeros, these are sharded as the drifts are. A drift is always finite.
-    return freely(moved, like=params)(params, drift), {path: jnp.subtract(x, x) for path, x in drift.items()}
+    return auto_sharded(moved, like=params)(params, drift), {path: jnp.subtract(x, x) for path, x in drift.items()}
 
 
 def _in_place(old: Any, new: Any) -> Any:
@@ -111,11 +124,13 @@ Gradients do not show where they were taken, so this is noted as a step is trace
 
 
 def note_gradients(grads: Any, with_drift: bool) -> None:
+    """Records whether `worker_value_and_grad` took these gradients at the drifted parameters."""
     for path, grad in trees.arrays_by_path(grads).items():
         _WITH_DRIFT[path, grad.shape[1:]] = with_drift or _WITH_DRIFT.get((path, grad.shape[1:]), False)
 
 
 def forget_gradients(params: Values) -> None:
+    """Drops the records for these parameters, when a new optimizer state is made for them."""
     for path, x in params.items():
         _WITH_DRIFT.pop((path, x.shape), None)
 

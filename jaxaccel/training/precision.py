@@ -1,30 +1,42 @@
 """`mixed_precision`: 16-bit matmuls over float32 parameters."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxaccel.tracing.function import PackedFunction
 
-DTYPES = ("bfloat16", "float16")
+HalfPrecision = Literal["bfloat16", "float16"]
+DTYPES = get_args(HalfPrecision)
 
 
-def mixed_precision(loss_fn: Callable[..., Any], dtype: DTypeLike = "bfloat16") -> Callable[..., Any]:
-    """`loss_fn`, with the operands of its matmuls and convolutions in `dtype`, forward and backward.
+def mixed_precision(loss_fn: Callable[..., Any], dtype: HalfPrecision | DTypeLike = "bfloat16") -> Callable[..., Any]:
+    """Runs a function's matmuls and convolutions on 16-bit operands, in the forward and the backward pass.
 
-    Parameters, gradients, sums and all other arithmetic stay in float32. Left as they are: products that ask for the
-    highest precision, outer products, and the insides of `custom_jvp`, `custom_vjp` and `shard_map`.
+    Parameters, gradients, sums and all other arithmetic stay in float32. Products that ask for the highest precision,
+    outer products, and the bodies of `custom_jvp`, `custom_vjp` and `shard_map` are left as they are.
 
     For float16 the loss scale is dynamic and needs no state. In each backward pass, every product scales its incoming
-    gradient by the power of two that suits it, and undoes that afterwards. An activation over 65,504 still gives Inf,
+    gradient by the power of two that suits it, and undoes that afterwards. An activation over 65,504 still becomes Inf,
     and `compress_gradients` and `local_steps` then skip the step on all workers.
 
-    >>> import jax
-    >>> loss = mixed_precision(lambda w, x: (x @ w).sum() * 2.0**-40, "float16")
-    >>> jax.grad(loss)(jnp.ones(2), jnp.ones((3, 2))) * 2.0**40
-    Array([3., 3.], dtype=float32)
+    Args:
+      loss_fn: a function of float32 arrays.
+      dtype: bfloat16 or float16, as a name or a dtype.
+
+    Returns:
+      A jitted function with the signature of `loss_fn`.
+
+    Raises:
+      ValueError: for any other dtype.
+
+    Examples:
+      >>> import jax
+      >>> loss = mixed_precision(lambda w, x: (x @ w).sum() * 2.0**-40, "float16")
+      >>> jax.grad(loss)(jnp.ones(2), jnp.ones((3, 2))) * 2.0**40
+      Array([3., 3.], dtype=float32)
     """
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name not in DTYPES:

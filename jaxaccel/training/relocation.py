@@ -26,7 +26,7 @@ class NeedsWholeMesh(Exception):
 
 @contextlib.contextmanager
 def tracing_inside(workers: Workers) -> Iterator[None]:
-    """Turns JAX's refusals into `NeedsWholeMesh`. They have many types, but name the axis or its type."""
+    """Turns JAX's errors about the workers' axis into `NeedsWholeMesh`. They have many types, so their text decides."""
     try:
         yield
     except Exception as error:
@@ -36,6 +36,7 @@ def tracing_inside(workers: Workers) -> Iterator[None]:
 
 
 def tracing_outside(workers: Workers) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context that traces on the whole mesh, with the workers' axis not manual."""
     assert workers.mesh is not None
     return jax.sharding.use_abstract_mesh(workers.mesh.abstract_mesh)
 
@@ -53,12 +54,12 @@ def closure_of(jaxpr: Any) -> list[Any]:
 
 
 def replay(jaxpr: Any, workers: Workers, closure: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """Runs a jaxpr from outside the `shard_map` inside it.
+    """Runs a jaxpr that was traced outside the `shard_map` inside it, and returns its outputs.
 
     Args:
       jaxpr: the closed jaxpr.
-      workers: those of the `shard_map`.
-      closure: the arrays of `closure_of`, as they arrived inside.
+      workers: the workers that the `shard_map` maps over.
+      closure: the arrays from `closure_of`, as they arrived inside.
       inputs: the jaxpr's inputs.
     """
     arrived = dict(zip(map(id, closure_of(jaxpr)), closure, strict=True))
@@ -66,16 +67,16 @@ def replay(jaxpr: Any, workers: Workers, closure: Sequence[Any], inputs: Sequenc
 
 
 def behind_barrier(eqn: Equation, arrays: Sequence[Any]) -> list[Any]:
-    """Returns the operands of an inlined call. For a `checkpoint`, they keep XLA from reusing the forward pass."""
-    hidden = eqn.params["prevent_cse"] if eqn.params.get("differentiated") else False
-    hidden = hidden if isinstance(hidden, tuple) else (hidden,) * len(arrays)
-    chosen = {number: x for number, x in enumerate(arrays) if hidden[number] and isinstance(x, jax.core.Tracer)}
-    barred = lax.optimization_barrier(chosen) if chosen else {}
-    return [barred.get(number, x) for number, x in enumerate(arrays)]
+    """Returns the operands of an inlined call. Those of a `checkpoint` pass a barrier, so that XLA does recompute."""
+    prevent_cse = eqn.params["prevent_cse"] if eqn.params.get("differentiated") else False
+    prevent_cse = prevent_cse if isinstance(prevent_cse, tuple) else (prevent_cse,) * len(arrays)
+    chosen = {index: x for index, x in enumerate(arrays) if prevent_cse[index] and isinstance(x, jax.core.Tracer)}
+    guarded = lax.optimization_barrier(chosen) if chosen else {}
+    return [guarded.get(index, x) for index, x in enumerate(arrays)]
 
 
 class _Relocator(Rebuilder):
-    """Inlines every call, so the result can be run but must not be differentiated."""
+    """Replays a jaxpr with one mesh axis made manual. It inlines all calls, so never differentiate the result."""
 
     def __init__(self, axis: str, closure: dict[int, Any]) -> None:
         self._axis = axis
@@ -89,8 +90,8 @@ class _Relocator(Rebuilder):
         step = super().step
 
         def on_worker(eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
-            own_mesh = jax.sharding.get_abstract_mesh()
-            with jax.sharding.use_abstract_mesh(self._mesh if own_mesh.empty else self._moved(own_mesh)):
+            eqn_mesh = jax.sharding.get_abstract_mesh()
+            with jax.sharding.use_abstract_mesh(self._mesh if eqn_mesh.empty else self._as_inside(eqn_mesh)):
                 return step(eqn, inputs)
 
         return jaxprs.in_context(on_worker)(eqn, inputs)
@@ -102,7 +103,9 @@ class _Relocator(Rebuilder):
                     f"a shard_map over the workers' axis {self._axis!r} cannot run on one worker; leave that axis out "
                     "of its axis_names and its specs"
                 )
-            return dataclasses.replace(mapped, options={**mapped.options, "mesh": self._moved(mapped.options["mesh"])})
+            return dataclasses.replace(
+                mapped, options={**mapped.options, "mesh": self._as_inside(mapped.options["mesh"])}
+            )
         return jaxprs.control_flow(eqn) if jaxprs.is_placed(eqn) else jaxprs.as_it_runs(eqn)
 
     def call(self, site: Site[Any], body: Body[Any], operands: list[Any]) -> Sequence[Any]:
@@ -111,19 +114,19 @@ class _Relocator(Rebuilder):
     def sharded(self, value: Any, aval: Any, sharding: Any) -> Any:
         if not isinstance(sharding, NamedSharding):
             return value
-        moved = self._moved(sharding)
-        is_explicit = moved.mesh.explicit_axes and not moved.mesh.auto_axes
-        return (jax.reshard if is_explicit else lax.with_sharding_constraint)(value, moved)
+        inner_sharding = self._as_inside(sharding)
+        is_explicit = inner_sharding.mesh.explicit_axes and not inner_sharding.mesh.auto_axes
+        return (jax.reshard if is_explicit else lax.with_sharding_constraint)(value, inner_sharding)
 
     def primitive(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
         if eqn.primitive.name == "device_put":
             return [self.sharded(x, None, target) for x, target in zip(inputs, eqn.params["devices"], strict=True)]
-        return jaxprs.bind(eqn.replace(params={key: self._moved(x) for key, x in eqn.params.items()}), inputs)
+        return jaxprs.bind(eqn.replace(params={key: self._as_inside(x) for key, x in eqn.params.items()}), inputs)
 
-    def _moved(self, parameter: Any) -> Any:
+    def _as_inside(self, parameter: Any) -> Any:
         """Returns a mesh or a sharding as it is inside the `shard_map`, and anything else as it is."""
         if isinstance(parameter, NamedSharding) and self._axis in parameter.mesh.axis_names:
-            return NamedSharding(self._moved(parameter.mesh), without_axis(parameter.spec, self._axis))
+            return NamedSharding(self._as_inside(parameter.mesh), without_axis(parameter.spec, self._axis))
         if isinstance(parameter, jax.sharding.Mesh | AbstractMesh) and self._axis in parameter.axis_names:
             return parameter.abstract_mesh.update_axis_types({self._axis: AxisType.Manual})
         return parameter

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jaxaccel.formats.sizes import ceil_div
-from jaxaccel.training.workers import Workers, freely, spec_of
+from jaxaccel.training.workers import Workers, auto_sharded, spec_of
 
 Shape = tuple[int, ...]
 Axes = tuple[str, ...]
@@ -26,17 +26,21 @@ A traced array does not show its `Auto` axes. Any other spec gives a right resul
 
 
 def note_shardings(workers: Workers, parameters: Mapping[str, Any]) -> None:
-    """Remembers the shardings of the arrays that show theirs."""
-    for path, x in parameters.items() if workers.mesh is not None and workers.mesh.auto_axes else ():
+    """Records the shardings of concrete parameters, so that a traced step can look them up."""
+    if workers.mesh is None or not workers.mesh.auto_axes:
+        return
+    for path, x in parameters.items():
         if not isinstance(x, jax.core.Tracer) and isinstance(getattr(x, "sharding", None), NamedSharding):
-            _SEEN[workers.mesh, path, x.shape] = _entries(x)
+            _SEEN[workers.mesh, path, x.shape] = _axes_by_dimension(x)
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """Attributes:
-    workers: the sites. Each device exchanges only with those at its own place in the others.
-    sizes: of the mesh's other axes. Without a mesh, or on one with a single axis, there are none.
+    """The devices that make up one worker, when the mesh has axes for FSDP or tensor parallelism too.
+
+    Attributes:
+      workers: all the sites. A device exchanges only with the devices at its own position in the other sites.
+      sizes: the sizes of the mesh's other axes. It is empty without a mesh, or on a mesh with a single axis.
     """
 
     workers: Workers
@@ -44,47 +48,53 @@ class Site:
 
     @classmethod
     def of(cls, workers: Workers) -> "Site":
+        """Returns the site of each of these workers."""
         shape = {} if workers.mesh is None else workers.mesh.shape
         return cls(workers, {axis: size for axis, size in shape.items() if axis != workers.axis})
 
     def count(self, axes: Axes) -> int:
+        """Returns the number of devices along some of the site's axes."""
         return math.prod(self.sizes[axis] for axis in axes)
 
     def shard_shape(self, shape: Shape, spec: Spec) -> Shape:
+        """Returns the shape of one device's shard of an array."""
         return tuple(size // self.count(axes) for size, axes in zip(shape, spec, strict=True))
 
-    def copies(self, spec: Spec) -> Axes:
+    def replicated_axes(self, spec: Spec) -> Axes:
         """Returns the axes along which devices hold the same shard."""
         return tuple(axis for axis in self.sizes if not any(axis in axes for axes in spec))
 
     def spec(self, path: str, x: Any) -> Spec:
-        """Returns how one worker's value for a parameter is sharded, or for want of knowing, a way to shard it."""
+        """Returns how one worker's value for a parameter is sharded. If that is unknown, it picks a valid sharding."""
         mesh = self.workers.mesh
         if mesh is None:
             return ((),) * x.ndim
         explicit = [axis for axis in mesh.explicit_axes if axis in self.sizes]
         auto = [axis for axis in mesh.auto_axes if axis in self.sizes]
-        spec = [tuple(axis for axis in axes if axis in explicit) for axes in _entries(x)]
+        spec = [tuple(axis for axis in axes if axis in explicit) for axes in _axes_by_dimension(x)]
         if (seen := _SEEN.get((mesh, path, x.shape))) is not None:
             choices = [(axis, [dimension]) for dimension, axes in enumerate(seen) for axis in axes if axis in auto]
         else:
             largest_first = sorted(range(x.ndim), key=lambda dimension: -x.shape[dimension])
             choices = [(axis, largest_first) for axis in auto if x.ndim > 1]
         for axis, dimensions in choices:
-            for dimension in [d for d in dimensions if x.shape[d] % self.count((*spec[d], axis)) == 0][:1]:
-                spec[dimension] += (axis,)
+            divisible = [d for d in dimensions if x.shape[d] % self.count((*spec[d], axis)) == 0]
+            if divisible:
+                spec[divisible[0]] += (axis,)
         return tuple(spec)
 
     def on_shards(
         self, fn: Callable[..., Any], specs: Mapping[str, Spec], values: dict[str, jax.Array], shared: Any
     ) -> Any:
-        """Calls `fn(workers, values, shared)` on each device, with its shards of the values.
+        """Calls `fn(workers, values, shared)` on each device, with that device's shards of the values.
 
         Returns:
-          What `fn` does: two dictionaries like `values`, and a third result that is the same on all devices.
+          The results of `fn`: two dictionaries like `values`, and a third result that is the same on all devices.
         """
         if not self.sizes:
-            return freely(lambda *arrays: fn(self.workers, *arrays), like=(values, values, shared[0]))(values, shared)
+            return auto_sharded(lambda *arrays: fn(self.workers, *arrays), like=(values, values, shared[0]))(
+                values, shared
+            )
 
         def on_device(values: Any, shared: Any, index: jax.Array) -> Any:
             return fn(dataclasses.replace(self.workers, given_index=index), values, shared)
@@ -101,14 +111,14 @@ class Site:
         if not explicit:
             return mapped(values, shared, self.workers.index)
         typed = {p: jax.P(*(tuple(a for a in axes if a in explicit) or None for axes in specs[p])) for p in values}
-        first, second, third = mapped(jax.reshard(values, typed), shared, self.workers.index)
+        means, errors, state = mapped(jax.reshard(values, typed), shared, self.workers.index)
         types = {path: jax.typeof(x).sharding for path, x in values.items()}
-        return jax.reshard(first, types), jax.reshard(second, types), third
+        return jax.reshard(means, types), jax.reshard(errors, types), state
 
     # These run inside `on_shards`.
 
     def gather(self, x: jax.Array, spec: Spec) -> jax.Array:
-        """Returns the whole of a small array."""
+        """Returns the whole of a small array, from each device's shard."""
         for dimension, axes in enumerate(spec):
             x = lax.all_gather(x, axes, axis=dimension, tiled=True) if axes else x
         return x
@@ -121,18 +131,21 @@ class Site:
         return x
 
     def sum(self, x: jax.Array, axes: Axes) -> jax.Array:
+        """Returns the sum over the devices along some of the site's axes."""
         return lax.psum(x, axes) if axes else x
 
     def mean(self, x: jax.Array, spec: Spec) -> jax.Array:
         """Returns the workers' mean of a shard. Devices that hold the same shard each send a part of it."""
-        copies = self.copies(spec)
-        if (count := self.count(copies)) == 1:
+        replicated = self.replicated_axes(spec)
+        count = self.count(replicated)
+        if count == 1:
             return jnp.asarray(self.workers.mean(x))
         padded = jnp.pad(x.reshape(-1), (0, ceil_div(x.size, count) * count - x.size))
-        mean = self.gather(self.workers.mean(self.shard(padded, (copies,))), (copies,))
+        mean = self.gather(self.workers.mean(self.shard(padded, (replicated,))), (replicated,))
         return mean[: x.size].reshape(x.shape)
 
 
-def _entries(x: Any) -> Spec:
+def _axes_by_dimension(x: Any) -> Spec:
+    """Returns the mesh axes that each dimension of an array is sharded over."""
     spec = spec_of(x)
     return tuple(tuple(jax.tree.leaves(entry)) for entry in (*spec, *[None] * (x.ndim - len(spec))))

@@ -15,8 +15,8 @@ from flax import nnx
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.units import format_bytes
 
-# The share of its result that each of n workers sends, and receives, in a ring or by direct messages.
-_SHARES: dict[str, Callable[[int], float]] = {
+# The multiple of a collective's result that each of n devices sends, and receives, in a ring or by direct messages.
+_SEND_FACTORS: dict[str, Callable[[int], float]] = {
     "all-reduce": lambda n: 2 * (n - 1) / n,
     "all-gather": lambda n: (n - 1) / n,
     "reduce-scatter": lambda n: n - 1,
@@ -29,19 +29,20 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
 
 
 def phases(condition: jax.Array, **branches: Callable[[], Any]) -> Any:
-    """Runs the second branch if the condition holds, and else the first. `wire_bytes` finds their names."""
+    """A `lax.cond` that runs the second branch if the condition holds. `wire_bytes` reports each by its keyword."""
     with jax.named_scope(f"phases.{'.'.join(branches)}"):
         return jax.lax.cond(condition, *reversed(branches.values()))
 
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """Bytes for one device in one step.
+    """The bytes that one device moves in one step.
 
     Attributes:
-      sent: by all its collectives.
-      received: as many.
-      axes: by mesh axis, what it sends in the collectives that cross that axis. One may cross several.
+      sent: the bytes that it sends in all its collectives.
+      received: the bytes that it receives, which are as many.
+      axes: for each mesh axis, the bytes that it sends in the collectives that cross that axis. One collective may
+        cross several axes.
     """
 
     sent: int
@@ -51,10 +52,14 @@ class Traffic:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class WireBytes(Traffic, Tabular):
-    """What a device moves in a step. `sent`, `received` and `axes` are each for the most expensive way through it.
+    """The result of `wire_bytes`. It prints as a table.
 
     Attributes:
-      branches: by name, the traffic of a whole step that takes that branch, and elsewhere the most expensive.
+      sent: the bytes that one device sends, on the most expensive path through the step.
+      received: the bytes that it receives, which are as many.
+      axes: for each mesh axis, the most bytes that it sends in the collectives that cross that axis.
+      branches: for each branch of a conditional, by name, the traffic of a whole step that takes it. Every other
+        conditional counts with its most expensive branch.
       exact: False if a loop of unknown length holds collectives, which then count once.
     """
 
@@ -64,6 +69,11 @@ class WireBytes(Traffic, Tabular):
     __repr__ = Tabular.__repr__
 
     def table(self) -> Table:
+        """Lays the traffic out for printing.
+
+        Returns:
+          A table with a row for each branch. On a mesh with several axes, it has a column for each.
+        """
         axes = list(self.axes) if len(self.axes) > 1 else []
         rows = [
             (name, *map(format_bytes, (traffic.sent, traffic.received, *(traffic.axes[axis] for axis in axes))))
@@ -82,14 +92,19 @@ def wire_bytes(step: Callable[..., Any], *args: Any, **kwargs: Any) -> WireBytes
 
     Args:
       step: a function, jitted or not.
-      *args: its arguments.
+      *args: its positional arguments.
       **kwargs: its keyword arguments.
 
     Returns:
-      The bytes in all, by mesh axis in `axes`, and by branch in `branches`.
+      The total bytes, with those of each mesh axis in `axes` and those of each branch in `branches`.
 
-    >>> int(wire_bytes(lambda x: x + 1, 1.0).sent)
-    0
+    Raises:
+      ValueError: if the platform does not show the text of its compiled programs.
+      NotImplementedError: if a collective lists its devices in a notation that is not known here.
+
+    Examples:
+      >>> int(wire_bytes(lambda x: x + 1, 1.0).sent)
+      0
     """
     jitted: Any = step if hasattr(step, "lower") else nnx.jit(step)
     compiled = jitted.lower(*args, **kwargs).compile()
@@ -102,10 +117,12 @@ def wire_bytes(step: Callable[..., Any], *args: Any, **kwargs: Any) -> WireBytes
 
 
 _Bytes = np.ndarray
-"""The bytes in all, and then those that cross each mesh axis."""
+"""A vector of the total bytes, and then the bytes that cross each mesh axis."""
 
 
 class _Program:
+    """The text of a compiled HLO module, parsed into the instructions of each computation."""
+
     def __init__(self, text: str, mesh: Mapping[str, int]) -> None:
         self._mesh = mesh
         self._devices = math.prod(
@@ -125,66 +142,72 @@ class _Program:
             sent, *by_axis = count.tolist()
             return sent, sent, types.MappingProxyType(dict(zip(self._mesh, by_axis, strict=True)))
 
-        most, branches = self._count("ENTRY", 1)
+        worst_case, branches = self._count("ENTRY", 1)
         named = {name: Traffic(*fields(count)) for name, count in branches.items()}
-        return WireBytes(*fields(most), types.MappingProxyType(named), self._exact)
+        return WireBytes(*fields(worst_case), types.MappingProxyType(named), self._exact)
 
     def _count(self, computation: str, repeats: int) -> tuple[_Bytes, dict[str, _Bytes]]:
-        """Returns the bytes of the most expensive way through it, and of that through each innermost branch."""
-        most = np.zeros(1 + len(self._mesh), np.int64)
+        """Returns the bytes of a computation's most expensive path, and of that through each innermost branch."""
+        worst_case = np.zeros(1 + len(self._mesh), np.int64)
         savings: dict[str, _Bytes] = {}
         for name, shape, opcode, rest in self._computations[computation]:
-            if opcode.removesuffix("-start") in _SHARES:
-                most += self._collective(name, shape, opcode, rest, computation) * repeats
+            if opcode.removesuffix("-start") in _SEND_FACTORS:
+                worst_case += self._collective(name, shape, opcode, rest, computation) * repeats
                 continue
-            for ways in self._calls(opcode, rest, repeats):
-                highest = np.max([count for count, _ in ways.values()], axis=0)
-                most += highest
-                for label, (count, inner) in ways.items() if highest.any() else ():
-                    for branch, total in (inner or ({label: count} if label else {})).items():
+            for alternatives in self._calls(opcode, rest, repeats):
+                highest = np.max([count for count, _ in alternatives.values()], axis=0)
+                worst_case += highest
+                if not highest.any():
+                    continue
+                for label, (count, inner) in alternatives.items():
+                    named = {label: count} if label else {}
+                    for branch, total in (inner or named).items():
                         names = (f"{branch} ({i + 1})" if i else branch for i in itertools.count())
                         savings[next(n for n in names if n not in savings)] = highest - total
-        return most, {branch: most - saved for branch, saved in savings.items()}
+        return worst_case, {branch: worst_case - saved for branch, saved in savings.items()}
 
     def _calls(self, opcode: str, rest: str, repeats: int) -> Iterator[dict[str, Any]]:
-        """For each choice that an instruction makes, the counts of its alternatives by name."""
+        """Yields, for each body or conditional that an instruction calls, the counts of its alternatives by name."""
         if opcode == "conditional":
             listed = re.search(r"branch_computations=\{(.*?)\}", rest)
-            names = (
-                re.findall(r"[\w.-]+", listed[1]) if listed else _named(rest, "false_computation", "true_computation")
-            )
+            if listed:
+                names = re.findall(r"[\w.-]+", listed[1])
+            else:
+                names = _called_computations(rest, "false_computation", "true_computation")
             scope = re.search(r'op_name="[^"]*phases\.([\w.]+)/cond"', rest)
             labels = scope[1].split(".") if scope else [f"branch {number}" for number in range(len(names))]
             yield {label: self._count(n, repeats) for label, n in zip(labels, names, strict=True)}
         elif opcode == "while":
             length = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', rest)
-            for name in _named(rest, "condition", "body"):
+            for name in _called_computations(rest, "condition", "body"):
                 counts = self._count(name, repeats * (int(length[1] or 0) if length else 1))
                 self._exact &= bool(length) or not counts[0].any()
                 yield {"": counts}
         elif opcode in ("call", "fusion") or opcode.endswith("-start"):
-            for name in _named(rest, "to_apply", "calls"):
+            for name in _called_computations(rest, "to_apply", "calls"):
                 yield {"": self._count(name, repeats)}
 
     def _collective(self, name: str, shape: str, opcode: str, rest: str, computation: str) -> _Bytes:
-        if (kind := opcode.removesuffix("-start")) != opcode:
+        """Returns the bytes that each device sends in one collective."""
+        kind = opcode.removesuffix("-start")
+        if kind != opcode:
             # The first half of an asynchronous pair holds its operands too.
             ends = (
-                s
-                for _, s, op, r in self._computations[computation]
-                if op == f"{kind}-done" and name in re.findall(r"[\w.-]+", r)
+                end_shape
+                for _, end_shape, end_opcode, end_rest in self._computations[computation]
+                if end_opcode == f"{kind}-done" and name in re.findall(r"[\w.-]+", end_rest)
             )
             shape = next(ends, shape)
         shape = re.sub(r"\{.*?\}|/\*.*?\*/", "", shape)
         arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
         size = sum(int(bits or 8) * math.prod(_numbers(sizes)) for bits, sizes in arrays) / 8
         groups = self._groups(rest)
-        places = np.unravel_index(groups, tuple(self._mesh.values())) if self._mesh else ()
-        crossed = [bool(np.ptp(place, axis=1).any()) for place in places]
-        return round(size * _SHARES[kind](groups.shape[1])) * np.array([True, *crossed], np.int64)
+        coordinates = np.unravel_index(groups, tuple(self._mesh.values())) if self._mesh else ()
+        crossed = [bool(np.ptp(coordinate, axis=1).any()) for coordinate in coordinates]
+        return round(size * _SEND_FACTORS[kind](groups.shape[1])) * np.array([True, *crossed], np.int64)
 
     def _groups(self, rest: str) -> np.ndarray:
-        """Returns a row for each group of a collective, with the places of its devices in the flattened mesh."""
+        """Returns a row for each replica group of a collective, with its devices' indices in the flattened mesh."""
         groups = re.split(r"replica_groups=|source_target_pairs=|$", rest, maxsplit=1)[1]
         if listed := re.match(r"\{(\{[\d,{}]+\})\}", groups):
             return np.array([_numbers(group) for group in listed[1].split("},{")])
@@ -212,16 +235,17 @@ def _devices(text: str) -> np.ndarray:
 
 
 def _along_axes(devices: np.ndarray, sizes: Mapping[str, int], axes: list[tuple[str, ...]]) -> np.ndarray:
-    """Returns the groups along some axes of a mesh. A part of an axis comes with the size before it and its own."""
-    places = dict(zip(sizes, np.indices(tuple(sizes.values())).reshape(len(sizes), -1), strict=True))
+    """Returns the replica groups along some mesh axes. A sub-axis comes with the size before it and its own size."""
+    coordinates = dict(zip(sizes, np.indices(tuple(sizes.values())).reshape(len(sizes), -1), strict=True))
     count = 1
-    for axis, before, part in axes:
-        size = int(part or sizes[axis])
-        stride = sizes[axis] // int(before or 1) // size
-        places[axis] = places[axis] - places[axis] // stride % size * stride
+    for axis, size_before, sub_size in axes:
+        size = int(sub_size or sizes[axis])
+        stride = sizes[axis] // int(size_before or 1) // size
+        coordinates[axis] = coordinates[axis] - coordinates[axis] // stride % size * stride
         count *= size
-    return devices[np.lexsort(list(places.values()))].reshape(-1, count)
+    return devices[np.lexsort(list(coordinates.values()))].reshape(-1, count)
 
 
-def _named(attributes: str, *keys: str) -> list[str]:
+def _called_computations(attributes: str, *keys: str) -> list[str]:
+    """Returns the computations that an instruction's attributes name under these keys."""
     return [found[1] for key in keys if (found := re.search(rf"\b{key}=%?([\w.-]+)", attributes))]

@@ -1,5 +1,7 @@
 """Meshes, parameters and gradients for the tests of training."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from tests.oracles import normal
 
 METHODS = ["powersgd", "topk", "ternary", "vsa", "rotated"]
 SHAPES = {"up": (48, 96), "down": (3, 32, 40), "bias": (96,), "gain": ()}
+SIZE = sum(map(math.prod, SHAPES.values()))
 
 
 def mesh_of(*sizes, kind=AxisType.Auto):

@@ -1,6 +1,5 @@
 """The contract that every method of compression keeps."""
 
-import math
 import re
 
 import jax
@@ -11,45 +10,16 @@ import pytest
 
 import jaxaccel as ja
 from tests.oracles import error
-from tests.training.setups import (
-    METHODS,
-    SHAPES,
-    agree_on_all_devices,
-    flat,
-    gradients,
-    mean,
-    mesh_of,
-    same_bits,
-    zeros,
-)
+from tests.training.contract import assert_keeps_contract
+from tests.training.setups import METHODS, SHAPES, SIZE, flat, gradients, mean, mesh_of, same_bits, zeros
 
 every_method = pytest.mark.parametrize("method", METHODS)
-SIZE = sum(map(math.prod, SHAPES.values()))
 
 
 @every_method
 @pytest.mark.parametrize(("workers", "ratio"), [(4, 0.1), pytest.param(2, 0.04, marks=pytest.mark.slow)])
 def test_it_keeps_the_budget_loses_nothing_and_skips_a_bad_step(method, workers, ratio):
-    mesh, params = mesh_of(workers), zeros()
-    tx = ja.compress_gradients(ratio, method, mesh=mesh, error_feedback=1)
-    state, delivered, given = tx.init(params), 0, 0
-    update = jax.jit(tx.update).lower(gradients(mesh), state).compile()
-
-    dense = 4 * SIZE * 2 * (workers - 1) / workers
-    assert 0.55 * ratio * dense < ja.wire_bytes(tx.update, gradients(mesh), state).sent <= ratio * dense
-
-    for step in range(5):
-        grads = gradients(mesh, seed=step)
-        updates, state = update(grads, state)
-        assert agree_on_all_devices(updates)
-        delivered, given = delivered + flat(updates), given + flat(mean(grads))
-    assert error(delivered + flat(mean(state.memory)), given) < 1e-5
-    assert error(delivered, given) < 0.99
-
-    bad = jax.device_put(grads | {"up": grads["up"].at[1, 5, 7].set(jnp.inf)}, grads["up"].sharding)
-    updates, after = update(bad, state)
-    assert not flat(updates).any() and after.skipped == 1
-    assert same_bits(after._replace(skipped=state.skipped), state)
+    assert_keeps_contract(method, ratio, workers)
 
 
 @every_method

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import jaxaccel as ja
 from jaxaccel.tracing.jaxprs import equations
-from jaxaccel.training.codes import Ternary, TopK
-from jaxaccel.training.rotated import Levels
+from jaxaccel.training.methods.rotated import Levels
+from jaxaccel.training.methods.ternary import Ternary
+from jaxaccel.training.methods.topk import TopK
 from tests.oracles import error, normal
 from tests.training.setups import METHODS, flat, gradients, mean, mesh_of
 

@@ -1,4 +1,4 @@
-"""For each primitive, the axes along which it can run on a part of its operands."""
+"""For each primitive, the axes along which it can run on shards of its operands without communication."""
 
 import dataclasses
 import itertools
@@ -41,15 +41,15 @@ _ON_MATRICES = [
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """One axis that runs through an equation, whose entries do not affect each other.
+    """One axis that runs through an equation, and whose entries do not affect each other.
 
     Attributes:
-      inputs: its place in each input, or None for an input that is needed whole.
-      outputs: its place in each output.
-      reduction: if the outputs lack the axis, the function of `jax.numpy` that joins the workers' results.
+      inputs: its position in each input, or None for an input that is needed whole.
+      outputs: its position in each output, or None if it is reduced.
+      reduction: if the outputs lack the axis, the function of `jax.numpy` that combines the workers' results.
       stretch: how many entries of the outputs each entry of the inputs becomes.
-      offsets: how far entries move along the axis.
-      column: for a gather or scatter, the column of the indices that only counts along the axis.
+      offsets: how far entries move along the axis, as in a slice or a pad.
+      column: for a gather or scatter, the column of the indices that holds 0, 1, 2... along the axis.
     """
 
     inputs: Axes
@@ -70,11 +70,11 @@ class Link:
 
 
 def links(eqn: Equation, counting: Mapping[int, int]) -> Iterator[Link]:
-    """Yields the links of an equation. One that is not known here has none.
+    """Yields the links of an equation. A primitive that is not known here has none.
 
     Args:
       eqn: an equation at the shapes of the whole batch.
-      counting: for a gather or scatter, from an axis of the indices to the column that holds 0, 1, 2... along it.
+      counting: for a gather or scatter, maps an axis of the indices to the column that holds 0, 1, 2... along it.
     """
     name = eqn.primitive.name
     if draws.shares_one_stream(eqn):
@@ -91,7 +91,7 @@ def links(eqn: Equation, counting: Mapping[int, int]) -> Iterator[Link]:
 
 
 def local_params(eqn: Equation, link: Link, workers: int) -> dict[str, Any]:
-    """Returns the parameters of an equation that runs on one worker's part of a link."""
+    """Returns the parameters with which an equation runs on one worker's shard along a link."""
     params = dict(eqn.params)
     axis = link.outputs[0]
     if axis is None:
@@ -99,40 +99,42 @@ def local_params(eqn: Equation, link: Link, workers: int) -> dict[str, Any]:
     size = eqn.outvars[0].aval.shape[axis] // workers
     match eqn.primitive.name:
         case "broadcast_in_dim":
-            params["shape"] = _with(params["shape"], axis, size)
+            params["shape"] = _replaced(params["shape"], axis, size)
         case "reshape":
-            params["new_sizes"] = _with(params["new_sizes"], axis, size)
+            params["new_sizes"] = _replaced(params["new_sizes"], axis, size)
         case "dynamic_slice":
-            params["slice_sizes"] = _with(params["slice_sizes"], axis, size)
+            params["slice_sizes"] = _replaced(params["slice_sizes"], axis, size)
         case "gather" if link.inputs[0] is not None and link.inputs[1] is None:
-            params["slice_sizes"] = _with(params["slice_sizes"], link.inputs[0], size)
+            params["slice_sizes"] = _replaced(params["slice_sizes"], link.inputs[0], size)
         case "split" if axis == params["axis"]:
             params["sizes"] = tuple(length // workers for length in params["sizes"])
         case "slice":
             stride = link.stretch.denominator
-            start = params["start_indices"][axis] // (workers if stride == 1 else 1)
-            params["start_indices"] = _with(params["start_indices"], axis, start)
-            params["limit_indices"] = _with(params["limit_indices"], axis, start + (size - 1) * stride + 1)
+            start = params["start_indices"][axis]
+            if stride == 1:
+                start //= workers
+            params["start_indices"] = _replaced(params["start_indices"], axis, start)
+            params["limit_indices"] = _replaced(params["limit_indices"], axis, start + (size - 1) * stride + 1)
         case "pad" if link.stretch == 1:
             low, high, _ = params["padding_config"][axis]
-            params["padding_config"] = _with(params["padding_config"], axis, (low // workers, high // workers, 0))
+            params["padding_config"] = _replaced(params["padding_config"], axis, (low // workers, high // workers, 0))
     return params
 
 
-def _with(entries: Sequence[Any], place: int, entry: Any) -> tuple[Any, ...]:
-    return (*entries[:place], entry, *entries[place + 1 :])
+def _replaced(entries: Sequence[Any], position: int, entry: Any) -> tuple[Any, ...]:
+    return (*entries[:position], entry, *entries[position + 1 :])
 
 
 def _shape(eqn: Equation, number: int = 0) -> tuple[int, ...]:
     return tuple(eqn.invars[number].aval.shape)
 
 
-def _except(rank: int, excluded: Collection[int]) -> list[int]:
+def _other_axes(rank: int, excluded: Collection[int]) -> list[int]:
     return [axis for axis in range(rank) if axis not in excluded]
 
 
 def _aligned(eqn: Equation, axes: Sequence[int]) -> Iterator[Link]:
-    """Axes with the same place and size in each operand that is not broadcast along them."""
+    """Yields links for axes that have the same position and size in each operand that is not broadcast along them."""
     for axis in axes:
         size = eqn.outvars[0].aval.shape[axis]
         inputs = tuple(axis if x.aval.shape[axis : axis + 1] == (size,) else None for x in eqn.invars)
@@ -140,31 +142,31 @@ def _aligned(eqn: Equation, axes: Sequence[int]) -> Iterator[Link]:
 
 
 def _across(key: str) -> Callable[[Equation], Iterator[Link]]:
-    """The rule for a primitive that works along the axis or axes in one of its parameters."""
+    """Returns the rule for a primitive that works along the axis or axes in its parameter `key`."""
 
     def rule(eqn: Equation) -> Iterator[Link]:
         rank = len(_shape(eqn))
         along = eqn.params.get(key, -1)
         along = along if isinstance(along, Sequence) else [along]
-        return _aligned(eqn, _except(rank, [axis % rank for axis in along]))
+        return _aligned(eqn, _other_axes(rank, [axis % rank for axis in along]))
 
     return rule
 
 
 def _leading(eqn: Equation) -> Iterator[Link]:
-    """For a primitive that adds or removes last axes."""
+    """Links the leading axes of a primitive that adds or removes trailing ones."""
     return _aligned(eqn, range(min(len(_shape(eqn)), eqn.outvars[0].aval.ndim)))
 
 
 def _every_axis(eqn: Equation) -> Iterator[Link]:
-    """Arrays that are laid end to end, or cut apart, keep their blocks if each holds whole turns of the workers."""
+    """Links every axis. Concatenating or splitting keeps the blocks if each piece has as many for every worker."""
     for axis in range(len(_shape(eqn))):
         yield Link((axis,) * len(eqn.invars), (axis,) * len(eqn.outvars))
 
 
 def _reduce(eqn: Equation) -> Iterator[Link]:
     reduced = eqn.params.get("axes", eqn.params.get("dimensions"))
-    kept = _except(len(_shape(eqn)), reduced)
+    kept = _other_axes(len(_shape(eqn)), reduced)
     for axis in range(len(_shape(eqn))):
         inputs = tuple(axis if x.aval.ndim else None for x in eqn.invars)
         if axis in kept:
@@ -184,23 +186,23 @@ def _transpose(eqn: Equation) -> Iterator[Link]:
 
 def _drop_axes(eqn: Equation) -> Iterator[Link]:
     dropped = eqn.params["dimensions"] if "dimensions" in eqn.params else [eqn.params["axis"]]
-    kept = _except(len(_shape(eqn)), dropped)
+    kept = _other_axes(len(_shape(eqn)), dropped)
     return (Link((axis,), (out,) * len(eqn.outvars)) for out, axis in enumerate(kept))
 
 
 def _stack(eqn: Equation) -> Iterator[Link]:
-    kept = _except(eqn.outvars[0].aval.ndim, [eqn.params["axis"]])
+    kept = _other_axes(eqn.outvars[0].aval.ndim, [eqn.params["axis"]])
     return (Link((axis,) * len(eqn.invars), (out,)) for axis, out in enumerate(kept))
 
 
 def _reshape(eqn: Equation) -> Iterator[Link]:
-    """Any pair of axes may be linked. The size of the blocks decides which pair fits."""
+    """Links every pair of an old and a new axis. The size of the blocks decides which pair fits."""
     order = eqn.params["dimensions"] or range(len(_shape(eqn)))
     old = [_shape(eqn)[axis] for axis in order]
     new = eqn.outvars[0].aval.shape
-    for place, out in itertools.product(range(len(old)), range(len(new))):
-        stretch = Fraction(math.prod(filter(None, old[place + 1 :])), math.prod(filter(None, new[out + 1 :])))
-        yield Link((order[place],), (out,), stretch=stretch)
+    for position, out in itertools.product(range(len(old)), range(len(new))):
+        stretch = Fraction(math.prod(filter(None, old[position + 1 :])), math.prod(filter(None, new[out + 1 :])))
+        yield Link((order[position],), (out,), stretch=stretch)
 
 
 def _slice(eqn: Equation) -> Iterator[Link]:
@@ -221,7 +223,7 @@ def _pad(eqn: Equation) -> Iterator[Link]:
 
 
 def _dynamic_slice(eqn: Equation) -> Iterator[Link]:
-    """Along an axis that is taken whole, every start is clamped to zero."""
+    """Links the axes that are taken whole, since along those every start is clamped to zero."""
     window = eqn.params.get("slice_sizes") or _shape(eqn, 1)
     return _aligned(eqn, [axis for axis, size in enumerate(_shape(eqn)) if window[axis] == size])
 
@@ -235,7 +237,7 @@ def _window(eqn: Equation) -> Iterator[Link]:
 
 def _dot(eqn: Equation) -> Iterator[Link]:
     contracted, batch = eqn.params["dimension_numbers"]
-    left, right = (_except(len(_shape(eqn, side)), [*contracted[side], *batch[side]]) for side in (0, 1))
+    left, right = (_other_axes(len(_shape(eqn, side)), [*contracted[side], *batch[side]]) for side in (0, 1))
     kept = [*zip(*batch, strict=True), *((axis, None) for axis in left), *((None, axis) for axis in right)]
     yield from (Link(inputs, (out,)) for out, inputs in enumerate(kept))
     yield from (Link(inputs, (None,), "sum") for inputs in zip(*contracted, strict=True))
@@ -259,6 +261,7 @@ def _on_matrices(eqn: Equation) -> Iterator[Link]:
 
 
 def _kernel(eqn: Equation) -> Iterator[Link]:
+    """Links the row axes of one of jaxaccel's own primitives."""
     rows = ROW_AXES[eqn.primitive.name](*(x.aval.ndim for x in eqn.invars))
     return (Link(tuple(axis if axis < count else None for count in rows), (axis,)) for axis in range(rows[0]))
 
@@ -266,13 +269,13 @@ def _kernel(eqn: Equation) -> Iterator[Link]:
 def _gather(eqn: Equation, counting: Mapping[int, int]) -> Iterator[Link]:
     dims = eqn.params["dimension_numbers"]
     batched = dict(zip(dims.start_indices_batching_dims, dims.operand_batching_dims, strict=True))
-    for axis, out in enumerate(_except(eqn.outvars[0].aval.ndim, dims.offset_dims)):
+    for axis, out in enumerate(_other_axes(eqn.outvars[0].aval.ndim, dims.offset_dims)):
         yield Link((batched.get(axis), axis), (out,))
         if axis in counting and axis not in batched:
             rows = dims.start_index_map[counting[axis]]
             if eqn.params["slice_sizes"][rows] == 1 and _shape(eqn)[rows] == _shape(eqn, 1)[axis]:
                 yield Link((rows, axis), (out,), column=counting[axis])
-    windows = _except(len(_shape(eqn)), [*dims.collapsed_slice_dims, *dims.operand_batching_dims])
+    windows = _other_axes(len(_shape(eqn)), [*dims.collapsed_slice_dims, *dims.operand_batching_dims])
     for axis, out in zip(windows, dims.offset_dims, strict=True):
         if eqn.params["slice_sizes"][axis] == _shape(eqn)[axis]:
             yield Link((axis, None), (out,))
@@ -282,7 +285,7 @@ def _scatter(eqn: Equation, counting: Mapping[int, int]) -> Iterator[Link]:
     dims = eqn.params["dimension_numbers"]
     operand, indices, updates = (_shape(eqn, number) for number in range(3))
     batched = dict(zip(dims.scatter_indices_batching_dims, dims.operand_batching_dims, strict=True))
-    for axis, update in enumerate(_except(len(updates), dims.update_window_dims)):
+    for axis, update in enumerate(_other_axes(len(updates), dims.update_window_dims)):
         if axis in batched:
             yield Link((batched[axis], axis, update), (batched[axis],))
             continue
@@ -292,7 +295,7 @@ def _scatter(eqn: Equation, counting: Mapping[int, int]) -> Iterator[Link]:
                 yield Link((rows, axis, update), (rows,), column=counting[axis])
         if eqn.primitive.name in _SCATTER_REDUCTIONS:
             yield Link((None, axis, update), (None,), _SCATTER_REDUCTIONS[eqn.primitive.name])
-    windows = _except(len(operand), [*dims.inserted_window_dims, *dims.operand_batching_dims])
+    windows = _other_axes(len(operand), [*dims.inserted_window_dims, *dims.operand_batching_dims])
     for axis, update in zip(windows, dims.update_window_dims, strict=True):
         if operand[axis] == updates[update]:
             yield Link((axis, None, update), (axis,))

@@ -13,20 +13,27 @@ from jaxaccel.formats import trees
 from jaxaccel.tracing import calls
 from jaxaccel.tracing.trainable import Slot
 from jaxaccel.training.split.draws import is_key
-from jaxaccel.training.split.values import SMALL, TRAINED, Mixing, Split, sources_of
+from jaxaccel.training.split.values import SMALL, TRAINED, MixesExamples, Split, sources_of
 
 PER_WORKER = "to compute the loss on each worker's own examples and average that, pass per_worker=True"
 
 
-def find_batch(frame: calls.Frame, arrays: list[Any], whole: calls.Statics, workers: int) -> dict[int, str]:
-    """Returns the arrays that are split over the workers, by their numbers, each with a name for messages."""
+def find_batch(frame: calls.Frame, arrays: list[Any], replicated: calls.Statics, workers: int) -> dict[int, str]:
+    """Returns the arrays that are split over the workers, by index, each with a name for messages.
+
+    Args:
+      frame: the static part of the call.
+      arrays: the arrays of the call.
+      replicated: the arguments that the user named in `replicated=`.
+      workers: the number of workers.
+    """
     args, kwargs = frame.unflatten([Slot(number) for number in range(len(arrays))])
-    held = _slots([args[0], *filter(_is_nnx, jax.tree.leaves((args, kwargs), _is_nnx))])
+    params_and_state = _slots([args[0], *filter(_is_nnx, jax.tree.leaves((args, kwargs), _is_nnx))])
     names: dict[int, str] = {}
     for name, argument in (*enumerate(args), *kwargs.items()):
-        if name not in (whole.names if isinstance(name, str) else whole.numbers):
+        if name not in (replicated.names if isinstance(name, str) else replicated.numbers):
             names |= {n: printable(f"argument {name} {path}".strip()) for n, path in _slots(argument).items()}
-    sizes = {n: arrays[n].shape[0] for n in names if n not in held and _may_hold_examples(arrays[n])}
+    sizes = {n: arrays[n].shape[0] for n in names if n not in params_and_state and _may_hold_examples(arrays[n])}
     size = _common_size({names[n]: size for n, size in sizes.items() if not is_key(arrays[n])}, workers)
     batch = {number: names[number] for number in sizes if sizes[number] == size}
     if not batch and workers > 1:
@@ -37,11 +44,11 @@ def find_batch(frame: calls.Frame, arrays: list[Any], whole: calls.Statics, work
     return batch
 
 
-def tables_among(mixing: Mixing, arrays: list[Any], batch: Collection[int]) -> set[int]:
-    """Returns the arrays behind a conflict that only happen to have the batch's length, such as weights of classes.
+def tables_among(mixing: MixesExamples, arrays: list[Any], batch: Collection[int]) -> set[int]:
+    """Returns the arrays behind a conflict that only happen to have the batch's length, such as class weights.
 
-    Such a table is small and has not met the parameters. Either it disagrees with other arguments about the examples'
-    axis, or it is a vector whose entries are mixed with each other, as those of a noise schedule are.
+    Such a table is small and does not depend on the parameters. Either it disagrees with other arguments about the
+    examples' axis, or it is a vector whose entries are mixed with each other, as those of a noise schedule are.
     """
     split = [value for value in mixing.inputs if isinstance(value.layout, Split)]
     if _multiplies_pairs(mixing):
@@ -61,18 +68,20 @@ def tables_among(mixing: Mixing, arrays: list[Any], batch: Collection[int]) -> s
     return set()
 
 
-def refusal(mixing: Mixing, batch: Mapping[int, str]) -> ValueError:
+def mixing_error(mixing: MixesExamples, batch: Mapping[int, str]) -> ValueError:
+    """Returns the error that tells a user where their function mixes examples, and what to do about it."""
     names = [batch[number] for number in sorted(sources_of(mixing.inputs)) if number in batch]
     listed = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
-    place = printable(source_info_util.summarize(mixing.eqn.source_info))
+    line = printable(source_info_util.summarize(mixing.eqn.source_info))
+    location = f", at {line}" if line else ""
     return ValueError(
         f"the loss function mixes examples that are on different workers: {mixing.eqn.primitive.name} {mixing}"
-        f"{f', at {place}' if place else ''}. The examples are along the first axis of {listed}. If an argument is no "
+        f"{location}. The examples are along the first axis of {listed}. If an argument is no "
         f"batch, name it in replicated=; {PER_WORKER}"
     )
 
 
-def _multiplies_pairs(mixing: Mixing) -> bool:
+def _multiplies_pairs(mixing: MixesExamples) -> bool:
     """Whether a matrix product would have an entry for each pair of examples, as in a contrastive loss."""
     if mixing.eqn.primitive.name != "dot_general" or len(mixing.inputs) != 2:
         return False
@@ -82,6 +91,7 @@ def _multiplies_pairs(mixing: Mixing) -> bool:
 
 
 def _common_size(sizes: Mapping[str, int], workers: int) -> int | None:
+    """Returns the batch size, or None without arrays. Raises if sizes differ or the workers cannot share it."""
     names = collections.defaultdict(list)
     for name, size in sizes.items():
         names[size].append(name)
@@ -98,6 +108,7 @@ def _common_size(sizes: Mapping[str, int], workers: int) -> int | None:
 
 
 def _slots(tree: Any) -> dict[int, str]:
+    """Returns the path of each `Slot` in a tree, by its number."""
     pairs = jax.tree.leaves_with_path(tree)
     return {slot.number: trees.spell(keys) for keys, slot in pairs if isinstance(slot, Slot)}
 

@@ -17,10 +17,12 @@ _DRAWS = ("random_bits", "random_gamma", "random_poisson", "raw_bits")
 
 
 def is_key(x: Any) -> bool:
+    """Whether an array or a type holds typed PRNG keys."""
     return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def draws_numbers(eqn: Equation) -> bool:
+    """Whether an equation, or any inside it, draws random numbers."""
     return any(e.primitive.name in _DRAWS for e in (eqn, *jaxprs.within(eqn)))
 
 
@@ -30,6 +32,7 @@ def shares_one_stream(eqn: Equation) -> bool:
 
 
 def folded(keys: jax.Array, worker: jax.Array) -> jax.Array:
+    """Returns each of an array of keys with the worker's index folded in."""
     fold: Callable[[jax.Array], jax.Array] = functools.partial(jax.random.fold_in, data=worker)
     for _ in range(keys.ndim):
         fold = jax.vmap(fold)
@@ -37,7 +40,7 @@ def folded(keys: jax.Array, worker: jax.Array) -> jax.Array:
 
 
 def can_draw_part(eqn: Equation, key: Any) -> bool:
-    """Whether the equation draws bits that depend only on the key and their place, as JAX's default generator does."""
+    """Whether the equation's bits depend only on the key and their position, as with JAX's default generator."""
     return (
         eqn.primitive.name == "random_bits"
         and key.ndim == 0
@@ -52,12 +55,12 @@ def can_draw_part(eqn: Equation, key: Any) -> bool:
 
 def draw_part(eqn: Equation, key: jax.Array, axis: int, rows: jax.Array) -> jax.Array:
     """Returns the bits that the equation would draw at `rows` along `axis`, and computes no others."""
-    whole = eqn.params["shape"]
-    shape = (*whole[:axis], len(rows), *whole[axis + 1 :])
-    places = jnp.zeros(shape, jnp.uint32)
+    full_shape = eqn.params["shape"]
+    shape = (*full_shape[:axis], len(rows), *full_shape[axis + 1 :])
+    counters = jnp.zeros(shape, jnp.uint32)
     for other, size in enumerate(shape):
         along = rows.astype(jnp.uint32) if other == axis else lax.iota(jnp.uint32, size)
-        places += lax.broadcast_in_dim(along * jnp.uint32(math.prod(whole[other + 1 :])), shape, (other,))
-    first, second = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(places), places)
+        counters += lax.broadcast_in_dim(along * jnp.uint32(math.prod(full_shape[other + 1 :])), shape, (other,))
+    first, second = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(counters), counters)
     bits: jax.Array = (first ^ second).astype(eqn.outvars[0].aval.dtype)
     return bits

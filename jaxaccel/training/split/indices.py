@@ -9,12 +9,12 @@ import numpy as np
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.training.split.values import Value, Whole
 
-_DEEPEST = 12
+_MAX_DEPTH = 12
 """How many equations back an index is followed."""
 
 
 def counting_columns(eqn: Equation, inputs: list[Value]) -> dict[int, int]:
-    """For a gather or scatter, returns from each axis of the indices to the column that holds 0, 1, 2... along it."""
+    """For a gather or scatter, maps each axis of the indices to the column that holds 0, 1, 2... along it."""
     if eqn.primitive.name != "gather" and not eqn.primitive.name.startswith("scatter"):
         return {}
     found = {}
@@ -34,19 +34,19 @@ def _columns(indices: Value, count: int) -> list[np.ndarray | None]:
         pieces = zip(origin.inputs, origin.eqn.invars, strict=True)
         if origin.eqn.params["dimension"] == origin.eqn.outvars[0].aval.ndim - 1:
             return [column for piece, x in pieces for column in _columns(piece, x.aval.shape[-1])]
-    known = _known(indices, _DEEPEST)
+    known = _as_constant(indices, _MAX_DEPTH)
     return [None if known is None else known[..., number] for number in range(count)]
 
 
-def _known(value: Value, depth: int) -> np.ndarray | None:
-    """Computes a constant with NumPy, because JAX would only stage it."""
-    if value.layout is not Whole.SAME:
+def _as_constant(value: Value, depth: int) -> np.ndarray | None:
+    """Returns a value as a NumPy constant, or None if it is not one. JAX would only stage the computation."""
+    if value.layout is not Whole.REPLICATED:
         return None
     if not isinstance(value.array, jax.core.Tracer):
         return np.asarray(value.array)
     if value.origin is None or depth == 0 or value.origin.eqn.primitive.name not in _NUMPY:
         return None
-    inputs = [_known(x, depth - 1) for x in value.origin.inputs]
+    inputs = [_as_constant(x, depth - 1) for x in value.origin.inputs]
     if any(x is None for x in inputs):
         return None
     eqn = value.origin.eqn

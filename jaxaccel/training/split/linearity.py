@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxaccel.tracing.jaxprs import Equation
 
-_IN_ALL_FLOATS = frozenset(
+_LINEAR_IN_ALL_FLOATS = frozenset(
     """
     add add_any broadcast_in_dim complex concatenate conj convert_element_type copy cumsum dynamic_slice
     dynamic_update_slice fft gather imag layout_constraint name neg pad psum real reduce_precision reduce_sum
@@ -17,7 +17,7 @@ _IN_ALL_FLOATS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_IN_ONE_OF = {
+_LINEAR_IN_ONE_OF = {
     "conv_general_dilated": (0, 1),
     "div": (0,),
     "dot_general": (0, 1),
@@ -29,21 +29,22 @@ _IN_ONE_OF = {
 
 
 def is_inexact(x: Any) -> bool:
+    """Whether an array or a type holds floats or complex numbers."""
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 def linear_operands(eqn: Equation, partial: Sequence[int]) -> list[int]:
-    """Returns the operands to give as partial sums, so that the outputs are partial sums. The rest must be whole.
+    """Returns the operands to pass as partial sums, so that the outputs are partial sums. The rest must be summed.
 
     Args:
       eqn: an equation.
-      partial: the operands that are partial sums now, the most expensive to join first.
+      partial: the operands that are partial sums now, the most expensive to all-reduce first.
     """
     name = eqn.primitive.name
     if not all(is_inexact(x.aval) for x in eqn.outvars):
         return []
     if name == "gather" and eqn.params["fill_value"] not in (None, 0) and not np.isnan(eqn.params["fill_value"]):
         return []
-    if name in _IN_ALL_FLOATS:
+    if name in _LINEAR_IN_ALL_FLOATS:
         return [number for number, x in enumerate(eqn.invars) if is_inexact(x.aval)]
-    return [number for number in partial if number in _IN_ONE_OF.get(name, ())][:1]
+    return [number for number in partial if number in _LINEAR_IN_ONE_OF.get(name, ())][:1]

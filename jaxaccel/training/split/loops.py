@@ -13,14 +13,14 @@ from jax import lax
 
 from jaxaccel.tracing import jaxprs
 from jaxaccel.tracing.jaxprs import Equation
-from jaxaccel.training.split.values import Layout, Mixing, Split, Value, Whole, sources_of
+from jaxaccel.training.split.values import Layout, MixesExamples, Split, Value, Whole, sources_of
 
 if TYPE_CHECKING:
     from jaxaccel.training.split.interpreter import Interpreter
 
 
 class _Widen(Exception):
-    """Raised in a body that must be traced again."""
+    """Raised in a body that must be traced again with these wider layouts."""
 
     def __init__(self, layouts: list[Layout]) -> None:
         self.layouts = layouts
@@ -29,6 +29,7 @@ class _Widen(Exception):
 def run(
     outer: "Interpreter", eqn: Equation, flow: jaxprs.Scan | jaxprs.While | jaxprs.Cond, inputs: list[Value]
 ) -> list[Value]:
+    """Runs a `cond`, `while` or `scan` equation in the scope `outer`, and returns its outputs."""
     match flow:
         case jaxprs.Cond():
             return _cond(outer, flow, inputs, len(eqn.outvars))
@@ -40,7 +41,8 @@ def run(
     return _scan(outer, eqn, flow, inputs)
 
 
-def _settle(attempt: Callable[[list[Layout]], list[Value]], layouts: list[Layout]) -> list[Value]:
+def _until_fixed_point(attempt: Callable[[list[Layout]], list[Value]], layouts: list[Layout]) -> list[Value]:
+    """Calls `attempt` with ever wider layouts, until it stops raising `_Widen`."""
     while True:
         try:
             return attempt(layouts)
@@ -49,13 +51,14 @@ def _settle(attempt: Callable[[list[Layout]], list[Value]], layouts: list[Layout
 
 
 def _wider(a: Layout, b: Layout) -> Layout:
-    """Of two different splits it returns the first, which the second then cannot be converted to."""
+    """Returns the layout that both convert to. Of two different splits it returns the first, and converting fails."""
     if isinstance(a, Split):
         return a
     return b if isinstance(b, Split) or b.value > a.value else a
 
 
 def _arrays_in(scope: "Interpreter", values: Sequence[Value], layouts: list[Layout]) -> list[Any]:
+    """Returns the values' arrays in these layouts, or raises `_Widen` if any is too narrow."""
     needed = [_wider(layout, value.layout) for value, layout in zip(values, layouts, strict=True)]
     if needed != layouts:
         raise _Widen(needed)
@@ -76,28 +79,31 @@ def _cond(outer: "Interpreter", flow: jaxprs.Cond, inputs: list[Value], count: i
 
     def attempt(layouts: list[Layout]) -> list[Value]:
         def branch(body: Any) -> list[Any]:
-            scope = outer.nested(diverged=index.layout is Whole.OWN)
+            scope = outer.nested(diverged=index.layout is Whole.VARYING)
             return _arrays_in(scope, scope.run(body, operands), layouts)
 
         branches = [functools.partial(branch, body) for body in flow.branches]
         return _values(lax.switch(index.array, branches), layouts, inputs)
 
-    return _settle(attempt, [index.layout] * count)
+    return _until_fixed_point(attempt, [index.layout] * count)
 
 
 def _while(outer: "Interpreter", flow: jaxprs.While, inputs: list[Value]) -> list[Value]:
     for_condition, for_body, initial = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
-    body_constants = for_body if len(jaxprs.opened(flow.body).invars) < len(inputs) else for_condition + for_body
+    takes_all_inputs = len(jaxprs.opened(flow.body).invars) >= len(inputs)  # as from `_with_scalar_condition`
+    body_constants = for_condition + for_body if takes_all_inputs else for_body
     diverged = False
 
     def attempt(layouts: list[Layout]) -> list[Value]:
         def condition(carry: list[Any]) -> Any:
             nonlocal diverged
-            (goes_on,) = outer.nested(diverged).run(flow.condition, for_condition + _values(carry, layouts, inputs))
-            if goes_on.layout is Whole.OWN and not diverged:
+            (keeps_running,) = outer.nested(diverged).run(
+                flow.condition, for_condition + _values(carry, layouts, inputs)
+            )
+            if keeps_running.layout is Whole.VARYING and not diverged:
                 diverged = True
-                raise _Widen([_wider(layout, Whole.OWN) for layout in layouts])
-            return goes_on.array
+                raise _Widen([_wider(layout, Whole.VARYING) for layout in layouts])
+            return keeps_running.array
 
         def body(carry: list[Any]) -> list[Any]:
             scope = outer.nested(diverged)
@@ -105,30 +111,31 @@ def _while(outer: "Interpreter", flow: jaxprs.While, inputs: list[Value]) -> lis
 
         return _values(lax.while_loop(condition, body, _arrays_in(outer, initial, layouts)), layouts, inputs)
 
-    return _settle(attempt, [value.layout for value in initial])
+    return _until_fixed_point(attempt, [value.layout for value in initial])
 
 
 def _with_scalar_condition(eqn: Equation, flow: jaxprs.While) -> jaxprs.While:
-    """Under `vmap` a loop has a condition for each row. It runs while any holds, and finished rows keep their values.
+    """Rewrites a loop that has a condition for each row, as `vmap` makes it, into one with a scalar condition.
 
-    The new body takes all the loop's inputs.
+    The loop runs while any row's condition holds, and finished rows keep their values. The new body takes all the
+    loop's inputs.
     """
     if not jaxprs.outputs(flow.condition)[0].aval.ndim:
         return flow
 
-    def goes_on(*inputs: Any) -> Any:
+    def keeps_running(*inputs: Any) -> Any:
         return jaxprs.walk(flow.condition, inputs, jaxprs.bind)[0]
 
     def body(*inputs: Any) -> list[jax.Array]:
         for_condition, for_body, carry = jaxprs.cut(inputs, flow.condition_constants, flow.body_constants)
-        active = goes_on(*for_condition, *carry)
+        active = keeps_running(*for_condition, *carry)
         stepped = jaxprs.walk(flow.body, for_body + carry, jaxprs.bind)
         return [
             lax.select(lax.broadcast_in_dim(active, new.shape, range(active.ndim)), new, old)
             for new, old in zip(stepped, carry, strict=True)
         ]
 
-    condition = jax.make_jaxpr(lambda *inputs: goes_on(*inputs).any())(*flow.condition.in_avals)
+    condition = jax.make_jaxpr(lambda *inputs: keeps_running(*inputs).any())(*flow.condition.in_avals)
     whole_body = jax.make_jaxpr(body)(*(x.aval for x in eqn.invars))
     return jaxprs.While(condition, whole_body, flow.condition_constants, flow.body_constants)
 
@@ -143,18 +150,19 @@ def _scan(outer: "Interpreter", eqn: Equation, flow: jaxprs.Scan, inputs: list[V
             sliced = [Value(row, _shifted(x.layout, -1), x.sources) for row, x in zip(rows, scanned, strict=True)]
             results = scope.run(flow.body, constants + _values(carry, layouts, inputs) + sliced)
             new_carry = _arrays_in(scope, results[: flow.carried], layouts)
-            # A dropout mask is kept for the backward pass, which needs the same part of it as the forward pass did.
-            stacked = [(x.origin and scope.part_taken(x)) or x for x in results[flow.carried :]]
+            # A dropout mask is kept for the backward pass, which needs the same shard of it as the forward pass did.
+            stacked = [(x.origin and scope.shard_in_use(x)) or x for x in results[flow.carried :]]
             stacked_layouts[:] = [_shifted(x.layout, 1) for x in stacked]
             return new_carry, [x.array for x in stacked]
 
         carry, stacked = _scan_like(eqn, body, _arrays_in(outer, initial, layouts), scanned, flow.length)
         return _values(carry + stacked, layouts + stacked_layouts, inputs)
 
-    return _settle(attempt, [value.layout for value in initial])
+    return _until_fixed_point(attempt, [value.layout for value in initial])
 
 
 def _scan_like(eqn: Equation, body: Any, carry: list[Any], scanned: Sequence[Value], length: int) -> Any:
+    """Runs `lax.scan` with the direction and unrolling of an equation."""
     rows = [x.array for x in scanned]
     params = jaxprs.params(eqn)
     return lax.scan(body, carry, rows, length, reverse=params["reverse"], unroll=params["unroll"])
@@ -163,25 +171,27 @@ def _scan_like(eqn: Equation, body: Any, carry: list[Any], scanned: Sequence[Val
 def _scan_over_examples(
     outer: "Interpreter", eqn: Equation, flow: jaxprs.Scan, inputs: list[Value], split: Split
 ) -> list[Value]:
-    """As in `lax.map`. Each worker runs the steps for its own examples, so a carry may only add up."""
+    """Runs a scan over the batch, as in `lax.map`. Each worker runs its own steps, so a carry may only accumulate."""
     constants, initial, scanned = jaxprs.cut(inputs, flow.constants, flow.carried)
     unchanged = jaxprs.passed_through(flow)
-    adds_up = [number not in unchanged for number in range(flow.carried)]
-    if any(adds and not _only_adds(flow, number) for number, adds in enumerate(adds_up)):
-        raise Mixing("carries a value from one example to the next", inputs)
+    accumulates = [number not in unchanged for number in range(flow.carried)]
+    if any(adds and not _only_adds(flow, number) for number, adds in enumerate(accumulates)):
+        raise MixesExamples("carries a value from one example to the next", inputs)
     if any(isinstance(x.layout, Split) for x in constants + initial):
-        raise Mixing("pairs examples with others", inputs)
-    fixed = [outer.join(x).array for x in constants]
-    start = [outer.summand(x) if adds else outer.join(x) for x, adds in zip(initial, adds_up, strict=True)]
+        raise MixesExamples("pairs examples with others", inputs)
+    fixed = [outer.all_reduce(x).array for x in constants]
+    start = [outer.summand(x) if adds else outer.all_reduce(x) for x, adds in zip(initial, accumulates, strict=True)]
 
     def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
         results = jaxprs.walk(flow.body, fixed + carry + rows, jaxprs.in_context(jaxprs.bind))
         return results[: flow.carried], results[flow.carried :]
 
-    parts = [outer.part(x, split) for x in scanned]
-    carry, stacked = _scan_like(eqn, body, [x.array for x in start], parts, flow.length // outer.workers.count)
-    totals = _values(carry, [Whole.OWN] * len(carry), inputs)
-    ends = [outer.reduced(total, "sum") if adds else x for total, x, adds in zip(totals, start, adds_up, strict=True)]
+    shards = [outer.shard(x, split) for x in scanned]
+    carry, stacked = _scan_like(eqn, body, [x.array for x in start], shards, flow.length // outer.workers.count)
+    totals = _values(carry, [Whole.VARYING] * len(carry), inputs)
+    ends = [
+        outer.reduced(total, "sum") if adds else x for total, x, adds in zip(totals, start, accumulates, strict=True)
+    ]
     return ends + _values(stacked, [split] * len(stacked), inputs)
 
 
@@ -191,9 +201,9 @@ def _only_adds(flow: jaxprs.Scan, number: int) -> bool:
     total = body.invars[flow.constants + number]
     while True:
         uses = [eqn for eqn in body.eqns for x in eqn.invars if x is total]
-        places = [place for place, x in enumerate(body.outvars) if x is total]
-        if places:
-            return places == [number] and not uses
+        positions = [position for position, x in enumerate(body.outvars) if x is total]
+        if positions:
+            return positions == [number] and not uses
         if len(uses) != 1 or uses[0].primitive.name not in ("add", "add_any"):
             return False
         (total,) = uses[0].outvars

@@ -16,7 +16,7 @@ from jaxaccel.training import relocation
 from jaxaccel.training.split import batch as batches
 from jaxaccel.training.split import results, statistics
 from jaxaccel.training.split.interpreter import Interpreter, uses_axis
-from jaxaccel.training.split.values import TRAINED, Layout, Mixing, Split, Value, Whole
+from jaxaccel.training.split.values import TRAINED, Layout, MixesExamples, Split, Value, Whole
 from jaxaccel.training.workers import Workers
 
 
@@ -33,34 +33,40 @@ class Options:
 
 
 def run_loss(options: Options, frame: calls.Frame, arrays: list[Any], drift: dict[str, jax.Array]) -> tuple[Any, ...]:
-    """Returns the function's result, the workers' gradients, and the new values of the NNX variables that it set."""
+    """Returns the function's result, the workers' gradients, and the new values of the NNX variables that it set.
+
+    If an array that was taken for part of the batch turns out to be a lookup table, it tries again with that array
+    replicated.
+    """
     trainable = Trainable(frame.unflatten(arrays)[0][0], options.wrt)
-    number_of = dict(zip(trainable.paths, trainable.numbers, strict=True))
-    if strangers := drift.keys() - number_of.keys():
-        path = printable(min(strangers))
+    index_of = dict(zip(trainable.paths, trainable.numbers, strict=True))
+    if unknown := drift.keys() - index_of.keys():
+        path = printable(min(unknown))
         raise ValueError(f"opt_state holds a drift for {path}, which is not among the trained parameters")
-    drifts = {number_of[path]: x for path, x in drift.items()}
+    drifts = {index_of[path]: x for path, x in drift.items()}
     batch = batches.find_batch(frame, arrays, options.replicated, options.workers.count)
     split = set(batch)
-    refusal = None
+    first_error = None
     while True:
         try:
             value, changes, grads = _Call(options, frame, trainable.numbers, split).run(arrays, drifts)
             return value, trainable.tree(grads), changes
-        except Mixing as mixing:
-            refusal = refusal or batches.refusal(mixing, batch)
+        except MixesExamples as mixing:
+            first_error = first_error or batches.mixing_error(mixing, batch)
             tables = batches.tables_among(mixing, arrays, split)
         if not tables:
-            raise refusal
+            raise first_error
         split -= tables
 
 
 @dataclasses.dataclass(frozen=True)
 class _Traced:
-    """Attributes:
-    jaxpr: returns the leaves of the function's result and changes, and then the gradients.
-    structure: that of the result and the changes.
-    doubled: for `per_worker=True`, their shapes for twice the examples, unless all are scalars.
+    """The loss function and its gradient, as one jaxpr.
+
+    Attributes:
+      jaxpr: returns the leaves of the function's result and changes, and then the gradients.
+      structure: the tree structure of the result and the changes.
+      doubled: for `per_worker=True`, their shapes for twice the examples. It is empty if all are scalars.
     """
 
     jaxpr: Any
@@ -70,9 +76,13 @@ class _Traced:
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """Attributes:
-    trained: the numbers of the arrays that are differentiated.
-    split: the numbers of those that hold examples.
+    """One attempt to run the loss function, with a given choice of the arrays that are the batch.
+
+    Attributes:
+      options: the arguments of `worker_value_and_grad`.
+      frame: the static part of the call.
+      trained: the indices of the arrays that are differentiated.
+      split: the indices of the arrays that hold examples.
     """
 
     options: Options
@@ -81,6 +91,7 @@ class _Call:
     split: Collection[int]
 
     def run(self, arrays: list[Any], drifts: dict[int, jax.Array]) -> tuple[Any, Any, list[jax.Array]]:
+        """Returns the result, the changes and the gradients. It traces inside the `shard_map` unless JAX refuses."""
         try:
             return self._run(arrays, drifts, None)
         except relocation.NeedsWholeMesh:
@@ -96,10 +107,12 @@ class _Call:
         structure: Any = None
         example_axes: dict[int, int] = {}
 
-        def on_worker(common: tuple[dict[int, Any], list[Any]], own: tuple[dict[int, Any], ...]) -> tuple[Any, Any]:
+        def on_worker(
+            common: tuple[dict[int, Any], list[Any]], per_worker: tuple[dict[int, Any], ...]
+        ) -> tuple[Any, Any]:
             nonlocal structure
             shared, closure = common
-            examples, drifts = own
+            examples, drifts = per_worker
             given = [x for _, x in sorted((shared | examples).items())]
             drifted = [(x + drifts[n][0]).astype(x.dtype) if n in drifts else x for n, x in enumerate(given)]
             traced = self._moved_inside(outside, closure, drifted) if outside else self._traced_inside(drifted)
@@ -107,28 +120,29 @@ class _Call:
             interpreter = Interpreter(workers, self.options.per_worker)
             outputs, grads = self._interpret(interpreter, traced, drifted, drifts)
             before = results.values_before(self.frame.unflatten(given), structure, [given[n] for n in drifts])
-            joined, parts = results.combine(interpreter, outputs, before)
-            example_axes.update({number: axis for number, (axis, _) in parts.items()})
-            parts = {number: jnp.moveaxis(part, axis, 0) for number, (axis, part) in parts.items()}
-            return joined, (parts, [results.gradient(interpreter, grad)[None] for grad in grads])
+            combined, shards = results.combine(interpreter, outputs, before)
+            example_axes.update({number: axis for number, (axis, _) in shards.items()})
+            shards = {number: jnp.moveaxis(shard, axis, 0) for number, (axis, shard) in shards.items()}
+            return combined, (shards, [results.gradient(interpreter, grad)[None] for grad in grads])
 
         shared = {number: x for number, x in enumerate(arrays) if number not in self.split}
         closure = relocation.closure_of(outside.jaxpr) if outside else []
-        joined, (parts, grads) = workers.run(on_worker, (shared, closure), ({n: arrays[n] for n in self.split}, drifts))
-        leaves = joined | {number: jnp.moveaxis(x, 0, example_axes[number]) for number, x in parts.items()}
+        batch = {number: arrays[number] for number in self.split}
+        combined, (shards, grads) = workers.run(on_worker, (shared, closure), (batch, drifts))
+        leaves = combined | {number: jnp.moveaxis(x, 0, example_axes[number]) for number, x in shards.items()}
         value, changes = jax.tree.unflatten(structure, [x for _, x in sorted(leaves.items())])
         return value, changes, grads
 
     @property
-    def _shares(self) -> int:
-        """For how many workers' examples the function is traced."""
+    def _traced_workers(self) -> int:
+        """The number of workers whose examples the function is traced for."""
         return 1 if self.options.per_worker else self.options.workers.count
 
     def _traced_inside(self, arrays: list[Any]) -> _Traced:
         workers = self.options.workers
         with relocation.tracing_inside(workers):
             traced = self._trace(arrays, Fraction(1))
-        if self._shares > 1 and uses_axis(list(jaxprs.equations(traced.jaxpr)), workers.axis):
+        if self._traced_workers > 1 and uses_axis(list(jaxprs.equations(traced.jaxpr)), workers.axis):
             raise ValueError(
                 f"the loss function uses the workers' axis {workers.axis!r} itself, but it is run as if on the "
                 f"whole batch; take that use out, or, {batches.PER_WORKER}"
@@ -138,10 +152,12 @@ class _Call:
         return traced
 
     def _moved_inside(self, outside: _Traced, closure: list[Any], arrays: list[Any]) -> _Traced:
+        """Returns a trace from outside the `shard_map`, traced again for inside it."""
+
         def replay(*arrays: Any) -> list[Any]:
             return relocation.replay(outside.jaxpr, self.options.workers, closure, jax.tree.leaves(arrays))
 
-        jaxpr = jax.make_jaxpr(replay)(*self._with_batch(arrays, Fraction(self._shares)))
+        jaxpr = jax.make_jaxpr(replay)(*self._with_batch(arrays, Fraction(self._traced_workers)))
         return dataclasses.replace(outside, jaxpr=jaxprs.without_dead_code(jaxpr))
 
     def _interpret(
@@ -150,13 +166,17 @@ class _Call:
         """Returns the leaves of the result and the changes, and the gradients."""
         workers = self.options.workers
         inputs = []
-        for number, leaf in zip(_owners(arrays), jax.tree.leaves(arrays), strict=True):
-            layout: Layout = Whole.SAME
-            if number in self.split and self._shares > 1:
+        for number, leaf in zip(_array_of_each_input(arrays), jax.tree.leaves(arrays), strict=True):
+            layout: Layout = Whole.REPLICATED
+            if number in self.split and self._traced_workers > 1:
                 layout = Split(0, len(leaf))
             elif workers.count > 1 and (number in self.split or number in drifting):
-                layout = Whole.OWN
-            sources = [TRAINED] * (number in self.trained) + [number] * (number in self.split)
+                layout = Whole.VARYING
+            sources = set()
+            if number in self.trained:
+                sources.add(TRAINED)
+            if number in self.split:
+                sources.add(number)
             inputs.append(Value(leaf, layout, frozenset(sources)))
         if workers.count == 1:
             outputs = jaxprs.walk(traced.jaxpr, jax.tree.leaves(arrays), jaxprs.in_context(jaxprs.bind))
@@ -169,10 +189,10 @@ class _Call:
         return outputs, values[len(outputs) :]
 
     def _trace(self, arrays: list[Any], share: Fraction) -> _Traced:
-        """Traces the function and its gradient. One worker has this `share` of the examples in the arrays."""
-        loss, shapes = self._trace_loss(self._with_batch(arrays, share * self._shares))
-        owners = _owners(arrays)
-        if self._shares > 1:
+        """Traces the function and its gradient. One worker has this `share` of the examples in `arrays`."""
+        loss, shapes = self._trace_loss(self._with_batch(arrays, share * self._traced_workers))
+        owners = _array_of_each_input(arrays)
+        if self._traced_workers > 1:
             is_batch = [number in self.split for number in owners]
             loss = statistics.with_statistics_marked(loss, is_batch, [number in self.trained for number in owners])
         both = jax.make_jaxpr(functools.partial(_value_and_grad, loss, [owners.index(n) for n in self.trained]))
@@ -200,8 +220,8 @@ class _Call:
         return jaxpr, (value, changes)
 
 
-def _owners(arrays: list[Any]) -> list[int]:
-    """Returns the number of the array behind each input of the jaxpr. A packed weight is several inputs."""
+def _array_of_each_input(arrays: list[Any]) -> list[int]:
+    """Returns the index of the array behind each input of the jaxpr. A packed weight is several inputs."""
     return [number for number, x in enumerate(arrays) for _ in jax.tree.leaves(x)]
 
 

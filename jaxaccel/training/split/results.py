@@ -1,4 +1,4 @@
-"""From what each worker holds of a loss function's outputs to what the caller gets."""
+"""Combining what each worker holds of a loss function's outputs into what the caller gets."""
 
 import dataclasses
 import math
@@ -17,20 +17,26 @@ from jaxaccel.training.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
-class Before:
-    """What an output replaces: a leaf of a variable, and whether that is a parameter with a drift."""
+class PreviousValue:
+    """The leaf of an NNX variable that an output replaces.
+
+    Attributes:
+      variable: the variable.
+      array: the leaf's value before the call.
+      has_drift: whether it is a parameter that `local_steps` keeps a drift for.
+    """
 
     variable: nnx.Variable[Any]
     array: jax.Array
-    drifts: bool
+    has_drift: bool
 
 
-def values_before(call: Any, structure: Any, drifting: Sequence[jax.Array]) -> dict[int, Before]:
-    """Returns what each output that sets a variable replaces, by the output's number.
+def values_before(call: Any, structure: Any, drifting: Sequence[jax.Array]) -> dict[int, PreviousValue]:
+    """Returns what each output that sets a variable replaces, by the output's index.
 
     Args:
       call: the arguments, as they were given.
-      structure: that of the result and the changes, as `calls.run_pure` returns them.
+      structure: the tree structure of the result and the changes, as `calls.run_pure` returns them.
       drifting: the parameters among the arguments that have a drift.
     """
     _, changes = jax.tree.unflatten(structure, range(structure.num_leaves))
@@ -40,12 +46,12 @@ def values_before(call: Any, structure: Any, drifting: Sequence[jax.Array]) -> d
     for number, outputs in changes.items():
         old = jax.tree.leaves(variables[number].get_raw_value())
         for output, array in zip(jax.tree.leaves(outputs), old, strict=False):
-            found[output] = Before(variables[number], array, id(array) in ids)
+            found[output] = PreviousValue(variables[number], array, id(array) in ids)
     return found
 
 
 def with_examples_found(outputs: Sequence[Value], doubled: Sequence[jax.ShapeDtypeStruct]) -> list[Value]:
-    """For `per_worker=True`, takes an output that doubles with the batch along one axis as split along it."""
+    """For `per_worker=True`, marks each output that doubles with the batch along one axis as split along it."""
     found = []
     for value, larger in zip(outputs, doubled, strict=True):
         shape = jnp.shape(value.array)
@@ -60,36 +66,38 @@ def with_examples_found(outputs: Sequence[Value], doubled: Sequence[jax.ShapeDty
 
 
 def combine(
-    interpreter: Interpreter, outputs: Sequence[Value], before: Mapping[int, Before]
+    interpreter: Interpreter, outputs: Sequence[Value], before: Mapping[int, PreviousValue]
 ) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Returns, by number, the outputs that all workers agree on, and the axis and this worker's part of the rest."""
-    joined = {}
-    parts = {}
+    """Returns two dictionaries by index: the replicated outputs, and the axis and this worker's shard of the others."""
+    replicated = {}
+    shards = {}
     for number, value in enumerate(outputs):
-        if not isinstance(split := value.layout, Split):
-            value = interpreter.join(value, limit=math.inf)
-            joined[number] = (
-                _new_state(interpreter, value, before[number]) if number in before else _one(interpreter, value)
-            )
+        split = value.layout
+        if not isinstance(split, Split):
+            value = interpreter.all_reduce(value, limit=math.inf)
+            if number in before:
+                replicated[number] = _new_state(interpreter, value, before[number])
+            else:
+                replicated[number] = _across_workers(interpreter, value)
         elif value.array.shape[split.axis] == split.block:
-            parts[number] = split.axis, value.array
+            shards[number] = split.axis, value.array
         else:
-            joined[number] = _gathered(value.array, split, interpreter.workers)
-    return joined, parts
+            replicated[number] = _gathered(value.array, split, interpreter.workers)
+    return replicated, shards
 
 
 def gradient(interpreter: Interpreter, value: Value) -> jax.Array:
     """Returns this worker's gradient: the mean of all workers' is the gradient of the loss."""
-    if value.layout in (Whole.SAME, Whole.OWN):
+    if value.layout in (Whole.REPLICATED, Whole.VARYING):
         return jnp.asarray(value.array)
     return jnp.asarray(interpreter.convert(value, Whole.PARTIAL).array) * interpreter.workers.count
 
 
-def _one(interpreter: Interpreter, value: Value) -> jax.Array:
-    """Returns the mean of floats that differ. Of other values it returns the first worker's, or the sum of counts."""
+def _across_workers(interpreter: Interpreter, value: Value) -> jax.Array:
+    """Returns one value for all workers: the mean of floats, the sum of per-worker counts, or else the first's."""
     workers = interpreter.workers
     x = jnp.asarray(value.array)
-    if value.layout is Whole.SAME:
+    if value.layout is Whole.REPLICATED:
         return x
     if is_key(x):
         return jax.random.wrap_key_data(workers.gather(jax.random.key_data(x))[0], impl=jax.random.key_impl(x))
@@ -104,20 +112,21 @@ def _one(interpreter: Interpreter, value: Value) -> jax.Array:
     return jnp.asarray(workers.sum(x))
 
 
-def _new_state(interpreter: Interpreter, value: Value, before: Before) -> jax.Array:
+def _new_state(interpreter: Interpreter, value: Value, before: PreviousValue) -> jax.Array:
+    """Returns the value that a variable takes after the call, on all workers."""
     # NNX's transformations set every variable, but a drift must stay apart from its parameter.
-    if before.drifts:
+    if before.has_drift:
         return before.array
-    counts = value.layout is Whole.OWN and jnp.issubdtype(before.array.dtype, jnp.integer)
+    counts = value.layout is Whole.VARYING and jnp.issubdtype(before.array.dtype, jnp.integer)
     if interpreter.per_worker and (counts or isinstance(before.variable, nnx.metrics.MetricState)):
         return before.array + jnp.asarray(interpreter.workers.sum(value.array - before.array))
-    new = _one(interpreter, value)
+    new = _across_workers(interpreter, value)
     # The optimizer will leave out a gradient with NaN or Inf, and running statistics would never recover from it.
     return jnp.where(jnp.isfinite(new), new, before.array) if isinstance(before.variable, nnx.BatchStat) else new
 
 
-def _gathered(part: jax.Array, split: Split, workers: Workers) -> jax.Array:
+def _gathered(shard: jax.Array, split: Split, workers: Workers) -> jax.Array:
     """Returns the whole of an array of which each worker holds several blocks."""
-    before, size, after = part.shape[: split.axis], part.shape[split.axis], part.shape[split.axis + 1 :]
-    blocks = workers.gather(part.reshape(*before, size // split.block, split.block, *after))
+    before, size, after = split.around_axis(shard.shape)
+    blocks = workers.gather(shard.reshape(*before, size // split.block, split.block, *after))
     return jnp.moveaxis(blocks, 0, split.axis + 1).reshape(*before, size * workers.count, *after)

@@ -1,4 +1,4 @@
-"""Finding batch statistics, which stay on their worker: joining them would stop all workers in each layer.
+"""Finding batch statistics, which stay on their worker: an all-reduce would synchronize all workers in each layer.
 
 A sum over examples is a batch statistic if it both normalizes those examples and goes into a running average that
 the function returns. The sum is put in a named scope, which differentiation passes on to the backward pass.
@@ -20,12 +20,12 @@ _SUMS = ("reduce_sum", "psum")
 _STACKS = ("stack", "unstack")
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", *_STACKS)
 
-_Place = tuple[int, ...]
-"""The number of an equation, after those of the equations that it is inside."""
+_Location = tuple[int, ...]
+"""Where an equation is: the indices of the equations around it, and then its own."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Flow:
+class _Dependencies:
     """What a value depends on.
 
     Attributes:
@@ -39,8 +39,8 @@ class _Flow:
     batch: bool = False
     state: bool = False
     decayed: bool = False
-    sums: frozenset[tuple[_Place, int]] = frozenset()
-    averaged: frozenset[_Place] = frozenset()
+    sums: frozenset[tuple[_Location, int]] = frozenset()
+    averaged: frozenset[_Location] = frozenset()
 
 
 def with_statistics_marked(jaxpr: Any, batch: Sequence[bool], trained: Sequence[bool]) -> Any:
@@ -51,49 +51,51 @@ def with_statistics_marked(jaxpr: Any, batch: Sequence[bool], trained: Sequence[
       batch: for each input, whether it holds examples.
       trained: for each input, whether it is differentiated.
     """
-    inputs = [
-        _Flow(is_batch, not (is_batch or is_trained)) for is_batch, is_trained in zip(batch, trained, strict=True)
-    ]
-    normalizing: set[_Place] = set()
+    pairs = zip(batch, trained, strict=True)
+    inputs = [_Dependencies(batch=is_batch, state=not (is_batch or is_trained)) for is_batch, is_trained in pairs]
+    normalizing: set[_Location] = set()
     outputs = _follow(jaxpr, inputs, (), normalizing)
-    running = {place for flow in outputs for place in flow.averaged}
+    running = {location for flow in outputs for location in flow.averaged}
     return _marked(jaxpr, running & normalizing)
 
 
 def _body(eqn: Equation) -> Any:
+    """Returns the body of a `jit`, `checkpoint` or `scan`, and None for any other equation."""
     flow = jaxprs.control_flow(eqn)
     is_open = isinstance(flow, jaxprs.Scan) or (isinstance(flow, jaxprs.Call) and flow.kind in ("jit", "checkpoint"))
     return eqn.params.get("jaxpr") if is_open else None
 
 
-def _follow(jaxpr: Any, inputs: list[_Flow], within: _Place, normalizing: set[_Place]) -> list[_Flow]:
-    """Returns what the outputs depend on. Adds the sums that return to the examples to `normalizing`."""
+def _follow(
+    jaxpr: Any, inputs: list[_Dependencies], within: _Location, normalizing: set[_Location]
+) -> list[_Dependencies]:
+    """Returns what the outputs depend on. Adds the sums that are broadcast back over the examples to `normalizing`."""
     numbers = itertools.count()
 
-    def step(eqn: Equation, inputs: list[_Flow]) -> list[_Flow]:
-        place = (*within, next(numbers))
+    def step(eqn: Equation, inputs: list[_Dependencies]) -> list[_Dependencies]:
+        location = (*within, next(numbers))
         if body := _body(eqn):
-            return _follow(body, inputs, place, normalizing)
+            return _follow(body, inputs, location, normalizing)
         name = eqn.primitive.name
         batch = any(flow.batch for flow in inputs)
         if name not in (*ELEMENTWISE, *_RESHAPES, *_SUMS) or not eqn.outvars[0].aval.ndim:
-            return [_Flow(batch)] * len(eqn.outvars)
+            return [_Dependencies(batch)] * len(eqn.outvars)
         size = eqn.outvars[0].aval.size
         sums = frozenset().union(*(flow.sums for flow in inputs))
         if name in _SUMS:
-            return [_Flow(batch, sums=sums | {(place, eqn.invars[0].aval.size)} if batch else sums)]
+            return [_Dependencies(batch, sums=sums | {(location, eqn.invars[0].aval.size)} if batch else sums)]
         if name == "div" and inputs[1].batch and all(size < summed for _, summed in inputs[0].sums):
-            # A masked mean is joined, because a worker that holds only padding would divide by zero.
+            # A masked mean is all-reduced, because a worker that holds only padding would divide by zero.
             sums = frozenset()
         normalizing.update(at for at, summed in sums if size >= summed)
         if any(size >= summed for _, summed in sums):
-            return [_Flow(batch, sums=sums)] * len(eqn.outvars)
-        return [_on_statistics(eqn, inputs, _Flow(batch, sums=sums))] * len(eqn.outvars)
+            return [_Dependencies(batch, sums=sums)] * len(eqn.outvars)
+        return [_on_statistics(eqn, inputs, _Dependencies(batch, sums=sums))] * len(eqn.outvars)
 
-    return jaxprs.walk(jaxpr, inputs, step, lambda _: _Flow(state=True))
+    return jaxprs.walk(jaxpr, inputs, step, lambda _: _Dependencies(state=True))
 
 
-def _on_statistics(eqn: Equation, inputs: list[_Flow], result: _Flow) -> _Flow:
+def _on_statistics(eqn: Equation, inputs: list[_Dependencies], result: _Dependencies) -> _Dependencies:
     """Follows a running average, as in `m * old + (1 - m) * new` or `old + m * (new - old)`."""
     name = eqn.primitive.name
     size = eqn.outvars[0].aval.size
@@ -103,22 +105,23 @@ def _on_statistics(eqn: Equation, inputs: list[_Flow], result: _Flow) -> _Flow:
     decayed = any(flow.decayed for flow in full) or (state and scales)
     averaged = frozenset().union(*(flow.averaged for flow in full))
     if name in ("add", "sub") and decayed and len(full) == 2:
-        averaged |= {place for place, _ in result.sums}
+        averaged |= {location for location, _ in result.sums}
     return dataclasses.replace(result, state=state, decayed=decayed, averaged=averaged)
 
 
-def _marked(jaxpr: Any, places: Collection[_Place]) -> Any:
-    if not places:
+def _marked(jaxpr: Any, locations: Collection[_Location]) -> Any:
+    """Returns the jaxpr with the equations at these locations in `SCOPE`."""
+    if not locations:
         return jaxpr
     opened = jaxprs.opened(jaxpr)
     eqns = list(opened.eqns)
-    for number in {place[0] for place in places}:
+    for number in {location[0] for location in locations}:
         eqn = eqns[number]
-        if (number,) in places:
+        if (number,) in locations:
             scopes = eqn.source_info.name_stack.extend(SCOPE)
             eqns[number] = eqn.replace(source_info=eqn.source_info.replace(name_stack=scopes))
         else:
-            inside = {place[1:] for place in places if place[0] == number}
+            inside = {location[1:] for location in locations if location[0] == number}
             eqns[number] = eqn.replace(params=eqn.params | {"jaxpr": _marked(_body(eqn), inside)})
     marked = opened.replace(eqns=eqns)
     return marked if opened is jaxpr else jaxpr.replace(jaxpr=marked)

@@ -8,19 +8,19 @@ from typing import Any
 from jaxaccel.tracing.jaxprs import Equation
 
 SMALL = 65_536
-"""The most values that workers join in the middle of a step. More would undo what compression saves."""
+"""The most values in one all-reduce in the middle of a step. More would undo what compression saves."""
 
 TRAINED = -1
 """Among the sources of a value, stands for any trained parameter."""
 
 
 class Whole(enum.Enum):
-    """A worker holds an array of the value's full shape. Each of these can stand in for those before it."""
+    """The layouts in which a worker holds an array of the value's full shape. Each converts to those after it."""
 
-    SAME = 0
-    """All workers hold the value."""
+    REPLICATED = 0
+    """All workers hold the same value."""
 
-    OWN = 1
+    VARYING = 1
     """Each worker has a version of its own, such as its drifted parameters or its batch statistics."""
 
     PARTIAL = 2
@@ -29,10 +29,14 @@ class Whole(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Along `axis`, the workers take turns to hold `block` neighbouring entries."""
+    """A block-cyclic layout: along `axis`, the workers take turns to hold `block` consecutive entries."""
 
     axis: int
     block: int
+
+    def around_axis(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
+        """Returns the sizes before the split axis, its own size, and the sizes after it."""
+        return shape[: self.axis], shape[self.axis], shape[self.axis + 1 :]
 
 
 Layout = Whole | Split
@@ -40,7 +44,7 @@ Layout = Whole | Split
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
-    """A value is output `number` of this equation on these inputs."""
+    """Where a value comes from: it is output `number` of `eqn` on `inputs`."""
 
     eqn: Equation
     inputs: Sequence["Value"]
@@ -52,25 +56,26 @@ class Value:
     """One value of the program, as a worker holds it.
 
     Attributes:
-      array: what this worker holds.
-      layout: how that relates to the value.
-      sources: the numbers of the batch's arrays that it depends on, and `TRAINED` if it depends on parameters.
-      origin: how it was computed, so that it can be computed again from parts or sums of the inputs.
-      earlier_join: for a partial sum, how many values are sent if the inputs of its origin are joined instead.
+      array: the array that this worker holds.
+      layout: how that array relates to the value.
+      sources: the indices of the batch's arrays that it depends on, and `TRAINED` if it depends on parameters.
+      origin: how it was computed, so that it can be recomputed from shards or sums of the inputs.
+      earlier_sum_cost: for a partial sum, how many values are sent if its origin's inputs are all-reduced instead.
     """
 
     array: Any
-    layout: Layout = Whole.SAME
+    layout: Layout = Whole.REPLICATED
     sources: frozenset[int] = frozenset()
     origin: Origin | None = None
-    earlier_join: int | None = None
+    earlier_sum_cost: int | None = None
 
 
 def sources_of(values: Iterable[Value]) -> frozenset[int]:
+    """Returns the union of the values' sources."""
     return frozenset().union(*(value.sources for value in values))
 
 
-class Mixing(Exception):
+class MixesExamples(Exception):
     """Raised where a worker would need the examples of another.
 
     Attributes:

@@ -1,0 +1,1 @@
+"""The built-in compressors. The file that is named after a method holds its class as `COMPRESSOR`."""
