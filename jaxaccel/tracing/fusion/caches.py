@@ -59,8 +59,8 @@ def carried(eqn: Equation) -> Callable[..., list[Any]] | None:
         steps = jnp.arange(flow.length, dtype=jnp.int32), others
         options = {name: jaxprs.params(eqn)[name] for name in ("reverse", "unroll")}
         (carry, caches), rest = lax.scan(body, (carry, caches), steps, **options)
-        final = dict(zip(writes, caches, strict=True))
-        return [*carry, *(final[x.producer] if x.producer in final else y for x, y in zip(stacked, rest, strict=True))]
+        final: dict[Node | None, Any] = dict(zip(writes, caches, strict=True))
+        return [*carry, *(final.get(x.producer, y) for x, y in zip(stacked, rest, strict=True))]
 
     return run
 

@@ -27,14 +27,11 @@ def find(graph: Graph) -> Iterator[Match]:
 def _chain_around(reduction: Node, graph: Graph) -> Chain | None:
     """Returns the first chain to end that holds a reduction along the last axis and a square root."""
     (source,) = reduction.inputs
-    if tuple(reduction.params["axes"]) != (len(source.shape) - 1,) or not source.size:
-        return None
-    width = source.shape[-1]
-    if not _MIN_WIDTH <= width <= programs.MOST_INPUTS:
+    if tuple(reduction.params["axes"]) != (len(source.shape) - 1,) or source.shape[-1] < _MIN_WIDTH:
         return None
     for end in sorted(_ends(reduction, graph), key=lambda value: value.producer.number if value.producer else 0):
         chain = rows.ending_in(end, graph.taken)
-        if reduction in chain.nodes and any(node.name in ("sqrt", "rsqrt") for node in chain.nodes):
+        if chain and reduction in chain.nodes and any(node.name in ("sqrt", "rsqrt") for node in chain.nodes):
             return chain
     return None
 

@@ -202,8 +202,10 @@ def before(end: Value, matrix: Matrix, labels: Labels, taken: Collection[Node]) 
     return Chain(matrix, nodes, end, labels)
 
 
-def ending_in(end: Value, taken: Collection[Node]) -> Chain:
-    """Returns the chain `before` a value whose rows lie along its last axis."""
+def ending_in(end: Value, taken: Collection[Node]) -> Chain | None:
+    """Returns the chain `before` a value, with rows along its last axis, or None if the kernel cannot take its rows."""
+    if not end.shape or not end.size or end.shape[-1] > programs.MOST_INPUTS:
+        return None
     matrix = Matrix(end.shape)
     return before(end, matrix, matrix.labels(end.shape), taken)
 
