@@ -15,6 +15,7 @@ from jaxaccel.kernels.norm import rms_norm
 from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.tuning import autotune
 from jaxaccel.memory.fit import FittedFunction, fit_memory
+from jaxaccel.memory.report import MemoryReport
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.accelerated import Accelerated
 from jaxaccel.pipeline.aware import quantization_aware, ternary_aware
@@ -77,6 +78,7 @@ __all__ = [
     "KernelHints",
     "Label",
     "LoadedModel",
+    "MemoryReport",
     "Node",
     "Parameter",
     "Peak",

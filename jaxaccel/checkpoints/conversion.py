@@ -17,6 +17,7 @@ from jaxaccel.models.layers import output_axis
 from jaxaccel.pipeline.fitting import Calibrated
 from jaxaccel.pipeline.graph import Graph
 from jaxaccel.pipeline.packing import pack, reasons
+from jaxaccel.pipeline.planning import needs_no_cast
 from jaxaccel.pipeline.report import WeightReport
 from jaxaccel.pipeline.settings import CASTS
 from jaxaccel.runtime.arena import Arena
@@ -139,6 +140,8 @@ class Converter:
 
     def stored(self, path: str, format: str | None) -> tuple[Any, int]:
         """Returns the parameter as it is stored in this format, and its bytes."""
+        if format is None and self._notes[path] == needs_no_cast("float32"):
+            format = "float32"  # The graph takes every weight to be that, and the checkpoint's may not be.
         return self.value(path, format), sum(report.bytes_after for report in self.reports[path, format])
 
     def canonical_path(self, path: str, format: str | None) -> str:

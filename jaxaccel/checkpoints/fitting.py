@@ -58,7 +58,7 @@ class Fitted:
             exact, packed = use.operand
             if not is_packed(value):
                 return Pair(apply(use.kind, exact, matrix), apply(use.kind, packed, matrix))
-            return Pair(apply(use.kind, exact, matrix), _apply_packed(use.kind, packed, value))
+            return Pair(apply(use.kind, exact, matrix), _apply_packed(use.kind, packed, value, use.layer.number))
 
         squared_error = 0.0
         squared_norm = 0.0
@@ -92,9 +92,11 @@ def fit(checkpoint: Checkpoint, graph: Graph, device: Any, progress: bool) -> Fi
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply_packed(kind: Kind, operand: jax.Array, weight: QuantizedArray) -> jax.Array:
+def _apply_packed(kind: Kind, operand: jax.Array, weight: QuantizedArray, expert: int) -> jax.Array:
     """Returns a use's result with a packed weight. Our models never multiply a weight transposed."""
-    return lookup(weight, operand) if kind == "lookup" else matmul(operand, weight)
+    if kind == "lookup":
+        return lookup(weight, operand)
+    return matmul(operand, weight, layer=expert if weight.stack_shape else None)
 
 
 def _root_of_probabilities(logits: jax.Array) -> jax.Array:

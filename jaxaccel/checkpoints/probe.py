@@ -62,7 +62,8 @@ class Probe:
         self._tokens = np.arange(model.config.vocabulary)
         if ids is None:
             ids = self._draw_tokens(_DECODER_SHAPE if is_decoder else _ENCODER_SHAPE, first_token)
-        self._run = functools.partial(run_stepwise, model, ids, cache=cache)
+        # Every run takes the first one's experts. Any rounding swaps some that nearly tie, and only floats would not.
+        self._run = functools.partial(run_stepwise, model, ids, cache=cache, routing={})
         self._expected = self._run(self._exact_value)
         self.last_error = 0.0
 

@@ -8,7 +8,9 @@ from typing import Any, Literal, ParamSpec, TypeVar, cast
 from jaxaccel.formats.spec import Activations
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.graph import Graph
-from jaxaccel.pipeline.settings import HalfPrecision, Pattern, Weights
+from jaxaccel.tracing.fusion.replace import Pattern
+from jaxaccel.training.precision import HalfPrecision
+from jaxaccel.pipeline.settings import Weights
 from jaxaccel.pipeline.stages import Stage
 from jaxaccel.tracing.function import patterns_for
 from jaxaccel.training.exchange import Method, check_share

@@ -16,8 +16,6 @@ Weights = Literal["auto", FittedFormat, Cast]
 """What `weights=` and a rule may name."""
 CASTS: tuple[Cast, ...] = get_args(Cast)
 WEIGHTS: tuple[Weights, ...] = get_args(Weights)
-HalfPrecision = Literal["bfloat16", "float16"]
-Pattern = Literal["attention", "convolutions", "products", "norms"]
 
 OPT_IN = {"kv_cache": "text_generation", "max_seq_len": "text_generation", "max_tokens": "a text model"}
 """The settings that no builder in this folder reads, and what each is for.

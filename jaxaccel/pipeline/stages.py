@@ -24,7 +24,9 @@ from jaxaccel.pipeline.graph import (
     as_json,
     with_events,
 )
-from jaxaccel.pipeline.settings import Calibrate, Fuse, HalfPrecision, Inference, Pattern, Training, Weights, as_entry
+from jaxaccel.tracing.fusion.replace import Pattern
+from jaxaccel.training.precision import HalfPrecision
+from jaxaccel.pipeline.settings import Calibrate, Fuse, Inference, Training, Weights, as_entry
 from jaxaccel.tape.record import totals_of
 from jaxaccel.training.exchange import Method, name_of
 

@@ -10,6 +10,7 @@ import jaxaccel as ja
 from jaxaccel.checkpoints import corpus
 from jaxaccel.checkpoints.loading import open_checkpoint
 from jaxaccel.cli import main
+from tests import families, raw_gguf
 from tests.command.models import write_classifier, write_generator
 from tests.oracles import error
 
@@ -114,3 +115,21 @@ def test_the_command_names_bad_input_and_writes_nothing(generator, tmp_path, cap
         main(["quantize", str(generator), str(tmp_path / "out"), f"--calibration={tmp_path / 'text'}", *options]) == 1
     )
     assert message in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["text"]
+
+
+@pytest.mark.slow
+def test_experts_are_calibrated_on_the_tokens_that_take_them(tmp_path):
+    folder = families.write(write_generator(tmp_path), "qwen3_moe")
+    exact = ja.text_generation(folder, "float32").logits(IDS[0])
+    plain, calibrated = (ja.text_generation(folder, "int4", calibration=texts) for texts in (None, TEXTS))
+    assert all("calibrated" in weight.note for weight in calibrated.report.weights if len(weight.shape) == 3)
+    assert error(calibrated.logits(IDS[0]), exact) < error(plain.logits(IDS[0]), exact)
+
+
+def test_a_quantized_weight_that_a_rule_expands_counts_at_its_expanded_size(tmp_path):
+    settings, tokenizer, tensors = raw_gguf.parts("llama")
+    raw_gguf.write(tmp_path / "m.gguf", (settings | tokenizer).items(), tensors)
+    rules = {"layers/*": "float32"}
+    size = ja.text_generation(tmp_path / "m.gguf", rules=rules).report.bytes_after
+    with pytest.raises(ValueError, match=f"smallest possible size is {size} bytes"):
+        ja.text_generation(tmp_path / "m.gguf", rules=rules, max_bytes=size - 1)

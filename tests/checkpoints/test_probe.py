@@ -161,6 +161,15 @@ def test_a_gguf_file_is_measured_again_only_once_it_or_the_outcome_has_changed(t
 
 
 @slow
+def test_experts_that_nearly_tie_stay_packed(tmp_path):
+    weights = {name: w / 3 if w.ndim > 1 else w for name, w in families.tensors("qwen3_moe").items()}
+    for router in (w for name, w in weights.items() if name.endswith("mlp.gate.weight")):
+        router[:] = router[0] + router / 1000
+    save_file(weights, families.write(tmp_path, "qwen3_moe") / "model.safetensors", {"format": "pt"})
+    assert backed_off(ja.text_generation(tmp_path)) == set()
+
+
+@slow
 def test_a_classifier_is_measured_too(tmp_path):
     file = families.write(tmp_path, "bert") / "model.safetensors"
     weights = load_file(file)

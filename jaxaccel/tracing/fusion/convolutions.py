@@ -18,7 +18,7 @@ from jaxaccel.tracing.fusion import pools, rows
 from jaxaccel.tracing.fusion.flat import Graph, Match, NearMiss, Node, Value
 from jaxaccel.tracing.fusion.translate import Translator
 
-ANCHORS = ("conv_general_dilated",)
+ANCHORS = ("conv_general_dilated", "reduce_window_max")
 
 
 def find(graph: Graph) -> Iterator[Match | NearMiss]:

@@ -7,7 +7,7 @@ import graphlib
 import heapq
 import importlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,8 @@ from jaxaccel.tracing.walker import Site
 
 Result = TypeVar("Result")
 
-PATTERNS = {
-    name: importlib.import_module(f"jaxaccel.tracing.fusion.{name}")
-    for name in ("attention", "convolutions", "products", "norms")
-}
+Pattern = Literal["attention", "convolutions", "products", "norms"]
+PATTERNS = {name: importlib.import_module(f"jaxaccel.tracing.fusion.{name}") for name in get_args(Pattern)}
 """The module of each pattern, in the order in which they claim equations. Each defines `find` and `ANCHORS`."""
 
 _ANCHORS = {primitive for pattern in PATTERNS.values() for primitive in pattern.ANCHORS}
