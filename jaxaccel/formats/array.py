@@ -12,14 +12,18 @@ from jaxaccel.formats.spec import FORMATS, PANEL, Format, Scales, panel_count, s
 
 
 class NotAnArray(TypeError, AttributeError):
-    """A packed weight was used as an array. To `hasattr`, it lacks an array's methods."""
+    """A packed weight was used as an array. It is an `AttributeError` too, so that `hasattr` returns False."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """How a weight of this shape is a stack of matrices: its contracted axes, its stack axes, and the rest.
+    """The role of each axis of a weight, which makes it a stack of `[inputs, outputs]` matrices.
 
-    `shard_axes` are those of the stack axes that number the shards of the axis after them.
+    Attributes:
+      shape: the shape of the weight.
+      in_axes: the axes that a product contracts.
+      stack_axes: the axes that number the matrices, such as those of layers or experts.
+      shard_axes: those of the stack axes that number the shards of the axis after them.
     """
 
     shape: tuple[int, ...]
@@ -29,43 +33,47 @@ class Split:
 
     @property
     def out_axes(self) -> tuple[int, ...]:
+        """The axes that are neither contracted nor stack axes."""
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.in_axes + self.stack_axes)
 
     @property
     def order(self) -> tuple[int, ...]:
+        """The permutation that puts the stack axes first, then the inputs, and then the outputs."""
         return self.stack_axes + self.in_axes + self.out_axes
 
     @property
     def row_shard_axes(self) -> tuple[int, ...]:
         """The shard axes that cut a contracted axis."""
-        whole = self.joined.in_axes
-        return tuple(axis for axis in self.shard_axes if self._joined_axis(axis) in whole)
+        contracted = self.joined.in_axes
+        return tuple(axis for axis in self.shard_axes if self._joined_axis(axis) in contracted)
 
     @property
     def joined(self) -> "Split":
-        """The split of the same weight on one device."""
+        """The split of the same weight on one device, with each shard axis merged into the axis that it cuts."""
         if not self.shard_axes:
             return self
         shape = [1] * (len(self.shape) - len(self.shard_axes))
         for axis, size in enumerate(self.shape):
             shape[self._joined_axis(axis)] *= size
-        layers = [axis for axis in self.stack_axes if axis not in self.shard_axes]
-        return Split(tuple(shape), *(tuple(map(self._joined_axis, axes)) for axes in (self.in_axes, layers)))
+        in_axes = tuple(self._joined_axis(axis) for axis in self.in_axes)
+        stack_axes = tuple(self._joined_axis(axis) for axis in self.stack_axes if axis not in self.shard_axes)
+        return Split(tuple(shape), in_axes, stack_axes)
 
     def _joined_axis(self, axis: int) -> int:
         return axis - sum(shard < axis for shard in self.shard_axes)
 
     def keeps_groups(self, spec: Format) -> bool:
-        """Whether no shard ends within a run of inputs that share a scale, other than a whole column."""
+        """Returns whether no shard ends within a run of inputs that share a scale, other than a whole column."""
         runs = (math.prod(self.shape[axis] for axis in self.in_axes if axis > cut) for cut in self.row_shard_axes)
         return spec.scales is Scales.COLUMN or all(spec.padded_inputs(run) == run for run in runs)
 
     def sizes(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the size of each of these axes."""
         return tuple(self.shape[axis] for axis in axes)
 
     @property
     def matrices(self) -> tuple[int, int, int]:
-        """`(layers, inputs, outputs)`."""
+        """The sizes `(layers, inputs, outputs)` of the weight as a stack of matrices."""
         layers, inputs, outputs = (math.prod(self.sizes(a)) for a in (self.stack_axes, self.in_axes, self.out_axes))
         return layers, inputs, outputs
 
@@ -74,26 +82,34 @@ class Split:
         return matrices.reshape(self.sizes(self.order)).transpose(np.argsort(self.order).tolist())
 
     def abstract(self, format: str, dtype: Any, shape: tuple[int, ...] | None = None) -> "QuantizedArray":
-        """The packed weight, with a `ShapeDtypeStruct` for each leaf. `shape` is its own, if that is another."""
-        (_, inputs, outputs), stack, spec = self.matrices, self.sizes(self.stack_axes), FORMATS[format]
-        panels = (*stack, panel_count(outputs))
+        """Returns the packed weight, with a `ShapeDtypeStruct` for each leaf.
+
+        Args:
+          format: the name of the format.
+          dtype: the dtype of the float weight.
+          shape: the shape of the float weight, if it is reshaped to that of this split for packing.
+        """
+        _, inputs, outputs = self.matrices
+        stack_shape = self.sizes(self.stack_axes)
+        spec = FORMATS[format]
+        panels = (*stack_shape, panel_count(outputs))
         leaves: tuple[Any, Any, Any] = (
             jax.ShapeDtypeStruct((*panels, spec.code_rows(inputs), stored_columns(outputs)), np.int32),
             jax.ShapeDtypeStruct((*panels, spec.scale_rows(inputs), stored_columns(outputs)), np.uint16),
-            jax.ShapeDtypeStruct(stack, np.int32),
+            jax.ShapeDtypeStruct(stack_shape, np.int32),
         )
-        layer = tuple(sorted(self.in_axes + self.out_axes))
+        layer_axes = tuple(sorted(self.in_axes + self.out_axes))
         offsets = tuple(axis - index for index, axis in enumerate(self.stack_axes))
-        axes = tuple(map(layer.index, self.in_axes))
+        axes = tuple(map(layer_axes.index, self.in_axes))
         return QuantizedArray(
             *leaves,
             format,
-            self.sizes(layer),
+            self.sizes(layer_axes),
             axes,
             np.dtype(dtype),
             stack_offsets=offsets if any(offsets) else (),
             outer_shape=None if shape == self.joined.shape else shape,
-            shard_axes=tuple(self.stack_axes.index(axis) - len(stack) for axis in self.shard_axes),
+            shard_axes=tuple(self.stack_axes.index(axis) - len(stack_shape) for axis in self.shard_axes),
         )
 
 
@@ -117,7 +133,7 @@ class QuantizedArray:
       stack_offsets: for a weight whose stack axes did not lead it, how many of a layer's axes came before each.
       outer_shape: for a weight that was reshaped before it was packed, the shape that it had.
       activations: `"int8"` or `"float"`, for the products with this weight that name neither.
-      settings: for a weight that `accelerate` packed, those of its tree.
+      settings: for a weight that `accelerate` packed, the settings of that call.
       rotated: whether the codes stand for the weight after a Hadamard transform of its inputs, as calibration may
         choose. Products then transform their activations to match, and `dequantize` and `lookup` undo it.
       shard_axes: for a sharded weight, the stack axes that number its shards, counted from the last. A layer is then
@@ -140,18 +156,22 @@ class QuantizedArray:
 
     @property
     def spec(self) -> Format:
+        """The description of the format: its bits, its offset and its kind of scales."""
         return FORMATS[self.format]
 
     @property
     def rounds_activations(self) -> bool:
+        """Whether a product with this weight rounds its input to int8 by default."""
         return self.activations == "int8" and not self.spec.floats
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
+        """The sizes of the stack axes, which lead each leaf."""
         return tuple(self.exponent.shape)
 
     @property
     def split(self) -> Split:
+        """The role of each axis: contracted, output or stack."""
         # `scan` and `vmap` take stack axes from the front or add them there, so offsets count from the back.
         depth = len(self.stack_shape)
         offsets = ((0,) * depth + self.stack_offsets)[len(self.stack_offsets) :]
@@ -170,50 +190,35 @@ class QuantizedArray:
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `shape`."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values in the original weight."""
         return math.prod(self.shape)
 
     @property
     def in_shape(self) -> tuple[int, ...]:
-        whole = self.split.joined
-        return whole.sizes(whole.in_axes)
+        """The sizes of the contracted axes, in which the input of `matmul` ends."""
+        unsharded = self.split.joined
+        return unsharded.sizes(unsharded.in_axes)
 
     @property
     def out_axes(self) -> tuple[int, ...]:
+        """The axes of `layer_shape` that are not contracted."""
         return tuple(axis for axis in range(len(self.layer_shape)) if axis not in self.axes)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        whole = self.split.joined
-        return whole.sizes(whole.out_axes)
+        """The sizes of the output axes, in which the result of `matmul` ends."""
+        unsharded = self.split.joined
+        return unsharded.sizes(unsharded.out_axes)
 
     @property
     def nbytes(self) -> int:
-        """Bytes in memory, padding and scales included."""
+        """The bytes in memory, padding and scales included."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in (self.codes, self.scales, self.exponent))
-
-    def check(self, caller: str) -> None:
-        """Raises unless the leaves have the shapes and dtypes that the static data calls for."""
-        has_axes = len(self.stack_shape) >= -min(self.shard_axes, default=0)
-        if not has_axes or len(self.split.shape) - 1 in self.split.shard_axes:
-            raise ValueError(
-                f"{caller}: a stack of {list(self.stack_shape)} has no shard_axes {self.shard_axes}; "
-                "the axes that number a weight's shards may be split, but not sliced away"
-            )
-        expected = self.split.abstract(self.format, self.dtype)
-        is_padded = self.codes.shape[-1:] == (PANEL,)
-        for name in ("codes", "scales", "exponent"):
-            leaf, like = getattr(self, name), getattr(expected, name)
-            if is_padded and name != "exponent":
-                like = like.update(shape=(*like.shape[:-1], PANEL))
-            if leaf.shape != like.shape or leaf.dtype != like.dtype:
-                raise ValueError(
-                    f"{caller}: the {name} of {self} must be {like.dtype}{list(like.shape)}, "
-                    f"not {leaf.dtype}{list(leaf.shape)}; only its stack axes may be sliced or split"
-                )
 
     def __jax_array__(self, *_: Any, **__: Any) -> NoReturn:
         raise NotAnArray(
@@ -236,11 +241,34 @@ class QuantizedArray:
 
 
 def is_packed(value: object) -> bool:
-    """The `is_leaf` that keeps a `QuantizedArray` whole in `jax.tree` functions."""
+    """Returns whether `value` is a `QuantizedArray`. As an `is_leaf`, it keeps one whole in `jax.tree` functions."""
     return isinstance(value, QuantizedArray)
 
 
 def require_packed(caller: str, name: str, value: object) -> None:
+    """Raises unless the argument `name` of `caller` is a well-formed `QuantizedArray`."""
     if not isinstance(value, QuantizedArray):
         raise TypeError(f"{caller}: {name} must be a QuantizedArray from quantize(), not {type(value).__name__}")
-    value.check(caller)
+    check_leaves(caller, value)
+
+
+def check_leaves(caller: str, qw: QuantizedArray) -> None:
+    """Raises `ValueError` unless the leaves have the shapes and dtypes that the static data calls for."""
+    has_shard_axes = len(qw.stack_shape) >= -min(qw.shard_axes, default=0)
+    if not has_shard_axes or len(qw.split.shape) - 1 in qw.split.shard_axes:
+        raise ValueError(
+            f"{caller}: a stack of {list(qw.stack_shape)} has no shard_axes {qw.shard_axes}; "
+            "the axes that number a weight's shards may be split, but not sliced away"
+        )
+    abstract = qw.split.abstract(qw.format, qw.dtype)
+    is_padded = qw.codes.shape[-1:] == (PANEL,)
+    for name in ("codes", "scales", "exponent"):
+        leaf = getattr(qw, name)
+        expected = getattr(abstract, name)
+        if is_padded and name != "exponent":
+            expected = expected.update(shape=(*expected.shape[:-1], PANEL))
+        if leaf.shape != expected.shape or leaf.dtype != expected.dtype:
+            raise ValueError(
+                f"{caller}: the {name} of {qw} must be {expected.dtype}{list(expected.shape)}, "
+                f"not {leaf.dtype}{list(leaf.shape)}; only its stack axes may be sliced or split"
+            )

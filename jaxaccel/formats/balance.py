@@ -10,11 +10,11 @@ from jaxaccel.formats.spec import FORMATS
 
 
 def balanced(w: np.ndarray, split: Split, taps: tuple[int, ...]) -> np.ndarray:
-    """Returns float32 values that `int8_channel` stores exactly.
+    """Returns the filter, rounded to float32 values that `int8_channel` stores exactly.
 
     Args:
       w: a finite filter.
-      split: how it is packed.
+      split: the roles of its axes.
       taps: the spatial axes of `split.shape`.
     """
     values = w.reshape(split.shape).astype(np.float32)

@@ -1,6 +1,7 @@
 """Packing a small weight in blocks of a few fixed shapes. A program for its own shape would take longer to compile."""
 
 import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,9 @@ import numpy as np
 
 from jaxaccel.formats.array import QuantizedArray, Split
 from jaxaccel.formats.fit import exponent_for, pack_block
-from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Scales, panel_count
 
-MOST_VALUES = 1 << 22
+MAX_VALUES = 1 << 22
 """A larger weight is packed by one program, which needs no copy of it."""
 _BLOCK_ROWS = 1024
 
@@ -36,11 +36,9 @@ def quantize_in_blocks(w: np.ndarray, format: str, split: Split) -> tuple[Quanti
     # A column's scale needs all of it. Groups have nothing to do with each other, so any run of them is a block.
     is_by_column = spec.scales is Scales.COLUMN
     pieces = rows.reshape(-1, length, PANEL) if is_by_column else rows.reshape(1, -1, PANEL)
-    size = (
-        _BLOCK_ROWS * 4 ** ceil_div((ceil_div(length, _BLOCK_ROWS) - 1).bit_length(), 2)
-        if is_by_column
-        else _BLOCK_ROWS
-    )
+    size = _BLOCK_ROWS
+    while is_by_column and size < length:
+        size *= 4
     is_real = np.resize(np.arange(length) < inputs, pieces.shape[1])
     blocks = [
         (piece[first : first + size], is_real[first : first + size])
@@ -49,32 +47,31 @@ def quantize_in_blocks(w: np.ndarray, format: str, split: Split) -> tuple[Quanti
     ]
     pack = functools.partial(_pack_block, spec, length=np.float32(length))
     # All are started before any is awaited, so that the copies overlap the arithmetic.
-    results = [pack(_filled(block, size), _filled(real, size)) for block, real in blocks]
+    results = [pack(_pad_rows(block, size), _pad_rows(real, size)) for block, real in blocks]
+    block_codes, block_scales, block_squares = zip(*results, strict=True)
 
-    def joined(place: int, rows_of: list[int]) -> np.ndarray:
-        return np.concatenate(
-            [np.asarray(result[place])[:count] for result, count in zip(results, rows_of, strict=True)]
-        )
+    def concatenate(arrays: Sequence[jax.Array], rows_for: Callable[[int], int]) -> np.ndarray:
+        """Joins one result of each block, without the rows that come from the block's padding."""
+        pairs = zip(arrays, blocks, strict=True)
+        return np.concatenate([np.asarray(array)[: rows_for(len(block))] for array, (block, _) in pairs])
 
-    groups = [len(block) // GROUP for block, _ in blocks]
     like = split.abstract(format, w.dtype, w.shape)
     columns = like.codes.shape[-1]
-    codes = joined(0, [count * spec.bits for count in groups])[:, :columns].reshape(like.codes.shape)
-    scales = joined(1, [2 if is_by_column else count for count in groups])[:, :columns].reshape(like.scales.shape)
-    squares = joined(2, groups).reshape(layers, -1, 2).sum(axis=1, dtype=np.float64)
-    lost, whole = np.exp2(2.0 * (exponent - exponent.max())) @ squares
+    codes = concatenate(block_codes, spec.code_rows)[:, :columns].reshape(like.codes.shape)
+    scales = concatenate(block_scales, spec.scale_rows)[:, :columns].reshape(like.scales.shape)
+    squares = concatenate(block_squares, lambda count: count // GROUP)
+    layer_squares = squares.reshape(layers, -1, 2).sum(axis=1, dtype=np.float64)
+    squared_error, squared_norm = np.exp2(2.0 * (exponent - exponent.max())) @ layer_squares
     packed = jax.tree.unflatten(jax.tree.structure(like), (codes, scales, exponent.reshape(like.exponent.shape)))
-    return packed, float(np.sqrt(lost / max(whole, 1e-30)))
+    return packed, float(np.sqrt(squared_error / max(squared_norm, 1e-30)))
 
 
 def as_matrices(w: np.ndarray, split: Split) -> np.ndarray:
-    """Returns `float32[layers, inputs, outputs]`."""
+    """Returns the weight as `float32[layers, inputs, outputs]`."""
     return w.reshape(split.shape).transpose(split.order).reshape(split.matrices).astype(jnp.float32, copy=False)
 
 
-def _filled(rows: np.ndarray, count: int) -> np.ndarray:
-    return (
-        rows
-        if len(rows) == count
-        else np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
-    )
+def _pad_rows(rows: np.ndarray, count: int) -> np.ndarray:
+    if len(rows) == count:
+        return rows
+    return np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])

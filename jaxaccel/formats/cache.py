@@ -1,4 +1,4 @@
-"""Where jaxaccel keeps what it could make again."""
+"""The folders of jaxaccel's caches."""
 
 import os
 from pathlib import Path
@@ -7,12 +7,12 @@ VARIABLE = "JAXACCEL_CACHE_DIR"
 
 
 def cache_folder(name: str) -> Path:
-    """Returns the place of the cache `name`, which may not exist."""
+    """Returns the path of the cache `name`, which may not exist."""
     return Path(os.path.expanduser(os.environ.get(VARIABLE) or "~/.cache/jaxaccel")) / name
 
 
 def make_cache_folder(name: str) -> Path:
-    """Returns the folder of the cache `name`. A new one is private, since what it derives from may be."""
+    """Creates and returns the folder of the cache `name`. A new one is private, since its sources may be."""
     folder = cache_folder(name)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Float weights to packed ones and back."""
+"""Converting float weights to packed ones and back."""
 
 import functools
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from jax.typing import ArrayLike
 from jaxaccel.display.terminal import printable
 from jaxaccel.formats import blocks, hadamard, layout, panels, shards
 from jaxaccel.formats.array import QuantizedArray, Split, require_packed
-from jaxaccel.formats.spec import FITTED
+from jaxaccel.formats.spec import FITTED, FittedFormat
 
 
 def quantize(
     w: ArrayLike | jax.ShapeDtypeStruct,
-    format: str,
+    format: FittedFormat,
     *,
     axes: int | Sequence[int] | None = None,
     stack_axes: int | Sequence[int] | None = None,
@@ -29,17 +29,23 @@ def quantize(
       w: floats of any shape. By default the last two axes are `[in, out]`, as in Flax, and any before them are a
         stack of layers. If it is sharded, each device packs and keeps its own part. A `ShapeDtypeStruct` gives a
         weight that has one for each leaf.
-      format: `"ternary"`, `"int4"`, `"q4_k"`, `"int5"`, `"int6"`, `"int8"` or `"int8_channel"`.
+      format: the name of a format, such as `"ternary"`, `"int4"` or `"int8"`.
       axes: the axes of `w` that `matmul` will contract. Give `axes=1` for an `[out, in]` weight or an embedding
         table.
       stack_axes: the axes of `w` along which it is a stack of layers. There are none by default if `axes` is given.
 
-    Raises:
-      ValueError: if `w` holds NaN or Inf. Under `jit`, where values cannot raise, the layer becomes NaN.
+    Returns:
+      The packed weight, whose `shape` is that of `w`.
 
-    >>> qw = quantize(jnp.ones((256, 128)), "int4")
-    >>> qw.shape, qw.nbytes
-    ((256, 128), 18436)
+    Raises:
+      TypeError: if `w` does not hold floats, or is packed already.
+      ValueError: for an unknown format, for axes that repeat or that `w` lacks, or if `w` holds NaN or Inf. Under
+        `jit`, where values cannot raise, a layer with NaN or Inf becomes NaN.
+
+    Examples:
+      >>> qw = quantize(jnp.ones((256, 128)), "int4")
+      >>> qw.shape, qw.nbytes
+      ((256, 128), 18436)
     """
     if not isinstance(format, str) or format not in FITTED:
         raise ValueError(f"quantize: unknown format {format!r}; the formats are {', '.join(FITTED)}")
@@ -48,23 +54,26 @@ def quantize(
     floats: Any = w if isinstance(w, jax.ShapeDtypeStruct) else jnp.asarray(w)
     if not jnp.issubdtype(floats.dtype, jnp.floating):
         raise TypeError(f"quantize: the weight must hold floats, not {floats.dtype}")
-    return quantize_as(floats, format, _checked_split(floats.shape, axes, stack_axes), "quantize: the weight")[0]
+    split = _checked_split(floats.shape, axes, stack_axes)
+    packed, _ = quantize_as(floats, format, split, "quantize: the weight")
+    return packed
 
 
 def quantize_as(w: Any, format: str, split: Split, name: str) -> tuple[QuantizedArray, Any]:
-    """`w` packed as if it had the shape of `split`, and the norm of its error relative to its own.
+    """Returns `w` packed as if it had the shape of `split`, and the relative error of that packing.
 
-    If `w` has only a shape, so has the result, and its error is NaN.
+    If `w` has only a shape, so has the result, and its error is NaN. `name` names the weight in errors.
     """
     sharding = shards.sharding_of(w)
-    if (fitted := shards.fitted_to(split, w.shape, sharding)) is None:
+    sharded_split = shards.split_for_sharding(split, w.shape, sharding)
+    if sharded_split is None:
         raise ValueError(
             f"{printable(name)} {list(w.shape)} is packed as {list(split.shape)}, which its shards cut across"
         )
     if isinstance(w, jax.ShapeDtypeStruct):
-        return shards.placed(fitted.abstract(format, w.dtype, w.shape), sharding), np.float32(np.nan)
-    if sharding or fitted.shard_axes:
-        packed, error = panels.quantize_by_shard(lax.stop_gradient(w), format, fitted, sharding)
+        return shards.placed(sharded_split.abstract(format, w.dtype, w.shape), sharding), np.float32(np.nan)
+    if sharding or sharded_split.shard_axes:
+        packed, error = panels.quantize_by_shard(lax.stop_gradient(w), format, sharded_split, sharding)
     elif _is_small(w):
         packed, error = _quantize_small(w, format, split)
     else:
@@ -75,15 +84,30 @@ def quantize_as(w: Any, format: str, split: Split, name: str) -> tuple[Quantized
 
 
 def dequantize(qw: QuantizedArray) -> jax.Array:
-    """The values of a packed weight, as float32 of shape `qw.shape`, and sharded as the weight was."""
+    """Expands a packed weight to floats.
+
+    Args:
+      qw: the packed weight.
+
+    Returns:
+      Its values, as float32 of shape `qw.shape`, and sharded as the original weight was.
+
+    Raises:
+      TypeError: if `qw` is no `QuantizedArray`.
+      ValueError: if its leaves were cut along any but their stack axes.
+
+    Examples:
+      >>> dequantize(quantize(jnp.array([[2.0], [-2.0]]), "ternary")).ravel()
+      Array([ 2., -2.], dtype=float32)
+    """
     require_packed("dequantize", "the weight", qw)
-    of_leaves = shards.sharding_of(qw.exponent)
+    leaf_sharding = shards.sharding_of(qw.exponent)
     axes = [[span] for span in shards.spans(qw.shape)]
-    return _dequantize(qw, of_leaves and shards.float_sharding(qw.split, axes, of_leaves))
+    return _dequantize(qw, leaf_sharding and shards.float_sharding(qw.split, axes, leaf_sharding))
 
 
 def is_ternary(w: jax.Array, split: Split) -> bool:
-    """Whether each column holds only `-s`, 0 and `s`, so that `"ternary"` stores it without loss."""
+    """Returns whether each column holds only `-s`, 0 and `s`, so that `"ternary"` stores it without loss."""
     if shards.sharding_of(w):
         return bool(panels.is_ternary_by_shard(w, split.joined))
     split = split.joined
@@ -91,13 +115,15 @@ def is_ternary(w: jax.Array, split: Split) -> bool:
         return w.size == 0 or bool(panels.is_ternary(w, split))
     matrices = blocks.as_matrices(np.asarray(w), split)
     # Most weights fail in their first column.
-    sizes = (np.abs(some) for some in (matrices[:1, :, :1], matrices))
-    return all(((size == 0) | (size == size.max(axis=1, keepdims=True))).all() for size in sizes)
+    magnitudes = (np.abs(sample) for sample in (matrices[:1, :, :1], matrices))
+    return all(
+        ((magnitude == 0) | (magnitude == magnitude.max(axis=1, keepdims=True))).all() for magnitude in magnitudes
+    )
 
 
 def _is_small(w: jax.Array) -> bool:
-    """Whether a weight has few values, and they are at hand on one CPU device."""
-    if isinstance(w, jax.core.Tracer) or not 0 < w.size <= blocks.MOST_VALUES:
+    """Returns whether a weight has few values, and they are concrete and on one CPU device."""
+    if isinstance(w, jax.core.Tracer) or not 0 < w.size <= blocks.MAX_VALUES:
         return False
     return [device.platform for device in w.devices()] == ["cpu"] and jax.typeof(w).sharding.mesh.empty
 
@@ -123,7 +149,8 @@ def _checked_split(
     if stack_axes is None:
         stack_axes = range(ndim - 2) if axes is None else ()
     stack = checked("stack_axes", stack_axes)
-    contracted = checked("axes", [axis for axis in range(ndim) if axis not in stack][:1] if axes is None else axes)
+    default_axes = [axis for axis in range(ndim) if axis not in stack][:1]
+    contracted = checked("axes", default_axes if axes is None else axes)
     if set(stack) & set(contracted):
         raise ValueError(f"quantize: axes={axes} and stack_axes={stack_axes} overlap")
     return Split(shape, contracted, stack)

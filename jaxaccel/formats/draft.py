@@ -25,12 +25,12 @@ _WORKSPACE = ".jaxaccel-{}.part"
 _LOCK = "lock"
 _DAY_SECONDS = 24 * 60 * 60
 _unfinished: set[Path] = set()
-"""What this process must remove if it is stopped now."""
+"""The paths that this process must remove if it is stopped now."""
 
 
 @contextlib.contextmanager
 def draft_of(target: Path) -> Iterator[Path]:
-    """Yields a free name. The file that is made there takes the place of `target`, and keeps its permissions.
+    """Yields an unused path. The file that is written there replaces `target`, and keeps its permissions.
 
     After an error, `target` is as it was and nothing else is left.
     """
@@ -90,13 +90,13 @@ def remove_unfinished() -> None:
 
 
 def _check_writable(target: Path) -> None:
-    """A rename asks only the parent, so it would replace what its owner has write-protected."""
+    """Raises for a read-only target. A rename checks only the parent folder, so it would replace one."""
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "it is read-only", str(target))
 
 
 def _is_replaceable(folder: Path) -> bool:
-    """Whether another folder can be renamed to this one. A shell whose working folder is replaced sees no files."""
+    """Returns whether another folder can be renamed to this one. A shell in a replaced folder sees no files."""
     return not (os.path.ismount(folder) or folder.samefile(".")) and os.access(folder.parent, os.W_OK)
 
 
@@ -117,7 +117,7 @@ def _move_entries(draft: Path, folder: Path) -> None:
 
 
 def _flush(file: Path) -> None:
-    """Some file systems report a full disk only now, and after a crash a renamed file could be empty."""
+    """Syncs a file to disk. Some file systems report a full disk only now, and a crash could leave it empty."""
     with file.open("rb+") as opened:
         os.fsync(opened.fileno())
 

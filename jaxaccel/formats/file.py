@@ -16,11 +16,11 @@ from safetensors.numpy import save_file
 
 from jaxaccel.display.terminal import printable
 from jaxaccel.formats import placement, shards, static, trees
-from jaxaccel.formats.array import QuantizedArray, is_packed
+from jaxaccel.formats.array import QuantizedArray, check_leaves, is_packed
 from jaxaccel.formats.draft import draft_of
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.formats.nnx_caches import cache_paths, empty_caches, without_caches
-from jaxaccel.formats.outline import Code, outline_of, rebuild
+from jaxaccel.formats.outline import UnsavedCode, outline_of, rebuild
 from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.variables import with_float_weights, with_plain_variables
 
@@ -37,18 +37,18 @@ _DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """What a file holds.
+    """The contents of a file.
 
     Attributes:
       tree: the parameters, with a dict for each object.
-      arrays: those of the tree, by path.
-      lost: as for `rebuild`.
+      arrays: the arrays of the tree, by path.
+      unsaved: the functions and other code without which the tree cannot come back as it was.
       attachments: the tensors that are no part of the tree.
     """
 
     tree: Any
     arrays: dict[str, Any]
-    lost: list[Code]
+    unsaved: list[UnsavedCode]
     attachments: dict[str, np.ndarray]
 
 
@@ -56,18 +56,20 @@ def save_params(path: str | os.PathLike[str], params: Any) -> None:
     """Writes parameters, with their packed weights and their settings. The file appears whole or not at all.
 
     Args:
-      path: the file.
-      params: a pytree or an NNX module. Of a function among its leaves, only the place is written. An
+      path: the file to write.
+      params: a pytree or an NNX module. Of a function among its leaves, only the path is written. An
         `nnx.Cache` is left out, unless the tree holds nothing else.
 
     Raises:
       TypeError: for any other leaf that would not come back as it is.
+      ValueError: if two leaves have the same path, or a module holds a reference to itself.
+      OSError: if the file cannot be written.
     """
     write(path, params, {})
 
 
 def write(path: str | os.PathLike[str], params: Any, attachments: Mapping[str, np.ndarray]) -> None:
-    """Does what `save_params` does, and adds tensors whose names have no colon."""
+    """Writes a file as `save_params` does, with extra tensors whose names have no colon."""
     params = without_caches(params)
     writer = _Writer(attachments)
     entries: dict[str, dict[str, Any]] = {}
@@ -94,7 +96,7 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Reads what `save_params` wrote, or the parameters of an exported file. It runs nothing that is in the file.
 
     Args:
-      path: the file.
+      path: the file to read.
       like: a tree with the same paths and shapes, whose arrays may be float, packed or `ShapeDtypeStruct`s. It
         supplies the containers, the functions among the leaves, and any `nnx.Cache`. Where one of its arrays is on a
         mesh, that of the file is read into the same sharding.
@@ -104,19 +106,21 @@ def load_params(path: str | os.PathLike[str], like: Any = None) -> Any:
       and any other container, such as a module, as a dict.
 
     Raises:
+      FileNotFoundError: if there is no such file.
+      IsADirectoryError: if `path` is a folder.
       ValueError: if the file is damaged or does not fit `like`, or if only a `like` could make the tree whole.
     """
     contents = read(path, {} if like is None else trees.arrays_by_path(like))
     name = printable(str(path))
     if like is not None:
         return _fill(like, contents.arrays, trees.values_by_path(contents.tree), f"{name} does not fit `like`")
-    if contents.lost:
-        raise ValueError(f"{name}: {contents.lost[0].refusal}")
+    if contents.unsaved:
+        raise ValueError(f"{name}: {contents.unsaved[0].message}")
     return contents.tree
 
 
 def read(path: str | os.PathLike[str], like: Mapping[str, Any] | None = None) -> Contents:
-    """Returns all that a file holds, once it has been found whole. Arrays are sharded as those of `like` are."""
+    """Verifies a file and returns its contents. Each array is sharded as the one at its path in `like` is."""
     name = printable(str(path))
     if not os.path.exists(path):
         raise FileNotFoundError(f"{name} does not exist")
@@ -127,7 +131,7 @@ def read(path: str | os.PathLike[str], like: Mapping[str, Any] | None = None) ->
             _check_version(name, (file.metadata() or {}).get(_VERSION_KEY))
             try:
                 return _Reader(file).read(like or {})
-            except placement.Unplaceable:
+            except placement.PlacementError:
                 raise
             except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
                 reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
@@ -139,14 +143,14 @@ def read(path: str | os.PathLike[str], like: Mapping[str, Any] | None = None) ->
 def _fill(like: Any, arrays: Mapping[str, Any], values: Mapping[str, Any], problem: str) -> Any:
     """Returns `like` with the file's leaves. A Python number and an array without axes stand for each other."""
     caches = cache_paths(like)
-    given = {name: x for name, x in values.items() if not isinstance(x, Code)} | dict(arrays)
-    given = {name: x for name, x in given.items() if name not in caches}
-    expected = {name: x for name, x in trees.values_by_path(like).items() if name in given}
+    stored = {name: x for name, x in values.items() if not isinstance(x, UnsavedCode)} | dict(arrays)
+    stored = {name: x for name, x in stored.items() if name not in caches}
+    expected = {name: x for name, x in trees.values_by_path(like).items() if name in stored}
     expected |= {name: x for name, x in trees.arrays_by_path(like).items() if name not in caches}
     # A leaf that is no array has no shape to compare, though it may have an attribute of that name.
-    shaped = ({name: x if trees.is_array(x) else None for name, x in leaves.items()} for leaves in (given, expected))
+    shaped = ({name: x if trees.is_array(x) else None for name, x in leaves.items()} for leaves in (stored, expected))
     trees.check_shapes(problem, *shaped)
-    return with_plain_variables(like, given | empty_caches(like, caches))
+    return with_plain_variables(like, stored | empty_caches(like, caches))
 
 
 def _check_version(path: str, version: str | None) -> None:
@@ -159,7 +163,7 @@ def _check_version(path: str, version: str | None) -> None:
 
 
 def _tensor_checksum(array: np.ndarray) -> int:
-    """Covers the dtype and shape too, since a changed bit in the header could make another valid one of either."""
+    """Returns the CRC of an array's bytes, dtype and shape. One changed bit could make another valid dtype or shape."""
     start = zlib.crc32(f"{array.dtype.name}{list(array.shape)}".encode())
     return zlib.crc32(array.reshape(-1).view(np.uint8).data, start)
 
@@ -170,11 +174,11 @@ def _header_checksum(metadata: Mapping[str, str]) -> str:
 
 
 def _on_devices(value: Any, like: Any, name: str) -> Any:
-    """Returns what was read as JAX's arrays, where `like` is if that has its shape and a mesh."""
+    """Returns a value that was read as JAX arrays, sharded as `like` is if that has its shape and a mesh."""
     # JAX would cut 64-bit values to 32 bits unless it is set to keep them.
     if any(jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype for leaf in jax.tree.leaves(value)):
         return value
-    if (sharding := placement.wanted_by(like)) and like.shape == value.shape:
+    if (sharding := placement.requested_sharding(like)) and like.shape == value.shape:
         return placement.place(value, sharding, printable(name))
     return jax.tree.map(jnp.asarray, value)
 
@@ -190,30 +194,32 @@ class _Writer:
     def add(self, name: str, leaf: Any) -> dict[str, Any]:
         """Adds a leaf's tensors, and returns what else is needed to restore it."""
         caller = f"save_params: {printable(name)}"
-        if any(isinstance(part, jax.ShapeDtypeStruct | jax.core.Tracer) for part in jax.tree.leaves(leaf)):
+        if any(isinstance(tensor, jax.ShapeDtypeStruct | jax.core.Tracer) for tensor in jax.tree.leaves(leaf)):
             raise TypeError(f"{caller} has a shape but no values")
         entry: dict[str, Any] = {}
-        parts = {"values": leaf}
+        tensors = {"values": leaf}
         if is_packed(leaf):
-            leaf.check(caller)
+            check_leaves(caller, leaf)
         if trees.is_stored(leaf):
             entry = static.encode(static.static_of(leaf))
-            parts = {field: getattr(leaf, field) for field in static.leaf_names(type(leaf))}
+            tensors = {field: getattr(leaf, field) for field in static.leaf_names(type(leaf))}
         elif isinstance(leaf, np.ma.MaskedArray):
             raise TypeError(f"{caller} has a mask, which the file cannot hold")
         elif jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             entry["key"] = str(jax.random.key_impl(leaf))
-            parts = {"values": jax.random.key_data(leaf)}
+            tensors = {"values": jax.random.key_data(leaf)}
         elif getattr(leaf, "weak_type", False):
             entry["weak_type"] = True
         if settings := entry.pop("settings", None):
             entry["settings"] = self._numbers.setdefault(leaf.settings, len(self.settings))
             if entry["settings"] == len(self.settings):
                 self.settings.append(settings)
-        for field, part in parts.items():
-            if part.dtype.name not in _DTYPES:
-                raise TypeError(f"{caller} is {part.dtype}, which the file cannot hold")
-            self.tensors[f"{name}:{field}"] = np.asarray(shards.on_host(part), jnp.dtype(part.dtype.name), order="C")
+        for field, tensor in tensors.items():
+            if tensor.dtype.name not in _DTYPES:
+                raise TypeError(f"{caller} is {tensor.dtype}, which the file cannot hold")
+            self.tensors[f"{name}:{field}"] = np.asarray(
+                shards.on_host(tensor), jnp.dtype(tensor.dtype.name), order="C"
+            )
         return entry
 
 
@@ -232,14 +238,16 @@ class _Reader:
         entries = json.loads(self._metadata[_ARRAYS_KEY])
         for name, entry in entries.items():
             first = entry.get("same_as", name)
-            is_shared = first != name and placement.wanted_by(like.get(name)) == placement.wanted_by(like.get(first))
+            is_shared = first != name and placement.requested_sharding(like.get(name)) == placement.requested_sharding(
+                like.get(first)
+            )
             arrays[name] = arrays[first] if is_shared else self._array(first, entries[first], like.get(name))
-        lost: list[Code] = []
-        tree = rebuild(json.loads(self._metadata[_TREE_KEY]), arrays, lost)
+        unsaved: list[UnsavedCode] = []
+        tree = rebuild(json.loads(self._metadata[_TREE_KEY]), arrays, unsaved)
         if self._has_checksums and self._metadata[_HEADER_KEY] != _header_checksum(self._metadata):
             raise ValueError("its header does not match its checksum")
         attachments = {name: self._tensor(name) for name in self._checksums if ":" not in name}
-        return Contents(tree, arrays, lost, attachments)
+        return Contents(tree, arrays, unsaved, attachments)
 
     def _tensor(self, name: str) -> np.ndarray:
         array: np.ndarray = self._file.get_tensor(name)
@@ -250,7 +258,7 @@ class _Reader:
     def _array(self, name: str, entry: dict[str, Any], like: Any) -> Any:
         if "format" in entry:
             packed = self._stored(QuantizedArray, name, entry)
-            packed.check(name)
+            check_leaves(name, packed)
             return _on_devices(packed, like, name)
         if "compute_dtype" in entry:
             return _on_devices(self._stored(FloatWeight, name, entry), like, name)

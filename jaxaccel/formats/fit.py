@@ -121,7 +121,8 @@ def _fit_columns(spec: Format, w: jax.Array, shards: tuple[str, ...]) -> tuple[j
 
 def _fit_groups(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
     w = w.reshape(-1, GROUP, w.shape[1])
-    low, high = w.min(axis=1, keepdims=True), w.max(axis=1, keepdims=True)
+    low = w.min(axis=1, keepdims=True)
+    high = w.max(axis=1, keepdims=True)
     # There is one more negative step than positive ones, so the scale takes the sign that gives it to the peak.
     per_peak = divide(-1.0, jnp.where(high > -low, high, low))
 
@@ -134,7 +135,8 @@ def _fit_groups(spec: Format, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         # Sums of the small remainder, not of the weights: float32 could not tell int8 candidates apart by those.
         rest = w * inverse - q
         rr, rq, qq = _sums(rest * rest, rest * q, q * q)
-        scale, stretch = divide(1.0, inverse), divide(rq, qq)
+        scale = divide(1.0, inverse)
+        stretch = divide(rq, qq)
         fitted = scale * (1 + stretch)
         stored = as_stored(fitted.astype(jnp.float16))
         return (rr - stretch * rq) * scale * scale + qq * (stored - fitted) ** 2, stored

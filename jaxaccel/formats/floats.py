@@ -20,8 +20,8 @@ class FloatWeight:
 
     Attributes:
       values: the weight as it is stored.
-      compute_dtype: the dtype that the function was written for, and gets.
-      settings: those of the tree.
+      compute_dtype: the dtype that the function was written for, to which the weight is cast for each call.
+      settings: the settings of the `accelerate` call that made the tree.
     """
 
     values: jax.Array
@@ -30,22 +30,27 @@ class FloatWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of `values`."""
         return tuple(self.values.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `values`."""
         return self.values.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements of `values`."""
         return self.values.size
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype in which the weight is stored."""
         return self.values.dtype
 
     @property
     def nbytes(self) -> int:
+        """The bytes that `values` takes."""
         return self.size * self.dtype.itemsize
 
     __array_priority__ = 100  # As for a JAX array, so that NumPy's operators defer to it.
@@ -65,12 +70,12 @@ class FloatWeight:
         return f"FloatWeight({self.values!r}, compute_dtype={self.compute_dtype})"
 
 
-def _of_values(name: str) -> Callable[..., Any]:
+def _forward_to_values(name: str) -> Callable[..., Any]:
     """Returns a special method that calls that of `values`. Python does not ask `__getattr__` for these."""
 
     def method(*operands: Any) -> Any:
-        own, *others = (x.values if isinstance(x, FloatWeight) else x for x in operands)
-        return getattr(own, name)(*others)
+        first, *others = (x.values if isinstance(x, FloatWeight) else x for x in operands)
+        return getattr(first, name)(*others)
 
     return method
 
@@ -78,7 +83,7 @@ def _of_values(name: str) -> Callable[..., Any]:
 _BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
 _OTHER = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "len", "iter", "getitem")
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHER):
-    setattr(FloatWeight, f"__{_name}__", _of_values(f"__{_name}__"))
+    setattr(FloatWeight, f"__{_name}__", _forward_to_values(f"__{_name}__"))
 
 
 def as_computed(leaf: Any) -> Any:

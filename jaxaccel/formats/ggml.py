@@ -16,8 +16,8 @@ from jaxaccel.formats.spec import FORMATS, PANEL
 
 BYTES = np.uint32(0x01010101)
 _BYTES_AT_ONCE = 600_000
-"""Of the source. Each NumPy call is then long enough for threads to overlap, and its arrays stay in the cache."""
-Parts = tuple[np.ndarray, np.ndarray]
+"""The source bytes of one step. Each NumPy call is then long enough for threads to overlap, and stays in the cache."""
+QuadsAndScales = tuple[np.ndarray, np.ndarray]
 """For each block, its quads and its uint16 scales."""
 
 
@@ -25,25 +25,34 @@ Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 
 class Rows(Protocol):
-    """`uint8[outputs, bytes]`, which need not all be in memory."""
+    """The bytes of a tensor as `uint8[outputs, bytes]`, which need not all be in memory."""
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The number of rows, and the bytes of each."""
 
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorType:
-    """`read` takes `uint8[panels, columns, blocks, block_bytes]`. A float type needs none."""
+    """One of GGML's tensor types.
+
+    Attributes:
+      name: GGML's name for it.
+      format: the name of our format that holds it.
+      block: the number of values in a block.
+      block_bytes: the size of a block.
+      read: decodes `uint8[panels, columns, blocks, block_bytes]`. A float type needs no reader.
+      is_exact: whether `format` holds this type's values as they are. If not, `repack` cannot take it.
+    """
 
     name: str
     format: str
     block: int
     block_bytes: int
-    read: Callable[[np.ndarray], Parts] | None = None
+    read: Callable[[np.ndarray], QuadsAndScales] | None = None
     is_exact: bool = True
-    """Whether `format` holds this type's values as they are. If not, `repack` cannot take it."""
 
 
 def _field(blocks: np.ndarray, start: int, end: int | None, dtype: str = "<u4") -> np.ndarray:
@@ -66,10 +75,10 @@ def _nibbles(words: np.ndarray) -> np.ndarray:
     return words >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15
 
 
-def _simple(halves: int, bits: int) -> Callable[[np.ndarray], Parts]:
-    """Q4_0, Q4_1, Q5_0 and Q5_1: one or two float16, any fifth bits, and nibbles."""
+def _legacy_reader(halves: int, bits: int) -> Callable[[np.ndarray], QuadsAndScales]:
+    """Returns a reader of Q4_0, Q4_1, Q5_0 or Q5_1, whose blocks are one or two float16, any fifth bits and nibbles."""
 
-    def read(blocks: np.ndarray) -> Parts:
+    def read(blocks: np.ndarray) -> QuadsAndScales:
         quads = _spread(_field(blocks, -16, None), 4, 4)
         if bits == 5:  # The product moves each of four bits to a byte of its own.
             quads |= (_nibbles(_field(blocks, -20, -16)) * np.uint32(0x00204081) & BYTES) << 4
@@ -79,32 +88,34 @@ def _simple(halves: int, bits: int) -> Callable[[np.ndarray], Parts]:
     return read
 
 
-def _q8_0(blocks: np.ndarray) -> Parts:
+def _q8_0(blocks: np.ndarray) -> QuadsAndScales:
     return _field(blocks, 2, 34) ^ BYTES * np.uint32(128), _field(blocks, 0, 2, "<u2")
 
 
-def _q4_k(blocks: np.ndarray) -> Parts:
-    """Q5_K too, which has its fifth bits before the nibbles."""
+def _q4_k(blocks: np.ndarray) -> QuadsAndScales:
+    """Reads Q4_K, or Q5_K, which has its fifth bits before the nibbles."""
     quads = _spread(_field(blocks, -128, None), 4, 8)
     if blocks.shape[-1] == 176:
         quads |= _spread(_field(blocks, 16, 48), 1, 8) << 4
     sixes = _field(blocks, 4, 16, "u1").astype(np.uint16)
-    first, second, rest = sixes[:, :4], sixes[:, 4:8], sixes[:, 8:]
+    first = sixes[:, :4]
+    second = sixes[:, 4:8]
+    rest = sixes[:, 8:]
     scale = np.concatenate([first & 63, rest & 15 | first >> 6 << 4], axis=1)
     minimum = np.concatenate([second & 63, rest >> 4 | second >> 6 << 4], axis=1)
     return quads, scale | minimum << 6 | _nibbles(_field(blocks, 0, 4)).astype(np.uint16) << 12
 
 
-def _q6_k(blocks: np.ndarray) -> Parts:
+def _q6_k(blocks: np.ndarray) -> QuadsAndScales:
     quads = _spread(_field(blocks, 0, 128), 4, 16) | _spread(_field(blocks, 128, 192), 2, 8) << 4
     return quads, _field(blocks, 192, 210, "<u2")
 
 
-def _tq2_0(blocks: np.ndarray) -> Parts:
+def _tq2_0(blocks: np.ndarray) -> QuadsAndScales:
     return _spread(_field(blocks, 0, 64), 2, 8), _field(blocks, 64, 66, "<u2")
 
 
-def _tq1_0(blocks: np.ndarray) -> Parts:
+def _tq1_0(blocks: np.ndarray) -> QuadsAndScales:
     # A byte is a fraction of 256 whose base-3 digits are codes. Multiplying by 3 drops the first.
     words = _field(blocks, 0, 52).view(np.uint8)
     runs = (words[:, :8], 5), (words[:, 8:12], 5), (words[:, 12:], 4)
@@ -115,10 +126,10 @@ def _tq1_0(blocks: np.ndarray) -> Parts:
 TYPES = {
     0: TensorType("F32", "f32", 1, 4),
     1: TensorType("F16", "f16", 1, 2),
-    2: TensorType("Q4_0", "int4", 32, 18, _simple(1, 4)),
-    3: TensorType("Q4_1", "q4_1", 32, 20, _simple(2, 4)),
-    6: TensorType("Q5_0", "q5_0", 32, 22, _simple(1, 5)),
-    7: TensorType("Q5_1", "q5_1", 32, 24, _simple(2, 5)),
+    2: TensorType("Q4_0", "int4", 32, 18, _legacy_reader(1, 4)),
+    3: TensorType("Q4_1", "q4_1", 32, 20, _legacy_reader(2, 4)),
+    6: TensorType("Q5_0", "q5_0", 32, 22, _legacy_reader(1, 5)),
+    7: TensorType("Q5_1", "q5_1", 32, 24, _legacy_reader(2, 5)),
     8: TensorType("Q8_0", "int8", 32, 34, _q8_0),
     12: TensorType("Q4_K", "q4_k", 256, 144, _q4_k),
     13: TensorType("Q5_K", "q5_k", 256, 176, _q4_k),
@@ -127,7 +138,7 @@ TYPES = {
     34: TensorType("TQ1_0", "tq2_0", 256, 54, _tq1_0),
     35: TensorType("TQ2_0", "tq2_0", 256, 66, _tq2_0),
 }
-"""By their number in a GGUF file."""
+"""The supported tensor types, by their number in a GGUF file."""
 
 
 def repack(rows: Rows, kind: TensorType, zeros: Allocator = np.zeros) -> QuantizedArray:
@@ -138,17 +149,19 @@ def repack(rows: Rows, kind: TensorType, zeros: Allocator = np.zeros) -> Quantiz
     whole_panels = rows.shape[0] // PANEL
     step = max(_BYTES_AT_ONCE // (PANEL * rows.shape[1]), 1)
     runs = [slice(first, min(first + step, whole_panels)) for first in range(0, whole_panels, step)]
-    for panels in runs + [slice(whole_panels, len(codes))] * (whole_panels < len(codes)):
-        some = rows[panels.start * PANEL : panels.stop * PANEL]
-        some = some.reshape(panels.stop - panels.start, -1, rows.shape[1])
-        count, columns, _ = some.shape
+    if whole_panels < len(codes):
+        runs.append(slice(whole_panels, len(codes)))
+    for panels in runs:
+        source = rows[panels.start * PANEL : panels.stop * PANEL]
+        source = source.reshape(panels.stop - panels.start, -1, rows.shape[1])
+        count, columns, _ = source.shape
         if kind.read is None:
-            words = np.pad(some, ((0, 0), (0, 0), (0, -rows.shape[1] % 4))).view("<u4").mT
+            words = np.pad(source, ((0, 0), (0, 0), (0, -rows.shape[1] % 4))).view("<u4").mT
             scales[panels, 1, :columns] = 0x3F80  # the high half of 1.0
         else:
-            quads, own_scales = kind.read(some.reshape(count, columns, -1, kind.block_bytes))
+            quads, block_scales = kind.read(source.reshape(count, columns, -1, kind.block_bytes))
             words = _words(quads.reshape(-1, 8, columns), FORMATS[kind.format].bits).reshape(count, -1, columns)
-            scales[panels, :, :columns] = own_scales.reshape(count, -1, columns)
+            scales[panels, :, :columns] = block_scales.reshape(count, -1, columns)
         codes[panels, : words.shape[1], :columns] = words.view(np.int32)
     return jax.tree.unflatten(jax.tree.structure(like), (codes, scales, exponent))
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 BLOCK = 64
-"""Inputs that are mixed with each other. Those after the last whole block stay as they are."""
+"""The number of inputs that are mixed with each other. Those after the last whole block stay as they are."""
 
 
 def _matrix(xp: Any) -> Any:
-    """Returns it from NumPy or `jax.numpy`. A kernel that XLA partitions may hold no constant array."""
+    """Builds the rotation with NumPy or `jax.numpy`. A kernel that XLA partitions may hold no constant array."""
     index = xp.arange(BLOCK, dtype=np.int32)
     # Without these signs, the mean of a block's inputs would all go to its first output. With them it is spread evenly.
     flips = xp.bitwise_count(index >> 3 & index)
@@ -32,7 +32,7 @@ def rotate(x: jax.Array, axis: int = -1) -> jax.Array:
 
 
 def unrotate(x: jax.Array, axis: int = -1) -> jax.Array:
-    """Returns what `rotate` turns into `x`."""
+    """Returns the inverse of `rotate`, applied to `x`."""
     return _by_blocks(x, _matrix(jnp).T, axis)
 
 

@@ -15,7 +15,7 @@ _GROUPS_PER_SUPER = SUPER_BLOCK // GROUP
 
 
 def field_shift(bits: int, position: Any) -> Any:
-    """The lowest bit of a word's input at this position."""
+    """Returns the lowest bit of the code that is at this position among a word's inputs."""
     # Input 4f + b is field f of byte b, so one shift and mask gives a CPU dot instruction its four bytes.
     return (position & 3) * 8 + (position >> 2) * bits
 
@@ -25,9 +25,10 @@ def _field_shifts(bits: int, shape: tuple[int, int, int]) -> jax.Array:
 
 
 def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
-    """`int32[inputs, columns]` codes to `int32[inputs * bits / 32, columns]` words."""
+    """Packs `int32[inputs, columns]` codes into `int32[inputs * bits / 32, columns]` words."""
     if bits in (5, 6):
-        groups, columns = len(codes) // GROUP, codes.shape[1]
+        groups = len(codes) // GROUP
+        columns = codes.shape[1]
         low = pack_codes(codes & 15, 4).reshape(groups, 4, columns)
         high = pack_codes(codes >> 4, bits - 4).reshape(groups, bits - 4, columns)
         return lax.collapse(jnp.concatenate([low, high], axis=1), 0, 2)
@@ -36,6 +37,7 @@ def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def unpack_codes(words: jax.Array, bits: int) -> jax.Array:
+    """Returns the `int32[inputs, columns]` codes that `pack_codes` packed into these words."""
     if bits in (5, 6):  # A group has four words of low nibbles, and then the high bits as codes of their own.
         groups = words.reshape(len(words) // bits, bits, words.shape[1])
         low, high = (lax.collapse(part, 0, 2) for part in (groups[:, :4], groups[:, 4:]))
@@ -46,18 +48,18 @@ def unpack_codes(words: jax.Array, bits: int) -> jax.Array:
 
 
 def pack_column_scales(scale: jax.Array) -> jax.Array:
-    """`float32[columns]` to `uint16[2, columns]`."""
+    """Packs `float32[columns]` scales into `uint16[2, columns]`."""
     bits = lax.bitcast_convert_type(scale, jnp.uint32)
     return jnp.stack([bits & 0xFFFF, bits >> 16]).astype(jnp.uint16)
 
 
 def pack_group_scales(scale: jax.Array) -> jax.Array:
-    """`float16[groups, columns]` to `uint16[groups, columns]`."""
+    """Returns the bits of `float16[groups, columns]` scales as uint16."""
     return lax.bitcast_convert_type(scale, jnp.uint16)
 
 
 def pack_super_scales(scale: jax.Array, minimum: jax.Array, d: jax.Array, dmin: jax.Array) -> jax.Array:
-    """6-bit `[blocks, 8, columns]` scales and minima, and their `float16[blocks, 1, columns]` multipliers."""
+    """Packs 6-bit `[blocks, 8, columns]` scales and minima with their `float16[blocks, 1, columns]` multipliers."""
     multipliers = pack_group_scales(d).astype(jnp.int32) | (pack_group_scales(dmin).astype(jnp.int32) << 16)
     nibbles = (multipliers >> (4 * lax.broadcasted_iota(jnp.int32, scale.shape, 1))) & 15
     rows = scale.astype(jnp.int32) | (minimum.astype(jnp.int32) << 6) | (nibbles << 12)
@@ -65,12 +67,12 @@ def pack_super_scales(scale: jax.Array, minimum: jax.Array, d: jax.Array, dmin: 
 
 
 def widened(leaf: jax.Array) -> jax.Array:
-    """Returns codes or scales with whole panels."""
+    """Returns codes or scales with a narrow panel padded to 128 columns."""
     return jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, PANEL - leaf.shape[-1])])
 
 
 def half_to_float(bits: jax.Array) -> jax.Array:
-    """The float16 in the low half of each int32. TPUs have no float16, and CPUs may flush its subnormals."""
+    """Decodes the float16 in the low half of each int32. TPUs have no float16, and CPUs may flush its subnormals."""
     magnitude = bits & 0x7FFF
     normal = lax.bitcast_convert_type((magnitude << 13) + (112 << 23), jnp.float32)
     value = jnp.where(magnitude < 0x400, magnitude.astype(jnp.float32) * 2.0**-24, normal)
@@ -79,11 +81,12 @@ def half_to_float(bits: jax.Array) -> jax.Array:
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
+    """Returns `2 ** exponent` exactly in float32, for an exponent from -126 to 127."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 
 def unpack(spec: Format, words: jax.Array, scales: jax.Array) -> jax.Array:
-    """The `float32[padded inputs, columns]` values of some columns, before the layer's exponent."""
+    """Returns the `float32[padded inputs, columns]` values of some columns, without the layer's exponent."""
     values = _floats(spec, words) if spec.floats else (unpack_codes(words, spec.bits) - spec.offset).astype(jnp.float32)
     inputs, columns = values.shape
     if not values.size:
@@ -105,7 +108,7 @@ def _floats(spec: Format, words: jax.Array) -> jax.Array:
 
 
 def factors(kind: Scales, rows: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """Scales and minima for equal runs of inputs, in order, with the columns last."""
+    """Decodes rows of scales into the scales and any minima of equal runs of inputs, with the columns last."""
     if kind is Scales.COLUMN:
         return lax.bitcast_convert_type(rows[0] | rows[1] << 16, jnp.float32), None
     if kind in (Scales.GROUP, Scales.BLOCK):
@@ -119,5 +122,6 @@ def factors(kind: Scales, rows: jax.Array) -> tuple[jax.Array, jax.Array | None]
     rows = rows.reshape(-1, _GROUPS_PER_SUPER, rows.shape[1])
     nibbles = (rows >> 12) << (4 * lax.broadcasted_iota(jnp.int32, rows.shape, 1))
     multipliers = jnp.sum(nibbles, 1, jnp.int32, keepdims=True)
-    scale, minimum = (rows & 63).astype(jnp.float32), ((rows >> 6) & 63).astype(jnp.float32)
+    scale = (rows & 63).astype(jnp.float32)
+    minimum = ((rows >> 6) & 63).astype(jnp.float32)
     return half_to_float(multipliers) * scale, half_to_float(multipliers >> 16) * minimum

@@ -16,4 +16,5 @@ def repeat(count: int, step: Callable[[jax.Array, State], State], state: State) 
     That would be a `scan`, and with `jax_scan3`, jax 0.12.1 drops a jitted scan whose only result is its carry.
     """
     start = jnp.int32(0), state
-    return lax.while_loop(lambda pair: pair[0] < count, lambda pair: (pair[0] + 1, step(*pair)), start)[1]
+    _, result = lax.while_loop(lambda carry: carry[0] < count, lambda carry: (carry[0] + 1, step(*carry)), start)
+    return result

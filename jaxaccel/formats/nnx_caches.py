@@ -10,7 +10,7 @@ from flax import nnx
 from jaxaccel.formats import placement, trees
 
 _ZEROED_BY_FLAX = ("cached_key", "cached_value", "cache_index")
-"""What `nnx.MultiHeadAttention.init_cache` makes. Any other cache may start with other values."""
+"""The caches that `nnx.MultiHeadAttention.init_cache` fills with zeros. Any other may start with other values."""
 
 
 def cache_paths(tree: Any) -> set[str]:
@@ -26,16 +26,16 @@ def without_caches(tree: Any) -> Any:
     if not cache_paths(tree):
         return tree
 
-    def is_whole(node: Any) -> bool:
+    def is_leaf(node: Any) -> bool:
         return trees.is_variable(node) or trees.is_stored(node)
 
-    return jax.tree.map(lambda node: None if isinstance(node, nnx.Cache) else node, tree, is_leaf=is_whole)
+    return jax.tree.map(lambda node: None if isinstance(node, nnx.Cache) else node, tree, is_leaf=is_leaf)
 
 
 def empty_caches(tree: Any, paths: Collection[str]) -> dict[str, jax.Array]:
     """Returns arrays for those of Flax's attention caches at these paths that have only a shape."""
     return {
-        path: jnp.zeros(x.shape, x.dtype, device=placement.wanted_by(x))
+        path: jnp.zeros(x.shape, x.dtype, device=placement.requested_sharding(x))
         for path, x in trees.arrays_by_path(tree).items()
         if path in paths and isinstance(x, jax.ShapeDtypeStruct) and path.rpartition("/")[2] in _ZEROED_BY_FLAX
     }

@@ -20,16 +20,18 @@ _SCALAR_TYPES = {"numpy_type": lambda dtype: dtype.type, "jax_type": lambda dtyp
 
 
 @dataclasses.dataclass(frozen=True)
-class Code:
-    """Stands where a tree had a function, a class or a member of an enum, which no file holds."""
+class UnsavedCode:
+    """A placeholder for a function, a class or a member of an enum, which no file holds."""
 
     path: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(self.refusal)
+        """Raises `ValueError`, since the function was not saved."""
+        raise ValueError(self.message)
 
     @property
-    def refusal(self) -> str:
+    def message(self) -> str:
+        """The text of the error that explains what is missing."""
         return f"{self.path!r} is code, such as a function, which a file cannot hold; give load_params a `like`"
 
 
@@ -76,7 +78,7 @@ def key_outline(key: Any) -> Any:
 
 
 def _value_outline(value: Any) -> Any:
-    """Returns None for a value that would not come back as it is."""
+    """Returns a value as JSON, or None if it would not come back as it is."""
     kind = type(value)
     if kind in _SCALARS:
         return {"value": value}
@@ -86,7 +88,9 @@ def _value_outline(value: Any) -> Any:
         return {"bytes": base64.b64encode(value).decode()}
     if kind in (tuple, set, frozenset):
         items = list(map(_value_outline, value))
-        return None if None in items else {kind.__name__: items if kind is tuple else sorted(items, key=json.dumps)}
+        if None in items:
+            return None
+        return {kind.__name__: items if kind is tuple else sorted(items, key=json.dumps)}
     if isinstance(value, np.dtype):
         return {"dtype": value.name} if value.isnative and jnp.isdtype(value, ("bool", "numeric")) else None
     if isinstance(value, type) and isinstance(dtype := getattr(value, "dtype", None), np.dtype):
@@ -96,24 +100,23 @@ def _value_outline(value: Any) -> Any:
     return None
 
 
-def rebuild(outline: Any, arrays: Mapping[str, Any], lost: list[Code], in_object: bool = False) -> Any:
-    """Returns the tree that an outline describes, with a dict for each object and a `Code` for what was not saved.
+def rebuild(outline: Any, arrays: Mapping[str, Any], unsaved: list[UnsavedCode], in_object: bool = False) -> Any:
+    """Returns the tree that an outline describes, with a dict for each object and placeholders for unsaved code.
 
     Args:
-      outline: from `outline_of`.
-      arrays: by path.
-      lost: receives each `Code` that keeps a dict, list or tuple from coming back as it was.
+      outline: the result of `outline_of`.
+      arrays: the arrays of the tree, by path.
+      unsaved: receives each `UnsavedCode` that keeps a dict, list or tuple from coming back as it was.
       in_object: whether the outline is part of an object's, which does not come back as it was in any case.
     """
     ((kind, content),) = outline.items()
 
     def child(outline: Any) -> Any:
-        return rebuild(outline, arrays, lost, in_object or kind == "object")
+        return rebuild(outline, arrays, unsaved, in_object or kind == "object")
 
     if kind in ("dict", "object"):
-        items = {
-            rebuild_key(name, lost if kind == "dict" and not in_object else []): child(value) for name, value in content
-        }
+        unsaved_keys = unsaved if kind == "dict" and not in_object else []
+        items = {rebuild_key(name, unsaved_keys): child(value) for name, value in content}
         if len(items) < len(content):
             raise ValueError("the keys of a dict must be distinct")
         return items if _has_order(items) else collections.OrderedDict(items)
@@ -122,21 +125,22 @@ def rebuild(outline: Any, arrays: Mapping[str, Any], lost: list[Code], in_object
     if kind == "array":
         return arrays[content]
     if kind == "code" and isinstance(content, str):
-        lost.extend([] if in_object else [Code(content)])
-        return Code(content)
+        if not in_object:
+            unsaved.append(UnsavedCode(content))
+        return UnsavedCode(content)
     return _rebuild_value(kind, content)
 
 
-def rebuild_key(outline: Any, lost: list[Code]) -> Any:
-    """Returns the key that `key_outline` described. One that was code is its text, and is added to `lost`."""
+def rebuild_key(outline: Any, unsaved: list[UnsavedCode]) -> Any:
+    """Returns the key that `key_outline` described. One that was code is its text, and is added to `unsaved`."""
     if not isinstance(outline, str | int | dict):
         raise ValueError(f"the keys of a dict cannot hold {outline!r:.80}")
-    found = rebuild(outline, {}, lost) if isinstance(outline, dict) else outline
-    return found.path if isinstance(found, Code) else found
+    found = rebuild(outline, {}, unsaved) if isinstance(outline, dict) else outline
+    return found.path if isinstance(found, UnsavedCode) else found
 
 
 def _has_order(keys: Any) -> bool:
-    """Whether JAX can sort these keys, as it does those of a plain dict."""
+    """Returns whether JAX can sort these keys, as it does those of a plain dict."""
     try:
         sorted(keys)
     except TypeError:

@@ -17,7 +17,7 @@ from jaxaccel.formats.spec import FORMATS, PANEL, panel_count
 
 
 def _panel_reader(w: jax.Array, split: Split) -> Callable[[jax.Array], jax.Array]:
-    """A function from a panel's number in the stack to its `[inputs, 128]` floats, with zeros past the last column."""
+    """Returns a function from a panel's index in the stack to its `[inputs, 128]` floats, padded with zeros."""
     layers, inputs, outputs = split.matrices
     w = shards.unsharded(w)
     # Both usual orders, [in, out] and [out, in], are read in place, so that a large weight is never copied whole.
@@ -30,7 +30,8 @@ def _panel_reader(w: jax.Array, split: Split) -> Callable[[jax.Array], jax.Array
 
     def read(number: jax.Array) -> jax.Array:
         layer, panel = divmod(number, panel_count(outputs))
-        start, zero = jnp.minimum(panel * PANEL, outputs - width), jnp.zeros_like(panel)
+        start = jnp.minimum(panel * PANEL, outputs - width)
+        zero = jnp.zeros_like(panel)
         if columns_first:
             block = lax.dynamic_slice(view, (layer, start, zero), (1, width, inputs))[0].T
         else:
@@ -45,24 +46,28 @@ def _panel_reader(w: jax.Array, split: Split) -> Callable[[jax.Array], jax.Array
 
 @functools.partial(jax.jit, static_argnums=1)
 def is_ternary(w: jax.Array, split: Split) -> jax.Array:
-    read, (layers, _, outputs) = _panel_reader(w, split), split.matrices
+    """Returns whether each column holds only `-s`, 0 and `s`. It stops at the first panel that does not."""
+    read = _panel_reader(w, split)
+    layers, _, outputs = split.matrices
     count = layers * panel_count(outputs)
 
-    def goes_on(number: jax.Array) -> jax.Array:
-        size = jnp.abs(read(number))
-        return (number < count) & jnp.all((size == 0) | (size == size.max(axis=0, keepdims=True)))
+    def panel_is_ternary(number: jax.Array) -> jax.Array:
+        magnitude = jnp.abs(read(number))
+        return (number < count) & jnp.all((magnitude == 0) | (magnitude == magnitude.max(axis=0, keepdims=True)))
 
-    return lax.while_loop(goes_on, lambda number: number + 1, jnp.int32(0)) == count
+    return lax.while_loop(panel_is_ternary, lambda number: number + 1, jnp.int32(0)) == count
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def is_ternary_by_shard(w: jax.Array, split: Split) -> jax.Array:
-    size = jnp.abs(shards.reshape(w, split.shape))
-    return jnp.all((size == 0) | (size == size.max(axis=split.in_axes, keepdims=True)))
+    """Returns what `is_ternary` does for a sharded weight, without gathering it."""
+    magnitude = jnp.abs(shards.reshape(w, split.shape))
+    return jnp.all((magnitude == 0) | (magnitude == magnitude.max(axis=split.in_axes, keepdims=True)))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def quantize(w: jax.Array, format: str, split: Split) -> tuple[QuantizedArray, jax.Array]:
+    """Returns a weight on one device packed, and the relative error of that packing."""
     like = split.abstract(format, w.dtype, w.shape)
     if w.size == 0:
         return jax.tree.map(jnp.zeros_like, like), jnp.float32(0)
@@ -73,40 +78,46 @@ def quantize(w: jax.Array, format: str, split: Split) -> tuple[QuantizedArray, j
 def quantize_by_shard(
     w: jax.Array, format: str, split: Split, sharding: jax.NamedSharding | None
 ) -> tuple[QuantizedArray, jax.Array]:
-    """Maps the packer over the axes that are sharded. Devices exchange only maxima and sums, to fit as one would."""
+    """Packs each shard where it lies. Devices exchange only maxima and sums, so the fit is that of one device."""
     like = split.abstract(format, w.dtype, w.shape)
-    of_leaves = (
-        shards.stack_sharding(split, w.shape, sharding) if sharding else jax.typeof(w).sharding.update(spec=jax.P())
-    )
-    entries = dict(zip(split.stack_axes, of_leaves.spec, strict=False))
+    if sharding:
+        leaf_sharding = shards.stack_sharding(split, w.shape, sharding)
+    else:
+        leaf_sharding = jax.typeof(w).sharding.update(spec=jax.P())
+    entries = dict(zip(split.stack_axes, leaf_sharding.spec, strict=False))
     mapped = [axis for axis in split.stack_axes if axis in split.shard_axes or entries.get(axis)]
     kept = [axis for axis in range(len(split.shape)) if axis not in mapped]
     layers = [axis for axis in split.stack_axes if axis in kept]
-    own = Split(split.sizes(tuple(kept)), tuple(map(kept.index, split.in_axes)), tuple(map(kept.index, layers)))
-    every_shard, row_shards = (tuple(map(str, axes)) for axes in (split.shard_axes, split.row_shard_axes))
-    pack: Any = functools.partial(_pack_panels, format=format, split=own, of_layer=every_shard, of_column=row_shards)
+    local_split = Split(split.sizes(tuple(kept)), tuple(map(kept.index, split.in_axes)), tuple(map(kept.index, layers)))
+    pack: Any = functools.partial(
+        _pack_panels,
+        format=format,
+        split=local_split,
+        layer_shards=tuple(map(str, split.shard_axes)),
+        column_shards=tuple(map(str, split.row_shard_axes)),
+    )
     for count, axis in reversed(list(enumerate(mapped))):
         pack = jax.vmap(pack, axis - count, axis_name=str(axis))
-    places = [split.stack_axes.index(axis) for axis in mapped]
+    stack_positions = [split.stack_axes.index(axis) for axis in mapped]
 
     def run(w: jax.Array) -> tuple[QuantizedArray, jax.Array]:
         w = shards.constrained(
-            w.reshape(split.shape), of_leaves, [entries.get(axis) for axis in range(len(split.shape))]
+            w.reshape(split.shape), leaf_sharding, [entries.get(axis) for axis in range(len(split.shape))]
         )
-        results = (jnp.moveaxis(x, range(len(mapped)), places) for x in pack(w))
-        return _with_error(like, *(shards.constrained(x, of_leaves, of_leaves.spec) for x in results))
+        results = (jnp.moveaxis(x, range(len(mapped)), stack_positions) for x in pack(w))
+        return _with_error(like, *(shards.constrained(x, leaf_sharding, leaf_sharding.spec) for x in results))
 
-    results = jax.tree.map(lambda _: of_leaves, like), of_leaves.update(spec=jax.P())
-    packed, error = shards.without_explicit_axes(run, results)(w)
+    out_shardings = jax.tree.map(lambda _: leaf_sharding, like), leaf_sharding.update(spec=jax.P())
+    packed, error = shards.without_explicit_axes(run, out_shardings)(w)
     return packed, error
 
 
 def _pack_panels(
-    w: jax.Array, format: str, split: Split, of_layer: tuple[str, ...] = (), of_column: tuple[str, ...] = ()
+    w: jax.Array, format: str, split: Split, layer_shards: tuple[str, ...] = (), column_shards: tuple[str, ...] = ()
 ) -> tuple[jax.Array, ...]:
     """Returns codes, scales, exponents, and for each layer the sums of its squared errors and values, or NaN.
 
-    `of_layer` and `of_column` name the mapped axes along which other parts of a layer, and of a column, lie.
+    `layer_shards` and `column_shards` name the mapped axes along which other parts of a layer, and of a column, lie.
     """
     spec = FORMATS[format]
     like = split.abstract(format, w.dtype)
@@ -119,7 +130,7 @@ def _pack_panels(
         # As integers, magnitudes keep their order and NaN is the largest.
         return jnp.max(lax.bitcast_convert_type(read(number), jnp.int32) & 0x7FFFFFFF)
 
-    peaks = lax.pmax(lax.map(peak_bits, numbers).reshape(layers, panels).max(axis=1), of_layer)
+    peaks = lax.pmax(lax.map(peak_bits, numbers).reshape(layers, panels).max(axis=1), layer_shards)
     finite = peaks < 0x7F800000
     exponent = exponent_for(peaks)
     columns = like.codes.shape[-1]
@@ -127,7 +138,7 @@ def _pack_panels(
     def pack_panel(number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         block = read(number) * layout.power_of_two(-exponent[number // panels])
         block = jnp.pad(block, ((0, spec.padded_inputs(inputs) - inputs), (0, 0)))
-        words, scales, squares = pack_block(spec, block, jnp.arange(len(block)) < inputs, len(block), of_column)
+        words, scales, squares = pack_block(spec, block, jnp.arange(len(block)) < inputs, len(block), column_shards)
         # All ones is a NaN in each way of storing scales.
         scales = jnp.where(finite[number // panels], scales, np.uint16(0xFFFF))
         return words[:, :columns], scales[:, :columns], squares.sum(axis=0)
@@ -146,7 +157,7 @@ def _pack_panels(
 def _with_error(
     like: QuantizedArray, codes: jax.Array, scales: jax.Array, exponent: jax.Array, squares: jax.Array
 ) -> tuple[QuantizedArray, jax.Array]:
-    share = jnp.exp2(2 * (exponent - exponent.max()).astype(jnp.float32))
-    lost, whole = jnp.sum(squares * share[..., None], axis=range(exponent.ndim))
+    layer_weights = jnp.exp2(2 * (exponent - exponent.max()).astype(jnp.float32))
+    squared_error, squared_norm = jnp.sum(squares * layer_weights[..., None], axis=range(exponent.ndim))
     packed = dataclasses.replace(like, codes=codes, scales=scales, exponent=exponent)
-    return packed, jnp.sqrt(lost / jnp.maximum(whole, 1e-30))
+    return packed, jnp.sqrt(squared_error / jnp.maximum(squared_norm, 1e-30))

@@ -37,9 +37,11 @@ def take_outputs(qw: QuantizedArray, columns: ArrayLike) -> QuantizedArray:
         # Codes and scales without a set bit are zeros in every format.
         part = np.zeros((*qw.stack_shape, len(sources), leaf.shape[-2], width), leaf.dtype)
         for panel, wanted in enumerate(sources):
-            for place, source, count in _runs(wanted):
+            for destination, source, count in _runs(wanted):
                 first = source % PANEL
-                part[..., panel, :, place : place + count] = leaf[..., source // PANEL, :, first : first + count]
+                part[..., panel, :, destination : destination + count] = leaf[
+                    ..., source // PANEL, :, first : first + count
+                ]
         return part
 
     return _with_leaves(qw, take(np.asarray(qw.codes)), take(np.asarray(qw.scales)), layer_shape)
@@ -103,7 +105,7 @@ def _checked(caller: str, name: str, numbers: ArrayLike, count: int) -> np.ndarr
 
 
 def _check_rotation(qw: QuantizedArray, before: np.ndarray, after: np.ndarray) -> None:
-    """Takes each block's length in the weight and in the part. Inputs after the last Hadamard block are not rotated."""
+    """Raises if the part would rotate other inputs than the weight does, given each block's length in both."""
     shared = np.ceil(np.minimum(before, after) / hadamard.BLOCK)
     if (np.minimum(before // hadamard.BLOCK, shared) != np.minimum(after // hadamard.BLOCK, shared)).any():
         raise ValueError(
@@ -113,15 +115,15 @@ def _check_rotation(qw: QuantizedArray, before: np.ndarray, after: np.ndarray) -
 
 
 def _runs(columns: np.ndarray) -> list[tuple[int, int, int]]:
-    """Returns the place, the first column and the length of each run of columns that lie side by side in a panel."""
+    """Returns the destination, first column and length of each run of columns that lie side by side in a panel."""
     starts = np.flatnonzero((np.diff(columns, prepend=-3) != 1) | (columns % PANEL == 0))
     lengths = np.diff(starts, append=len(columns))
     runs = zip(starts.tolist(), columns[starts].tolist(), lengths.tolist(), strict=True)
-    return [(place, source, count) for place, source, count in runs if source >= 0]
+    return [(destination, source, count) for destination, source, count in runs if source >= 0]
 
 
 def _word_of_zeros(spec: Format) -> np.int32:
-    """Returns the codes of a block of zeros. They matter only where the block has no scales of its own to clear."""
+    """Returns a word of the codes of zero. They matter only where a block has no scales of its own to clear."""
     if spec.scales is not Scales.COLUMN:
         return np.int32(0)
     return np.uint32(sum(spec.offset << shift for shift in range(0, 32, spec.bits))).view(np.int32)

@@ -1,4 +1,4 @@
-"""Who may read what we write."""
+"""Setting the permissions of the files that we write."""
 
 import contextlib
 import os
@@ -39,10 +39,10 @@ def hide_like(source: Path, paths: Sequence[Path], target: Path) -> None:
     if all(parent.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH) for parent in target.parents):
         originals += set(source.resolve().parents) - set(target.parents)
     for path in paths:
-        own = path.stat()
-        mode = stat.S_IMODE(own.st_mode)
+        status = path.stat()
+        mode = stat.S_IMODE(status.st_mode)
         for original in originals:
-            mode &= _allowed_mode(original, own.st_gid)
+            mode &= _allowed_mode(original, status.st_gid)
         _set_mode(path, mode)
 
 
@@ -52,8 +52,8 @@ def _allowed_mode(original: Path, group: int) -> int:
     needed = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
     others_read = bool(status.st_mode & needed)
     # With an access list, the group's bits are only an upper bound on what the list grants.
-    same_people = status.st_gid == group and not _has_access_list(original)
-    group_reads = bool(status.st_mode & needed << 3) and (same_people or others_read)
+    same_readers = status.st_gid == group and not _has_access_list(original)
+    group_reads = bool(status.st_mode & needed << 3) and (same_readers or others_read)
     return ~((0 if group_reads else stat.S_IRWXG) | (0 if others_read else stat.S_IRWXO))
 
 

@@ -14,11 +14,11 @@ from jaxaccel.formats.array import QuantizedArray, Split, is_packed
 from jaxaccel.formats.floats import FloatWeight
 
 
-class Unplaceable(ValueError):
-    """A packed weight cannot be cut as a sharding asks."""
+class PlacementError(ValueError):
+    """A packed weight cannot be cut into the shards that a sharding asks for."""
 
 
-def wanted_by(like: Any) -> NamedSharding | None:
+def requested_sharding(like: Any) -> NamedSharding | None:
     """Returns the sharding of an array, or that of a packed weight's floats, if it spans several devices.
 
     `eval_shape` gives shardings without devices. They are taken to mean the current mesh, if that has their axes.
@@ -37,10 +37,10 @@ def wanted_by(like: Any) -> NamedSharding | None:
 
 
 def place(value: Any, sharding: NamedSharding, name: str) -> Any:
-    """Returns an array or a stored weight with NumPy leaves as one with this sharding of its floats.
+    """Puts an array or a stored weight with NumPy leaves on a mesh, with this sharding of its floats.
 
     Raises:
-      Unplaceable: naming `name`, if a shard would end among inputs that are packed together.
+      PlacementError: naming `name`, if a shard would end among inputs that are packed together.
     """
     if isinstance(value, FloatWeight):
         return dataclasses.replace(value, values=place(value.values, sharding, name))
@@ -48,16 +48,17 @@ def place(value: Any, sharding: NamedSharding, name: str) -> Any:
         return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
     for cut, _ in shards.cuts_of(value.shape, sharding):
         value = _with_more_shards(value, cut, name)
-    split = shards.fitted_to(value.split, value.shape, sharding)
+    split = shards.split_for_sharding(value.split, value.shape, sharding)
     if split is None:
-        raise Unplaceable(f"{name} is packed as {list(value.split.shape)}, which {sharding.spec} cuts across")
+        raise PlacementError(f"{name} is packed as {list(value.split.shape)}, which {sharding.spec} cuts across")
     return shards.placed(value if split == value.split else _cut(value, split, name), sharding)
 
 
 def _with_more_shards(qw: QuantizedArray, cut: shards.Cut, name: str) -> QuantizedArray:
     """Divides each of a weight's shards along the cut's axis, until every device can have a run of them."""
     old = qw.split
-    if shards.carrier(old, cut) in old.shard_axes or not (finer := shards.finer_shards(old, cut)):
+    finer = shards.finer_shards(old, cut)
+    if shards.carrier(old, cut) in old.shard_axes or not finer:
         return qw
     axis, pieces = finer
     split = shards.with_shards(old, qw.shape, cut)
@@ -68,7 +69,7 @@ def _with_more_shards(qw: QuantizedArray, cut: shards.Cut, name: str) -> Quantiz
 
 
 def _with_split(qw: QuantizedArray, split: Split, leaves: Mapping[str, np.ndarray]) -> QuantizedArray:
-    """Returns the weight under another split, from leaves that have the layers of that in their order."""
+    """Returns the weight under another split, from leaves whose layers are in the order of that split."""
     like = split.abstract(qw.format, qw.dtype, qw.shape)
     stacked: dict[str, Any] = {
         field: leaf.reshape(like.stack_shape + (() if field == "exponent" else leaf.shape[-3:]))
@@ -80,19 +81,22 @@ def _with_split(qw: QuantizedArray, split: Split, leaves: Mapping[str, np.ndarra
 def _cut(qw: QuantizedArray, split: Split, name: str) -> QuantizedArray:
     """Returns the same values under a split that divides some axes of the weight's own."""
     old = qw.split
-    ends = shards.spans(old.shape)
+    old_spans = shards.spans(old.shape)
 
-    def made_from(axes: tuple[int, ...]) -> tuple[int, ...]:
-        own = enumerate(shards.spans(split.shape))
-        return tuple(new for new, (_, top) in own if any(ends[axis][0] < top <= ends[axis][1] for axis in axes))
+    def new_axes(old_axes: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the axes of the new split that these were divided into, without those of size 1."""
+        return tuple(
+            new
+            for new, (_, top) in enumerate(shards.spans(split.shape))
+            if split.shape[new] > 1 and any(old_spans[axis][0] < top <= old_spans[axis][1] for axis in old_axes)
+        )
 
-    stack, inputs, outputs = (
-        tuple(axis for axis in made_from(axes) if split.shape[axis] > 1)
-        for axes in (old.stack_axes, old.in_axes, old.out_axes)
-    )
+    stack = new_axes(old.stack_axes)
+    inputs = new_axes(old.in_axes)
+    outputs = new_axes(old.out_axes)
     cuts = [axis for axis in (*inputs, *outputs) if axis in split.stack_axes]
 
-    def chosen(axes: tuple[int, ...], shard: tuple[int, ...]) -> np.ndarray:
+    def indices_of_shard(axes: tuple[int, ...], shard: tuple[int, ...]) -> np.ndarray:
         numbers = np.arange(math.prod(split.sizes(axes))).reshape(split.sizes(axes))
         return numbers[tuple(shard[cuts.index(axis)] if axis in cuts else slice(None) for axis in axes)].ravel()
 
@@ -101,25 +105,29 @@ def _cut(qw: QuantizedArray, split: Split, name: str) -> QuantizedArray:
     run = math.prod(split.shape[axis] for axis in inputs if axis > max(row_cuts, default=0))
     if row_cuts and run % block:
         count = math.prod(split.sizes(tuple(row_cuts)))
-        stored = math.prod(old.sizes(old.row_shard_axes))
-        fitting = [n * stored for n in range(1, count * run + 1) if count * run % (n * block) == 0] or [stored]
-        raise Unplaceable(
-            f"{name} is {qw}, whose inputs are packed in runs of {block}, and {count * stored} shards would have {run} "
-            f"each. Cut them into {', '.join(map(str, fitting))} shards, or shard the floats and pack those"
+        stored_shards = math.prod(old.sizes(old.row_shard_axes))
+        divisors = [n for n in range(1, count * run + 1) if count * run % (n * block) == 0]
+        valid_counts = [n * stored_shards for n in divisors or [1]]
+        raise PlacementError(
+            f"{name} is {qw}, whose inputs are packed in runs of {block}, and {count * stored_shards} shards would "
+            f"have {run} each. Cut them into {', '.join(map(str, valid_counts))} shards, or shard the floats and pack "
+            "those"
         )
 
-    def part(shard: tuple[int, ...]) -> QuantizedArray:
-        own = dataclasses.replace(qw, shard_axes=())
+    def take_shard(shard: tuple[int, ...]) -> QuantizedArray:
+        weight = dataclasses.replace(qw, shard_axes=())
         if len(row_cuts) < len(cuts):
-            own = parts.take_outputs(own, chosen(outputs, shard))
-        return parts.take_inputs(own, chosen(inputs, shard)[::block] // block) if row_cuts else own
+            weight = parts.take_outputs(weight, indices_of_shard(outputs, shard))
+        return parts.take_inputs(weight, indices_of_shard(inputs, shard)[::block] // block) if row_cuts else weight
 
-    pieces = list(map(part, np.ndindex(*split.sizes(tuple(cuts)))))
-    given = (*cuts, *stack)
+    pieces = list(map(take_shard, np.ndindex(*split.sizes(tuple(cuts)))))
+    leading_axes = (*cuts, *stack)
 
     def assembled(field: str) -> np.ndarray:
         leaf = np.stack([getattr(piece, field) for piece in pieces])
         layer = leaf.shape[1 + len(old.stack_axes) :]
-        return np.moveaxis(leaf.reshape(split.sizes(given) + layer), np.argsort(given).tolist(), range(len(given)))
+        return np.moveaxis(
+            leaf.reshape(split.sizes(leading_axes) + layer), np.argsort(leading_axes).tolist(), range(len(leading_axes))
+        )
 
     return _with_split(qw, split, {field: assembled(field) for field in static.leaf_names(QuantizedArray)})

@@ -28,20 +28,20 @@ def round_to(w: jax.Array, format: str, axes: tuple[int, ...]) -> jax.Array:
 
 
 def round_as(w: jax.Array, format: str, split: Split) -> jax.Array:
-    """Returns `round_to` for a weight that is packed by `split`."""
+    """Returns the values that `w` has once it is packed by `split`, as `round_to` does."""
     split = split.joined
     return reshape(round_to(reshape(w, split.shape), format, split.in_axes), w.shape)
 
 
 @functools.partial(jax.jit, static_argnames=("format", "axes"))
 def arithmetic(w: jax.Array, *, format: str, axes: tuple[int, ...]) -> jax.Array:
-    """Returns what the primitive computes."""
+    """Implements the primitive in plain JAX."""
     if format != "ternary":
         return dequantize(quantize_as(w, format, Split(w.shape, axes), "the weight")[0]).astype(w.dtype)
-    size = jnp.abs(w).astype(jnp.float32)
-    kept = size > 0.7 * size.mean(axes, keepdims=True)
+    magnitude = jnp.abs(w).astype(jnp.float32)
+    kept = magnitude > 0.7 * magnitude.mean(axes, keepdims=True)
     count = kept.sum(axes, keepdims=True, dtype=jnp.float32)
-    scale = (jnp.where(kept, size, 0).sum(axes, keepdims=True) / jnp.maximum(count, 1)).astype(w.dtype)
+    scale = (jnp.where(kept, magnitude, 0).sum(axes, keepdims=True) / jnp.maximum(count, 1)).astype(w.dtype)
     return jnp.where(jnp.isfinite(w), jnp.where(kept, jnp.sign(w) * scale, 0), jnp.nan)
 
 

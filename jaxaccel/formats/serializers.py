@@ -11,7 +11,7 @@ from flax import serialization
 
 from jaxaccel.display.terminal import printable
 from jaxaccel.formats import static
-from jaxaccel.formats.array import QuantizedArray
+from jaxaccel.formats.array import QuantizedArray, check_leaves
 from jaxaccel.formats.floats import FloatWeight
 
 _STATIC_KEY = "static"
@@ -33,7 +33,7 @@ def register_for_export(kind: type) -> None:
 
 
 def _packed_state(weight: QuantizedArray) -> dict[str, Any]:
-    """The static data is an array too, since users map functions over the leaves of a state dict."""
+    """Returns Flax's state dict of a weight. The static data is an array too, since users map over the leaves."""
     text = json.dumps(static.encode(static.static_of(weight) | {"settings": None}))
     leaves = {name: getattr(weight, name) for name in static.leaf_names(QuantizedArray)}
     return leaves | {_STATIC_KEY: np.frombuffer(text.encode(), np.uint8)}
@@ -47,7 +47,7 @@ def _restore_packed(target: QuantizedArray, state: Any) -> QuantizedArray:
     fields |= {name: state[name] for name in static.leaf_names(QuantizedArray)}
     fields["settings"] = target.settings
     weight = QuantizedArray(**fields)
-    weight.check(path)
+    check_leaves(path, weight)
     if repr(weight) == repr(target) and weight.split != target.split and weight.split.joined == target.split.joined:
         raise ValueError(
             f"the state dict has {weight} at {path} in other shards than the target; save_params and load_params "

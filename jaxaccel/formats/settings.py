@@ -1,11 +1,11 @@
-"""What a packed tree remembers of the call that made it. Its weights carry this as static data."""
+"""The settings of the call that packed a tree. Its weights carry them as static data."""
 
 import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
 class TreeSettings:
-    """The settings that belong to a whole tree. A weight that has them is one whose way of running was chosen.
+    """The settings that belong to a whole tree. A weight that has them was planned by `accelerate`.
 
     Attributes:
       kept: the paths of the weights that were left as they were given, although the defaults would change them.

@@ -26,7 +26,12 @@ Span = tuple[int, int]
 
 
 class Cut(NamedTuple):
-    """The part of a weight `within` these spans is shared by so many `devices`."""
+    """A request to shard one axis.
+
+    Attributes:
+      within: the spans of the weight that the axis is made of.
+      devices: the number of devices that share it.
+    """
 
     within: tuple[Span, ...]
     devices: int
@@ -64,12 +69,12 @@ def sharding_of(w: Any) -> NamedSharding | None:
 
 
 def carrier(split: Split, cut: Cut) -> int | None:
-    """Returns the stack axis to shard for a cut, if there is one."""
+    """Returns the stack axis whose sharding would make a cut, or None if the split has none."""
     within, count = cut
-    own = spans(split.shape)
+    axis_spans = spans(split.shape)
 
     def fits(axis: int) -> bool:
-        top = own[axis][1]
+        top = axis_spans[axis][1]
         # With one device, an axis that only touches the span would otherwise do.
         is_inside = (low * count <= top <= high and (low < top or low == high) for low, high in within)
         return split.shape[axis] % count == 0 and any(is_inside)
@@ -78,46 +83,46 @@ def carrier(split: Split, cut: Cut) -> int | None:
 
 
 def with_shards(split: Split, shape: Sequence[int], cut: Cut) -> Split | None:
-    """Returns a split that has a `carrier`, or None if no axis can be cut so.
+    """Returns a split that has a `carrier` for a cut, or None if no axis can be cut so.
 
     Args:
-      split: of a weight.
-      shape: the weight's own.
-      cut: what is to be sharded.
+      split: the split of a weight.
+      shape: the shape of that weight.
+      cut: the axis to shard.
     """
     if carrier(split, cut) in split.shard_axes:
         return split
     within, count = cut
-    own = spans(split.shape)
+    axis_spans = spans(split.shape)
     if finer := finer_shards(split, cut):
         axis, pieces = finer
         sizes = split.shape[axis] * pieces, split.shape[axis + 1] // pieces
         return dataclasses.replace(split, shape=(*split.shape[:axis], *sizes, *split.shape[axis + 2 :]))
     # A product takes one layer of a stack, so each device does better with a part of every layer.
-    axes = sorted(range(len(own)), key=lambda axis: axis in split.stack_axes)
+    axes = sorted(range(len(axis_spans)), key=lambda axis: axis in split.stack_axes)
     for axis, (low, high) in itertools.product(axes, within):
-        stride, end = own[axis]
+        stride, end = axis_spans[axis]
         top = min(high, end)
         only_touches = top == max(low, stride) and low < high
         if only_touches or end % top or top % (max(low, stride) * count) or top % (stride * count):
             continue
         before = [end // top] if end > top else []
-        place = axis + len(before)
+        shard_axis = axis + len(before)
         if axis not in split.stack_axes:
-            return _with_shard_axis(_divided(split, axis, [*before, count, top // stride // count]), place)
+            return _with_shard_axis(_divided(split, axis, [*before, count, top // stride // count]), shard_axis)
         split = _divided(split, axis, [*before, top // stride])
         ends_an_axis = any(stride == edge for edge, _ in spans(shape))
-        is_shard = top == stride * count and not ends_an_axis and place + 1 not in split.stack_axes
-        return _with_shard_axis(split, place) if is_shard else split
+        is_shard = top == stride * count and not ends_an_axis and shard_axis + 1 not in split.stack_axes
+        return _with_shard_axis(split, shard_axis) if is_shard else split
     return None
 
 
 def finer_shards(split: Split, cut: Cut) -> tuple[int, int] | None:
     """Returns a shard axis that has too few entries for a cut, and into how many pieces each shard must then go."""
-    own = spans(split.shape)
+    axis_spans = spans(split.shape)
     for axis, (low, high) in itertools.product(split.shard_axes, cut.within):
         pieces = cut.devices // math.gcd(cut.devices, split.shape[axis])
-        starts_the_span = split.shape[axis] > 1 and own[axis][1] == high >= low * cut.devices
+        starts_the_span = split.shape[axis] > 1 and axis_spans[axis][1] == high >= low * cut.devices
         if starts_the_span and pieces > 1 and axis + 1 not in split.stack_axes and split.shape[axis + 1] % pieces == 0:
             return axis, pieces
     return None
@@ -127,8 +132,13 @@ def _divided(split: Split, axis: int, sizes: Sequence[int]) -> Split:
     """Returns the split with several axes of the same role in place of one."""
 
     def renumbered(axes: Sequence[int]) -> tuple[int, ...]:
-        more = len(sizes) - 1
-        return tuple(new for old in axes for new in range(old + more * (old > axis), old + more * (old >= axis) + 1))
+        new_axes: list[int] = []
+        for old in axes:
+            if old == axis:
+                new_axes.extend(range(axis, axis + len(sizes)))
+            else:
+                new_axes.append(old if old < axis else old + len(sizes) - 1)
+        return tuple(new_axes)
 
     shape = (*split.shape[:axis], *sizes, *split.shape[axis + 1 :])
     return Split(shape, *map(renumbered, (split.in_axes, split.stack_axes, split.shard_axes)))
@@ -136,7 +146,8 @@ def _divided(split: Split, axis: int, sizes: Sequence[int]) -> Split:
 
 def _with_shard_axis(split: Split, axis: int) -> Split:
     in_axes = tuple(other for other in split.in_axes if other != axis)
-    stack_axes, shard_axes = (tuple(sorted({*axes, axis})) for axes in (split.stack_axes, split.shard_axes))
+    stack_axes = tuple(sorted({*split.stack_axes, axis}))
+    shard_axes = tuple(sorted({*split.shard_axes, axis}))
     return Split(split.shape, in_axes, stack_axes, shard_axes)
 
 
@@ -148,7 +159,7 @@ def cuts_of(shape: Sequence[int], sharding: NamedSharding | None) -> list[tuple[
     return [(Cut((span,), device_count(sharding.mesh, entry)), entry) for span, entry in pairs if mesh_axes(entry)]
 
 
-def fitted_to(split: Split, shape: Sequence[int], sharding: NamedSharding | None) -> Split | None:
+def split_for_sharding(split: Split, shape: Sequence[int], sharding: NamedSharding | None) -> Split | None:
     """Returns a split by which a weight of this shape can keep its sharding, or None if there is none."""
     fitted: Split | None = split
     for cut, _ in cuts_of(shape, sharding):
@@ -158,30 +169,33 @@ def fitted_to(split: Split, shape: Sequence[int], sharding: NamedSharding | None
 
 
 def stack_sharding(split: Split, shape: Sequence[int], sharding: NamedSharding) -> NamedSharding:
-    """Returns the sharding of a packed weight's leaves from that of its floats. The split must be `fitted_to` it."""
+    """Returns the sharding of a packed weight's leaves from that of its floats. The split must allow it."""
     entries = {carrier(split, cut): entry for cut, entry in cuts_of(shape, sharding)}
     assert None not in entries
     return sharding.update(spec=jax.P(*map(entries.get, split.stack_axes)))
 
 
-def float_sharding(split: Split, axes: Sequence[Sequence[Span]], of_leaves: NamedSharding) -> NamedSharding:
+def float_sharding(split: Split, axes: Sequence[Sequence[Span]], leaf_sharding: NamedSharding) -> NamedSharding:
     """Returns the sharding of floats whose axes are made of these spans, from that of the packed weight's leaves."""
-    own = spans(split.shape)
-    ends = [(own[axis][1], mesh_axes(entry)) for axis, entry in zip(split.stack_axes, of_leaves.spec, strict=False)]
+    axis_spans = spans(split.shape)
+    ends = [
+        (axis_spans[axis][1], mesh_axes(entry))
+        for axis, entry in zip(split.stack_axes, leaf_sharding.spec, strict=False)
+    ]
     entries = [sum((names for low, high in within for top, names in ends if low < top <= high), ()) for within in axes]
-    return of_leaves.update(spec=jax.P(*(entry or None for entry in entries)))
+    return leaf_sharding.update(spec=jax.P(*(entry or None for entry in entries)))
 
 
 def placed(qw: QuantizedArray, sharding: NamedSharding | None) -> QuantizedArray:
-    """Returns a packed weight, or the shapes of one, where floats of this sharding would be."""
+    """Puts a packed weight, or the shapes of one, on the devices where floats of this sharding would be."""
     if sharding is None:
         return qw
-    of_leaves = stack_sharding(qw.split, qw.shape, sharding)
+    leaf_sharding = stack_sharding(qw.split, qw.shape, sharding)
 
     def place(leaf: Any) -> Any:
         if isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf.update(sharding=of_leaves)
-        return jax.make_array_from_callback(leaf.shape, of_leaves, on_host(leaf).__getitem__)
+            return leaf.update(sharding=leaf_sharding)
+        return jax.make_array_from_callback(leaf.shape, leaf_sharding, on_host(leaf).__getitem__)
 
     result: QuantizedArray = jax.tree.map(place, qw)
     return result
@@ -194,30 +208,30 @@ def reshape(x: jax.Array, shape: Sequence[int]) -> jax.Array:
         return x.reshape(shape)
     entries: list[tuple[Any, ...]] = [() for _ in shape]
     # What is left to cut of each new axis: where that part ends, and its size.
-    rests = [(top, size) for (_, top), size in zip(spans(shape), shape, strict=True)]
+    remainders = [(top, size) for (_, top), size in zip(spans(shape), shape, strict=True)]
     for (_, top), entry in zip(spans(x.shape), sharding.spec, strict=False):
         for name in mesh_axes(entry):
             count = sharding.mesh.shape[name]
-            axis = next((axis for axis, (end, size) in enumerate(rests) if end == top and size % count == 0), None)
+            axis = next((axis for axis, (end, size) in enumerate(remainders) if end == top and size % count == 0), None)
             if axis is None:
                 break
             top //= count
             entries[axis] += (name,)
-            rests[axis] = top, rests[axis][1] // count
+            remainders[axis] = top, remainders[axis][1] // count
     spec = jax.P(*(entry or None for entry in entries))
     return lax.reshape(x, tuple(shape), out_sharding=sharding.update(spec=spec))
 
 
-def without_explicit_axes(code: Any, results: Any) -> Any:
-    """Leaves the sharding of `code`'s own steps to XLA. Only its results have shardings to keep."""
-    mesh = jax.tree.leaves(results)[0].mesh
+def without_explicit_axes(fn: Any, out_shardings: Any) -> Any:
+    """Returns `fn` with the sharding of its steps left to XLA. Only its results have shardings to keep."""
+    mesh = jax.tree.leaves(out_shardings)[0].mesh
     if not mesh.explicit_axes:
-        return code
-    in_types = jax.tree.map(lambda sharding: _along(sharding, mesh.explicit_axes), results)
-    return jax.sharding.auto_axes(code, axes=mesh.explicit_axes, out_sharding=in_types)
+        return fn
+    explicit_shardings = jax.tree.map(lambda sharding: _restricted_to(sharding, mesh.explicit_axes), out_shardings)
+    return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=explicit_shardings)
 
 
-def _along(sharding: NamedSharding, axes: Sequence[Any]) -> NamedSharding:
+def _restricted_to(sharding: NamedSharding, axes: Sequence[Any]) -> NamedSharding:
     """Returns the sharding without the names of any other axes of the mesh."""
     if all(name in axes for entry in sharding.spec for name in mesh_axes(entry)):
         return sharding
@@ -242,8 +256,10 @@ def with_sharding(x: jax.Array, sharding: NamedSharding, *, explicit: bool = Tru
     if explicit:
         taken = {name for entry in wanted for name in mesh_axes(entry)}
         present = (None if taken.intersection(mesh_axes(entry)) else entry for entry in jax.typeof(x).sharding.spec)
-        chosen = [own if entry is jax.P.UNCONSTRAINED else entry for entry, own in zip(wanted, present, strict=True)]
-        x = jax.sharding.reshard(x, _along(sharding.update(spec=jax.P(*chosen)), mesh.explicit_axes))
+        chosen = [
+            current if entry is jax.P.UNCONSTRAINED else entry for entry, current in zip(wanted, present, strict=True)
+        ]
+        x = jax.sharding.reshard(x, _restricted_to(sharding.update(spec=jax.P(*chosen)), mesh.explicit_axes))
     if automatic and mesh.auto_axes:
         # JAX cannot leave an axis to XLA if its type shards it.
         entries = [
@@ -257,7 +273,7 @@ def with_sharding(x: jax.Array, sharding: NamedSharding, *, explicit: bool = Tru
 
 
 def constrained(x: jax.Array, like: jax.NamedSharding, entries: Any) -> jax.Array:
-    """Returns an array with these entries as its sharding, where XLA chooses shardings."""
+    """Returns `x` under a sharding constraint with these entries, for a mesh on which XLA chooses shardings."""
     if not any(entries):
         return x
     mesh = jax.typeof(x).sharding.mesh

@@ -1,10 +1,11 @@
 """Rounding sizes up."""
 
 
-def ceil_div(size: int, part: int) -> int:
-    return -(-size // part)
+def ceil_div(size: int, divisor: int) -> int:
+    """Returns `size / divisor`, rounded up."""
+    return -(-size // divisor)
 
 
 def power_of_two_above(size: int) -> int:
-    """Or `size` itself, if it is one."""
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()

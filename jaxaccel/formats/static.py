@@ -13,10 +13,10 @@ from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.spec import FORMATS
 
 MOST_AXES = 64
-"""Of a packed weight, as of a NumPy array."""
+"""The largest number of axes of a packed weight, which is that of a NumPy array."""
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
@@ -26,13 +26,13 @@ class _Codec:
 
     Attributes:
       is_valid: whether a JSON value is one that `quantize` or `accelerate` could have made.
-      decode: from such a value.
-      encode: to what `json.dumps` takes.
+      decode: converts such a value to that of the field.
+      encode: converts the field's value to what `json.dumps` takes.
     """
 
     is_valid: Callable[[Any], bool]
-    decode: Callable[[Any], Any] = _same
-    encode: Callable[[Any], Any] = _same
+    decode: Callable[[Any], Any] = _identity
+    encode: Callable[[Any], Any] = _identity
 
     def or_none(self) -> "_Codec":
         return _Codec(
@@ -47,12 +47,12 @@ def _is_shape(sizes: Any) -> bool:
     return is_short and all(type(size) is int and 0 <= size < 1 << 63 for size in sizes)
 
 
-def _counts_from_the_end(axes: Any) -> bool:
+def _are_negative_axes(axes: Any) -> bool:
     is_list = isinstance(axes, list) and all(type(axis) is int and -MOST_AXES <= axis < 0 for axis in axes)
     return is_list and axes == sorted(set(axes))
 
 
-def _names_floats(dtype: Any) -> bool:
+def _is_float_dtype(dtype: Any) -> bool:
     return isinstance(dtype, str) and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
 
 
@@ -69,7 +69,7 @@ def _settings(kept: Any, batch_size: Any, batch_axes: Any) -> TreeSettings:
 
 
 _SHAPE = _Codec(_is_shape, tuple)
-_DTYPE = _Codec(_names_floats, jnp.dtype, lambda dtype: np.dtype(dtype).name)
+_DTYPE = _Codec(_is_float_dtype, jnp.dtype, lambda dtype: np.dtype(dtype).name)
 _SETTINGS = _Codec(lambda fields: isinstance(fields, dict), lambda fields: _settings(**fields), vars)
 _CODECS = {
     "format": _Codec(lambda format: isinstance(format, str) and format in FORMATS),
@@ -81,10 +81,10 @@ _CODECS = {
     "activations": _Codec(lambda activations: activations in ("int8", "float")),
     "settings": _SETTINGS.or_none(),
     "rotated": _Codec(lambda rotated: isinstance(rotated, bool)),
-    "shard_axes": _Codec(_counts_from_the_end, tuple),
+    "shard_axes": _Codec(_are_negative_axes, tuple),
     "compute_dtype": _DTYPE,
 }
-"""For each static field of `QuantizedArray` and `FloatWeight`."""
+"""The codec of each static field of `QuantizedArray` and `FloatWeight`."""
 
 _OPTIONAL: dict[str, Any] = {"activations": "int8", "rotated": False, "shard_axes": [], "settings": None}
 """The fields that older files lack, with the JSON that stands for them there."""
@@ -96,10 +96,12 @@ def static_names(kind: type) -> list[str]:
 
 
 def leaf_names(kind: type) -> list[str]:
+    """Returns the names of the fields of a stored weight that are arrays."""
     return [field.name for field in dataclasses.fields(kind) if not field.metadata.get("static")]
 
 
 def static_of(weight: QuantizedArray | FloatWeight) -> dict[str, Any]:
+    """Returns the static fields of a stored weight, by name."""
     return {name: getattr(weight, name) for name in static_names(type(weight))}
 
 

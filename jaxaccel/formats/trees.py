@@ -1,4 +1,4 @@
-"""The leaves of a tree of parameters, under paths that are spelled one way everywhere."""
+"""The leaves of a tree of parameters, under paths that are written the same way everywhere."""
 
 import collections
 import dataclasses
@@ -21,19 +21,19 @@ from jaxaccel.formats.floats import FloatWeight
 
 
 def _instance_of(*kinds: type) -> Callable[[object], bool]:
-    """`isinstance`, remembered by type. Each call of a packed function asks for every leaf, and these are slow."""
+    """Returns an `isinstance` test that is cached by type. Each call of a packed function tests every leaf."""
     known: Callable[[type], bool] = functools.lru_cache(1024)(lambda kind: issubclass(kind, kinds))
     return lambda value: known(type(value))
 
 
 _STORED = QuantizedArray, FloatWeight
 is_stored = _instance_of(*_STORED)
-"""Whether it is a pytree that stands for one array."""
+"""Returns whether a value is a pytree that stands for one array."""
 is_array = _instance_of(jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, *_STORED)
 is_variable = _instance_of(nnx.Variable)
 is_module = _instance_of(nnx.Pytree)
 is_box = _instance_of(nnx.Variable, AxisMetadata)
-_is_whole = _instance_of(nnx.Variable, AxisMetadata, *_STORED)
+_is_box_or_stored = _instance_of(nnx.Variable, AxisMetadata, *_STORED)
 
 
 def check_opaque(leaf: object) -> None:
@@ -57,52 +57,62 @@ def check_acyclic(tree: Any, ancestors: tuple[int, ...] = ()) -> None:
 
 
 def key_of(entry: Any) -> Any:
-    """The name, index or dictionary key in one step of a JAX key path."""
+    """Returns the name, index or dictionary key in one step of a JAX key path."""
     return next((getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field)), entry)
 
 
 def spell(keys: Iterable[Any]) -> str:
+    """Returns a JAX key path as text, such as `layers/0/up/kernel`."""
     return "/".join(str(key_of(key)) for key in keys)
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """A tree without its leaves. Unlike a plain treedef, it knows where one NNX variable stands in several places."""
+    """A tree without its leaves. Unlike a plain treedef, it knows where one NNX variable stands in several places.
+
+    Attributes:
+      outer: the treedef of the tree down to its variables.
+      slots: for each leaf of `outer`, its index among the distinct ones.
+      inner: the treedef of the list of those distinct nodes.
+    """
 
     outer: Any
     slots: tuple[int, ...]
     inner: Any
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
+        """Returns the tree with these leaves, which are in the order of `flatten`."""
         distinct = jax.tree.unflatten(self.inner, leaves)
         return jax.tree.unflatten(self.outer, [distinct[slot] for slot in self.slots])
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves, with each packed weight as one, and a shared variable's only once."""
+    """Returns the leaves and the structure. A packed weight is one leaf, and a shared variable counts once."""
     distinct, outer, slots = _distinct(tree)
     leaves, inner = jax.tree.flatten(distinct, is_leaf=is_stored)
     return leaves, Structure(outer, slots, inner)
 
 
 def variables(tree: Any) -> list[nnx.Variable[Any] | None]:
-    """For each leaf that `flatten` gives, the NNX variable that holds it."""
+    """Returns, for each leaf of `flatten`, the NNX variable that holds it or None."""
     return [node if is_variable(node) else None for node in _distinct(tree)[0] for _ in _leaves(node)]
 
 
 def paths(tree: Any) -> list[str]:
-    """For each leaf that `flatten` gives, a path such as `layers/0/up/kernel`. A shared variable has its first."""
+    """Returns, for each leaf of `flatten`, a path such as `layers/0/up/kernel`. A shared variable has its first."""
     found: list[str] = []
     seen = 0
-    for (keys, node), slot in zip(tree_util.tree_leaves_with_path(tree, _is_whole), _distinct(tree)[2], strict=True):
+    _, _, slots = _distinct(tree)
+    for (keys, node), slot in zip(tree_util.tree_leaves_with_path(tree, _is_box_or_stored), slots, strict=True):
         if slot == seen:
             seen += 1
             # A variable, or Linen's box around a partitioned parameter, is not a step of the path.
-            found += [spell(keys + more[1:]) for more, _ in tree_util.tree_leaves_with_path(node, is_stored)]
+            found += [spell(keys + inner[1:]) for inner, _ in tree_util.tree_leaves_with_path(node, is_stored)]
     return found
 
 
 def arrays_by_path(tree: Any) -> dict[str, Any]:
+    """Returns the arrays and stored weights of a tree, by path."""
     check_acyclic(tree)
     arrays: dict[str, Any] = {}
     for path, leaf in zip(paths(tree), flatten(tree)[0], strict=True):
@@ -112,10 +122,10 @@ def arrays_by_path(tree: Any) -> dict[str, Any]:
 
 
 def values_by_path(tree: Any) -> dict[str, Any]:
-    """Returns the leaves that are no arrays."""
-    every = paths(tree)
-    counts = collections.Counter(every)
-    values = {path: x for path, x in zip(every, flatten(tree)[0], strict=True) if not is_array(x)}
+    """Returns the leaves that are no arrays, by path."""
+    all_paths = paths(tree)
+    counts = collections.Counter(all_paths)
+    values = {path: x for path, x in zip(all_paths, flatten(tree)[0], strict=True) if not is_array(x)}
     for path in values:
         if counts[path] > 1:
             raise ValueError(f"two leaves have the path {path!r}; rename one of their keys")
@@ -123,17 +133,18 @@ def values_by_path(tree: Any) -> dict[str, Any]:
 
 
 def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
-    """A copy of `tree`, with new variables, in which these paths hold these arrays."""
+    """Returns a copy of `tree`, with new variables, in which these paths hold these arrays."""
     leaves, structure = flatten(tree)
     return structure.unflatten([arrays.get(path, leaf) for path, leaf in zip(paths(tree), leaves, strict=True)])
 
 
 def as_globs(patterns: str | Iterable[str]) -> tuple[str, ...]:
+    """Returns one pattern or several as a tuple."""
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
 def matching(pattern: str, paths: Sequence[str]) -> list[str]:
-    """The paths that a glob matches, of which there must be one."""
+    """Returns the paths that a glob matches, and raises `ValueError` if there are none."""
     if found := [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]:
         return found
     near = difflib.get_close_matches(pattern, paths, cutoff=0)
@@ -155,7 +166,8 @@ def _leaves(node: Any) -> list[Any]:
 
 
 def _distinct(tree: Any) -> tuple[list[Any], Any, tuple[int, ...]]:
-    nodes, outer = jax.tree.flatten(tree, is_leaf=_is_whole)
+    """Returns the distinct nodes of a tree, with the `outer` and `slots` of its `Structure`."""
+    nodes, outer = jax.tree.flatten(tree, is_leaf=_is_box_or_stored)
     if not any(map(is_variable, nodes)):
         return nodes, outer, tuple(range(len(nodes)))
     distinct: list[Any] = []

@@ -29,16 +29,16 @@ def with_float_weights(tree: Any) -> Any:
     if not any(_KEY in variable.get_metadata() for variable in _variables(tree)):
         return tree
     copy = trees.with_arrays(tree, {})
-    twins: dict[Any, Any] = {}
+    shared: dict[Any, Any] = {}
     for variable in _variables(copy):
         if fields := variable.get_metadata().get(_KEY):
-            variable.set_raw_value(twins.setdefault((id(variable.get_raw_value()), fields), weight_in(variable)))
+            variable.set_raw_value(shared.setdefault((id(variable.get_raw_value()), fields), weight_in(variable)))
             variable.del_metadata(_KEY)
     return copy
 
 
 def with_plain_variables(tree: Any, arrays: Mapping[str, Any]) -> Any:
-    """Returns `trees.with_arrays` of these, with the metadata that `with_float_weights` reads."""
+    """Returns a copy of `tree` with these arrays, whose variables hold each `FloatWeight` as an array and metadata."""
     copy = trees.with_arrays(tree, arrays)
     for variable in _variables(copy):
         value = variable.get_raw_value()
