@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxaccel as ja
 from benchmarks import harness, shapes
+from jaxaccel.kernels.pallas.hints import as_dict
 from jaxaccel.kernels.timing import RepeatedCalls
 
 TOLERANCE, LIVE = 0.01, 1500
@@ -60,7 +61,7 @@ def measure(case: shapes.Case, args, bandwidth: float) -> dict:
     arguments = materialize(case)
     row = {"case": str(case)}
     if args.tune and case.operation == "matmul":
-        row["hints"] = " ".join(map(str, ja.autotune(*arguments).given().values()))
+        row["hints"] = " ".join(map(str, as_dict(ja.autotune(*arguments)).values()))
     peer, peer_arguments = dense(case, arguments)
     candidates = {"ours": repeated(case.run, arguments), "XLA": repeated(peer, peer_arguments)}
     if case.operation == "matmul" and jax.default_backend() == "gpu":

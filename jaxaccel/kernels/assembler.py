@@ -17,7 +17,7 @@ _NAMES = """
     neg abs sign square sqrt rsqrt not exp expm1 log log1p tanh logistic erf erfc to_bfloat16
 """
 OPCODES = {name: number for number, name in enumerate(_NAMES.split())}
-"""In the order of `Op` in `cpu/program.h`."""
+"""The number of each instruction, in the order of `Op` in `cpu/program.h`."""
 
 # What computes the same with its arguments swapped, for the operations where that is another one.
 _SWAPPED = {"sub": "sub_from", "div": "div_into", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -31,8 +31,8 @@ def assemble(program: Program, columns: Sequence[int], width: int, *, after_prod
 
     Args:
       program: the steps.
-      columns: how many each operand of the call has.
-      width: of the rows that the program computes.
+      columns: the number of columns of each operand of the call.
+      width: the width of the rows that the program computes.
       after_product: whether it follows the product.
 
     Returns:
@@ -55,13 +55,13 @@ def _check_operand(step: Step, columns: Sequence[int], width: int) -> None:
         raise ValueError(f"operand {number} has {columns[number]} columns, but a program reads {width}{where}")
 
 
-def _bits(value: float) -> int:
+def _float_bits(value: float) -> int:
     with np.errstate(over="ignore"):
         return int(np.float32(value).view(np.int32))
 
 
 class _Assembler:
-    """A value is the number of its step. It is wide if it varies along the row, and else one per row."""
+    """Encodes one program. A value is the number of its step. It is wide if it varies along the row."""
 
     def __init__(self, program: Program, columns: Sequence[int]) -> None:
         self.ops: list[str] = []
@@ -84,16 +84,19 @@ class _Assembler:
 
     @staticmethod
     def _contents(step: Step, columns: Sequence[int]) -> tuple[int, int, int]:
+        """Returns the fields of a `Place` for this step: its operand, its first column and the bits of its constant."""
         if step.op != "operand":
-            return _NO_OPERAND, _ONE_PER_ROW, _bits(step.constant) if step.op == "constant" else 0
+            return _NO_OPERAND, _ONE_PER_ROW, _float_bits(step.constant) if step.op == "constant" else 0
         number, *first = step.args
-        return number, first[0] if first else _ONE_PER_ROW if columns[number] == 1 else 0, 0
+        default_column = _ONE_PER_ROW if columns[number] == 1 else 0
+        return number, first[0] if first else default_column, 0
 
     def _define(self, op: str, args: tuple[int, ...], contents: tuple[int, int, int]) -> int:
         """Returns the value of a step, which is an earlier one's if that computes the same."""
         op = "mul" if op == "and" else op
         if op == "mul" and args[0] == args[1]:
-            op, args = "square", args[:1]
+            op = "square"
+            args = args[:1]
         if (op, args, contents) not in self.known:
             self.known[op, args, contents] = len(self.ops)
             self.ops.append(op)
@@ -107,7 +110,8 @@ class _Assembler:
     def encode(self) -> list[int]:
         needed = {self.result}
         for value in reversed(range(self.result + 1)):
-            needed.update(self.args[value] if value in needed else ())
+            if value in needed:
+                needed.update(self.args[value])
         per_row = [value for value in sorted(needed) if not self.is_wide[value] and self.ops[value] not in SOURCES]
         for level in range(self.level[self.result] + 1):
             gathered = [value for value in per_row if self.ops[value] in REDUCTIONS and self.level[value] == level + 1]
@@ -119,15 +123,16 @@ class _Assembler:
         return words
 
     def _row_pass(self, values: list[int], gathered_next: list[int]) -> None:
+        """Computes these values once for the row, and starts the reductions that the next pass gathers."""
         for value in values:
             if self.ops[value] in REDUCTIONS:
                 self._emit(self.ops[value].replace("reduce", "fold"), value)
                 self.accumulator = value
                 self._store(value)
             else:
-                self._keep(value)
+                self._materialize(value)
         for value in gathered_next:
-            neutral = _bits(_NEUTRAL[self.ops[value].removeprefix("reduce_")])
+            neutral = _float_bits(_NEUTRAL[self.ops[value].removeprefix("reduce_")])
             self._load(self._define("constant", (), (_NO_OPERAND, _ONE_PER_ROW, neutral)))
             self._emit("store", value)
         self._end_pass()
@@ -152,31 +157,31 @@ class _Assembler:
     def _count_uses(self, values: Iterable[int]) -> None:
         for value in values:
             self.uses[value] += 1
-            if self.uses[value] == 1 and not self._is_in_place(value):
+            if self.uses[value] == 1 and not self._is_in_memory(value):
                 self._count_uses(self.args[value])
 
-    def _is_in_place(self, value: int) -> bool:
+    def _is_in_memory(self, value: int) -> bool:
         return value in self.stored or self.ops[value] in ("operand", "constant")
 
     def _load(self, value: int) -> None:
         """Brings a value into the accumulator."""
         if self.accumulator == value:
             return
-        if self._is_in_place(value):
+        if self._is_in_memory(value):
             self._emit("load", value)
         elif self.ops[value] == "product":
             self._emit("product", value)
         else:
             self._compute(value)
         self.accumulator = value
-        if self.uses[value] > 1 and not self._is_in_place(value):
+        if self.uses[value] > 1 and not self._is_in_memory(value):
             self._store(value)
 
-    def _keep(self, value: int) -> None:
-        """Brings a value into its place."""
-        if not self._is_in_place(value):
+    def _materialize(self, value: int) -> None:
+        """Brings a value into its place in memory."""
+        if not self._is_in_memory(value):
             self._load(value)
-        if not self._is_in_place(value):
+        if not self._is_in_memory(value):
             self._store(value)
 
     def _store(self, value: int) -> None:
@@ -188,16 +193,18 @@ class _Assembler:
         first, *others = self.args[value]
         if len(others) == 1:
             second = others[0]
-            if not self._is_in_place(second):
-                self._keep(first)
-            if self._is_in_place(first) and (self.accumulator == second or not self._is_in_place(second)):
+            if not self._is_in_memory(second):
+                self._materialize(first)
+            if self._is_in_memory(first) and (self.accumulator == second or not self._is_in_memory(second)):
                 op = _SWAPPED.get(op, op)
-                first, others = second, [first]
+                others = [first]
+                first = second
         for other in others:
-            self._keep(other)
+            self._materialize(other)
         self._load(first)
         self._emit(op, *others)
 
     def _emit(self, op: str, *values: int) -> None:
-        place, other, *_ = [*(self.places.setdefault(value, len(self.places)) for value in values), 0, 0]
+        places = [self.places.setdefault(value, len(self.places)) for value in values]
+        place, other = [*places, 0, 0][:2]
         self.instructions.append((OPCODES[op], place, other))

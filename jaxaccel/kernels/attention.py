@@ -12,6 +12,7 @@ from jax.interpreters import batching
 from jax.typing import ArrayLike
 
 from jaxaccel.kernels import checks
+from jaxaccel.kernels.checks import Implementation
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.pallas.attention import attention as pallas_attention
 from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
@@ -27,30 +28,40 @@ def attention(
     causal: bool = False,
     lengths: ArrayLike | None = None,
     scale: ArrayLike | None = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     hints: KernelHints | None = None,
 ) -> jax.Array:
-    """`softmax(scale * q @ k.T) @ v` per head, summed in float32. The kernels read only live positions.
+    """Computes `softmax(scale * q @ k.T) @ v` per head, summed in float32. The kernels read only live positions.
 
     Args:
-      q: `[batch, queries, heads, head_size]`, as in `jax.nn.dot_product_attention`.
-      k: `[batch, slots, kv_heads, head_size]`. Each run of `heads // kv_heads` query heads shares a key head.
-      v: as `k`.
-      causal: the queries are the last live positions of their row, and none sees a later one.
-      lengths: `[batch]` or one number: how many slots are live. The others may hold anything. The default is all.
-      scale: `1 / sqrt(head_size)` by default.
-      implementation, hints: as for `matmul`. With neither, a GPU runs cuDNN's fused attention where that fits.
+      q: the queries, `[batch, queries, heads, head_size]` as in `jax.nn.dot_product_attention`.
+      k: the keys, `[batch, slots, kv_heads, head_size]`. Each run of `heads // kv_heads` query heads shares a key head.
+      v: the values, with the shape and dtype of `k`.
+      causal: whether the queries are the last live positions of their row, and none sees a later one.
+      lengths: how many slots are live, as `[batch]` or one number. The others may hold anything. The default is all.
+      scale: the factor of the logits, `1 / sqrt(head_size)` by default.
+      implementation: `"cpu"`, `"pallas"`, `"xla"` or None, as for `matmul`. With None, no hints and no lengths, a GPU
+        runs cuDNN's fused attention where that fits.
+      hints: the schedule of the Pallas kernel.
 
     Returns:
-      An array like `q`. A query that sees no key gives zeros.
+      An array with the shape and dtype of `q`. A query that sees no key gets zeros.
 
-    >>> k, v = jnp.zeros((1, 4, 1, 1)), jnp.arange(4.0).reshape(1, 4, 1, 1)
-    >>> attention(jnp.ones((1, 2, 1, 1)), k, v, causal=True, lengths=2).ravel()
-    Array([0. , 0.5], dtype=float32)
+    Raises:
+      TypeError: if an array is not float32, bfloat16 or float16, or `k` and `v` differ in dtype.
+      ValueError: if the shapes do not agree, or a known length is outside the cache.
+
+    Examples:
+      >>> k = jnp.zeros((1, 4, 1, 1))
+      >>> v = jnp.arange(4.0).reshape(1, 4, 1, 1)
+      >>> attention(jnp.ones((1, 2, 1, 1)), k, v, causal=True, lengths=2).ravel()
+      Array([0. , 0.5], dtype=float32)
     """
     checks.check_implementation("attention", implementation)
     check_hints("attention", hints)
-    q, k, v = (checks.as_floats("attention", name, value) for name, value in zip("qkv", (q, k, v), strict=True))
+    q = checks.as_floats("attention", "q", q)
+    k = checks.as_floats("attention", "k", k)
+    v = checks.as_floats("attention", "v", v)
     shapes = f"(q: {list(q.shape)}, k: {list(k.shape)}, v: {list(v.shape)})"
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape:
         raise ValueError(f"attention: each array must be [batch, positions, heads, head_size], and k like v {shapes}")
@@ -61,44 +72,48 @@ def attention(
         raise ValueError(f"attention: {q.shape[2]} query heads cannot share {kv_heads} key heads evenly {shapes}")
     if k.dtype != v.dtype:
         raise TypeError(f"attention: k is {k.dtype} but v is {v.dtype}")
-    plain = lengths is None and implementation is None and hints is None
+    has_defaults = lengths is None and implementation is None and hints is None
     lengths = checks.as_indices("attention", "lengths", slots if lengths is None else lengths, 0, slots)
     if lengths.shape not in ((), (batch,)):
         raise ValueError(f"attention: lengths must be one number or [{batch}], not {list(lengths.shape)}")
-    lengths, dtype = jnp.broadcast_to(lengths, (batch,)), q.dtype
+    lengths = jnp.broadcast_to(lengths, (batch,))
+    dtype = q.dtype
     if isinstance(scale, jax.core.Tracer):
-        q, scale = q.astype(jnp.float32) * scale.astype(jnp.float32), 1.0
+        q = q.astype(jnp.float32) * scale.astype(jnp.float32)
+        scale = 1.0
     factor = head_size**-0.5 if scale is None else float(np.asarray(scale))
     params: dict[str, Any] = {"causal": bool(causal), "scale": factor}
 
-    def ours(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def our_kernel(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return kernel(q, k, v, lengths, implementation=implementation, hints=hints, **params).astype(dtype)
 
-    fused = functools.partial(
+    cudnn = functools.partial(
         jax.nn.dot_product_attention, is_causal=bool(causal), scale=factor, implementation="cudnn"
     )
-    if plain and _cudnn_fits(fused, q, k, v):
-        return lax.platform_dependent(q, k, v, cuda=fused, default=ours)
-    return ours(q, k, v)
+    if has_defaults and _cudnn_fits(cudnn, q, k, v):
+        return lax.platform_dependent(q, k, v, cuda=cudnn, default=our_kernel)
+    return our_kernel(q, k, v)
 
 
-def _cudnn_fits(fused: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
-    """For a whole 16-bit sequence. Its causal mask starts at the first slot, and ours ends at the last."""
+def _cudnn_fits(cudnn: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
+    """Returns whether cuDNN serves the call. It needs whole 16-bit sequences, as its causal mask starts at slot 0."""
     mesh = jax.typeof(q).sharding.mesh
     if jax.default_backend() != "gpu" or mesh.manual_axes or mesh.explicit_axes:
         return False
     if q.dtype != k.dtype or q.dtype == jnp.float32 or q.shape[1] != k.shape[1] or q.shape[1] % 64 or not q.size:
         return False
     try:
-        jax.eval_shape(fused, q, k, v)  # JAX checks the chip, the library's version and the head size.
+        jax.eval_shape(cudnn, q, k, v)  # JAX checks the chip, the library's version and the head size.
     except (NotImplementedError, RuntimeError, ValueError):
         return False
     return True
 
 
 def _xla(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *, causal: bool, scale: float) -> jax.Array:
-    (batch, queries, heads, size), (_, slots, kv_heads, _) = q.shape, k.shape
-    slot, lengths = jnp.arange(slots, dtype=jnp.int32)[None, None, :], lengths[:, None, None]
+    batch, queries, heads, size = q.shape
+    _, slots, kv_heads, _ = k.shape
+    slot = jnp.arange(slots, dtype=jnp.int32)[None, None, :]
+    lengths = lengths[:, None, None]
     live = slot < lengths
     position = lengths - queries + jnp.arange(queries, dtype=jnp.int32)[None, :, None]
     visible = (slot <= position if causal else live)[:, None, None]
@@ -129,7 +144,7 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: 
 
 class _Attention(Kernel):
     def signature(self, avals: Sequence[Any], **params: Any) -> Signature:
-        """A device has whole key heads, each with the query heads that share it."""
+        """Returns a signature by which a device has whole key heads, each with the query heads that share it."""
         names = "batch", None, "heads" if avals[0].shape[2] else None, None
         return Signature([names, names, names, names[:1]], [names])
 

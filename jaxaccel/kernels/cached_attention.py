@@ -12,6 +12,7 @@ import numpy as np
 from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.kernels import fusion
 from jaxaccel.kernels.attention import attention
+from jaxaccel.kernels.checks import Implementation
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.kv_cache import KVCache
 
@@ -25,7 +26,12 @@ def ring_slots(window: int, longest_chunk: int) -> int:
 
 
 def attend_without_cache(
-    q: jax.Array, k: jax.Array, v: jax.Array, rotary: jax.Array, implementation: str | None, window: int | None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    rotary: jax.Array,
+    implementation: Implementation | None,
+    window: int | None,
 ) -> jax.Array:
     """Rotates the queries and keys of whole sequences, and attends causally."""
     q = _rotate(q, rotary)
@@ -41,7 +47,7 @@ def attend(
     rotary: jax.Array,
     cache: KVCache,
     start: jax.Array,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     window: int | None = None,
 ) -> tuple[jax.Array, KVCache]:
     """Rotates queries and keys, writes keys and values to the cache at `start`, and attends causally.
@@ -49,9 +55,9 @@ def attend(
     Args:
       qkv: `[batch, count, heads + 2 * kv_heads, head_size]`.
       rotary: cosines and sines, `[2, batch, count, 1, pairs]`.
-      cache: with `start` earlier positions in each row.
-      start: `[batch]`.
-      implementation: of `attention`.
+      cache: the keys and values of the earlier positions.
+      start: `[batch]`, the number of earlier positions in each row.
+      implementation: as for `attention`.
       window: how many positions a query sees. The cache has room for all positions, or has `ring_slots`.
 
     Returns:
@@ -64,22 +70,22 @@ def attend(
     if window is None or window > slots:
         cache = cache.write(k, v, start)
         lengths = start + qkv.shape[1]
-        return attention(
-            q, cache.keys, cache.values, causal=True, lengths=lengths, implementation=implementation
-        ), cache
+        attended = attention(q, cache.keys, cache.values, causal=True, lengths=lengths, implementation=implementation)
+        return attended, cache
 
     positions = start[:, None] + jnp.arange(qkv.shape[1])[None]
-    places = jnp.arange(batch)[:, None], positions % slots
-    keys = cache.keys.at[places].set(k.astype(cache.keys.dtype), unique_indices=True)
-    values = cache.values.at[places].set(v.astype(cache.values.dtype), unique_indices=True)
+    indices = jnp.arange(batch)[:, None], positions % slots
+    keys = cache.keys.at[indices].set(k.astype(cache.keys.dtype), unique_indices=True)
+    values = cache.values.at[indices].set(v.astype(cache.values.dtype), unique_indices=True)
     last = positions[:, -1:]
-    held = last - (last - jnp.arange(slots)[None]) % slots
-    return _attend_in_window(q, keys, values, positions, held, window), KVCache(keys, values)
+    key_positions = last - (last - jnp.arange(slots)[None]) % slots
+    return _attend_in_window(q, keys, values, positions, key_positions, window), KVCache(keys, values)
 
 
 def empty_cache_by_head(batch: int, slots: int, kv_heads: int, head_size: int) -> KVCache:
     """Returns a cache in float16 that lies head by head, so that each of a CPU's threads reads one stream."""
-    return KVCache(*(jnp.zeros((batch, kv_heads, slots, head_size), jnp.float16) for _ in "kv"))
+    shape = (batch, kv_heads, slots, head_size)
+    return KVCache(jnp.zeros(shape, jnp.float16), jnp.zeros(shape, jnp.float16))
 
 
 def attend_by_head(
@@ -104,7 +110,7 @@ def _rotate(heads: jax.Array, rotary: jax.Array) -> jax.Array:
 def _attend_in_window(
     q: jax.Array, k: jax.Array, v: jax.Array, query_positions: jax.Array, key_positions: jax.Array, window: int
 ) -> jax.Array:
-    """The positions are `[batch, queries]` and `[batch, slots]`. A slot with a negative one is empty."""
+    """Attends by `[batch, queries]` and `[batch, slots]` positions. A slot with a negative position is empty."""
     batch, queries, heads, size = q.shape
     ages = query_positions[:, :, None] - key_positions[:, None, :]
     visible = (ages >= 0) & (ages < window) & (key_positions[:, None, :] >= 0)
@@ -124,8 +130,8 @@ def _reference(
 def _native(
     window: int | None, qkv: jax.Array, rotary: jax.Array, start: jax.Array, keys: jax.Array, values: jax.Array
 ) -> list[jax.Array]:
-    batch, count, joined, head_size = qkv.shape
-    attended = jax.ShapeDtypeStruct((batch, count, joined - 2 * keys.shape[1], head_size), jnp.float32)
+    batch, count, qkv_heads, head_size = qkv.shape
+    attended = jax.ShapeDtypeStruct((batch, count, qkv_heads - 2 * keys.shape[1], head_size), jnp.float32)
     cached = jax.ShapeDtypeStruct(keys.shape, jnp.float16)
     target = library.TARGETS["jaxaccel_cached_attention"]
     call = jax.ffi.ffi_call(target, (attended, cached, cached), input_output_aliases={3: 1, 4: 2})

@@ -16,16 +16,23 @@ from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.programs import Program, Step
 
 MOST_ROUNDED_INPUTS = 65536
-"""With more for one output, a sum of 8-bit products might not fit an int32."""
+"""The limit on the inputs of one output. With more, a sum of 8-bit products might not fit an int32."""
 _LARGEST_SETTING = 1 << 24
 _PRODUCT = (Step("product"),)
 
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """One spatial axis, with the meanings of `lax.conv_general_dilated`.
+    """One spatial axis of a convolution.
 
     Attributes:
+      inputs: the size of the image.
+      outputs: the size of the result.
+      taps: the size of the filter.
+      stride: as `window_strides` of `lax.conv_general_dilated`.
+      dilation: as its `rhs_dilation`.
+      input_dilation: as its `lhs_dilation`.
+      padding: the padding before and after the image.
       reversed: whether the filter's last tap comes first.
       tap_step: the distance between the rows of two taps in the filter's matrix.
     """
@@ -42,7 +49,7 @@ class Window:
 
     @property
     def settings(self) -> tuple[int, ...]:
-        """As `ffi_convolution.cc` reads them."""
+        """The fields that the native call takes, in the order in which `ffi_convolution.cc` reads them."""
         return self.taps, self.stride, self.dilation, self.input_dilation, self.padding[0], self.reversed, self.tap_step
 
     @property
@@ -56,12 +63,12 @@ class Convolution:
     """A convolution of `float32[images, height, width, channels]` with a matrix of a column for each output channel.
 
     Attributes:
-      windows: of the height and the width.
-      channels: of the images.
+      windows: the height and the width.
+      channels: the channels of the images.
       outputs: the channels of the result.
       groups: as `feature_group_count`.
       channel_step: the distance between the rows of two input channels in the matrix.
-      format: of a packed matrix, or None for one of floats.
+      format: the format of a packed matrix, or None for one of floats.
       rounds: whether each image is rounded to 8 bits, with one scale.
     """
 
@@ -80,22 +87,22 @@ class Convolution:
         Args:
           eqn: the equation.
           steps: the distance between rows of the matrix, for each axis of the filter but that of its outputs.
-          reversed_axes: those of the filter along which the matrix runs backwards.
+          reversed_axes: the axes of the filter along which the matrix runs backwards.
         """
         params = eqn.params
-        of_x, of_filter, of_result = params["dimension_numbers"]
+        x_axes, filter_axes, out_axes = params["dimension_numbers"]
         x, filter, result = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
-        sizes = (*(x.shape[axis] for axis in of_x[1:]), *filter.shape, *(result.shape[axis] for axis in of_result[1:]))
-        if x.shape[of_x[0]] == 0:  # The number of images alone may be symbolic.
+        sizes = (*(x.shape[axis] for axis in x_axes[1:]), *filter.shape, *(result.shape[axis] for axis in out_axes[1:]))
+        if x.shape[x_axes[0]] == 0:  # The number of images alone may be symbolic.
             return None
         if x.ndim not in (3, 4) or params["batch_group_count"] != 1 or not all(type(n) is int and n for n in sizes):
             return None
         windows = [Window()] * (4 - x.ndim)
-        for number, axis in enumerate(of_filter[2:]):
+        for number, axis in enumerate(filter_axes[2:]):
             before, after = params["padding"][number]
             window = Window(
-                inputs=x.shape[of_x[2 + number]],
-                outputs=result.shape[of_result[2 + number]],
+                inputs=x.shape[x_axes[2 + number]],
+                outputs=result.shape[out_axes[2 + number]],
                 taps=filter.shape[axis],
                 stride=int(params["window_strides"][number]),
                 dilation=int(params["rhs_dilation"][number]),
@@ -106,17 +113,17 @@ class Convolution:
             )
             windows.append(window)
         groups = int(params["feature_group_count"])
-        found = cls(tuple(windows), x.shape[of_x[1]], result.shape[of_result[1]], groups, steps[of_filter[1]])
-        settings = [found.channel_step, *(abs(setting) for window in windows for setting in window.settings)]
+        convolution = cls(tuple(windows), x.shape[x_axes[1]], result.shape[out_axes[1]], groups, steps[filter_axes[1]])
+        settings = [convolution.channel_step, *(abs(setting) for window in windows for setting in window.settings)]
         # A wide dilation over a small image would make the padded copy far larger than the arrays are.
-        padded = math.prod(window.reach for window in windows) * found.channels
-        images = x.shape[of_x[0]]
+        padded = math.prod(window.reach for window in windows) * convolution.channels
+        images = x.shape[x_axes[0]]
         excess = (padded - 4 * ((x.size + result.size) // images)) * (images if type(images) is int else 1)
-        return found if max(settings) <= _LARGEST_SETTING and excess <= 2**20 else None
+        return convolution if max(settings) <= _LARGEST_SETTING and excess <= 2**20 else None
 
     @property
     def inputs(self) -> int:
-        """The rows of the matrix."""
+        """The number of rows of the matrix."""
         return math.prod(window.taps for window in self.windows) * self.channels // self.groups
 
     @property
@@ -125,10 +132,11 @@ class Convolution:
         return 1 < self.groups == self.channels and all(window.input_dilation == 1 for window in self.windows)
 
     def __call__(self, x: jax.Array, *matrix: jax.Array) -> list[jax.Array]:
+        """Returns the plain convolution in a list, as the native code of a fusion does."""
         return [self.run(x, matrix, (), _PRODUCT)]
 
     def run(self, x: jax.Array, matrix: Sequence[Any], operands: Sequence[jax.Array], after: Program) -> jax.Array:
-        """Returns `after` of the convolution, whose rows are the output pixels. It has no derivative.
+        """Runs the native convolution, and the program `after` on its output pixels. It has no derivative.
 
         Args:
           x: the images.
@@ -156,7 +164,7 @@ class Convolution:
         return result
 
     def through_xla(self, x: jax.Array, matrix: jax.Array) -> jax.Array:
-        """Returns the same from a matrix of floats, without rounding the images."""
+        """Returns the convolution with a matrix of floats through XLA, without rounding the images."""
         height, width = self.windows
         axes = [(window.tap_step, window.taps) for window in self.windows]
         axes.append((self.channel_step, self.channels // self.groups))

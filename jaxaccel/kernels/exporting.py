@@ -16,27 +16,35 @@ from jaxaccel.kernels.kv_cache import KVCache
 
 register_for_export(KVCache)
 
-_choice = jax.make_user_context(None)
-"""The `native` of the running `export_program`. Unlike a context variable, it is part of the keys of JAX's caches."""
+_keeps_native = jax.make_user_context(None)
+"""The `native` of the running `export_program`. Unlike a context variable, it is part of JAX's cache keys."""
 
 
 def export_program(
     fn: Any, *, platforms: Sequence[str] | None = None, native: bool = True
 ) -> Callable[..., jax.export.Exported]:
-    """`jax.export.export`, for a program that keeps the native CPU kernels. It runs after `import jaxaccel`.
+    """Works as `jax.export.export` does, but the program keeps the native CPU kernels.
+
+    Such a program runs after `import jaxaccel`.
 
     Args:
       fn: a jitted function, or one from `accelerate`.
-      platforms: as for `jax.export.export`.
-      native: False leaves packed weights to XLA on a CPU, which is slower. That program needs only JAX.
+      platforms: the platforms to export for, as for `jax.export.export`.
+      native: whether to keep the native kernels. False leaves packed weights to XLA on a CPU, which is slower. That
+        program needs only JAX.
 
     Returns:
       A function that takes example arguments of `fn`, or their shapes, and returns the `jax.export.Exported`.
 
-    >>> import jax.numpy as jnp, jaxaccel as ja
-    >>> w, x = ja.quantize(jnp.ones((64, 2)), "ternary"), jnp.ones(64)
-    >>> export_program(jax.jit(ja.matmul))(x, w).call(x, w)
-    Array([64., 64.], dtype=float32)
+    Raises:
+      TypeError: if `platforms` is one string.
+
+    Examples:
+      >>> import jax.numpy as jnp, jaxaccel as ja
+      >>> w = ja.quantize(jnp.ones((64, 2)), "ternary")
+      >>> x = jnp.ones(64)
+      >>> export_program(jax.jit(ja.matmul))(x, w).call(x, w)
+      Array([64., 64.], dtype=float32)
     """
     if isinstance(platforms, str):
         raise TypeError(f"platforms must be a list of names, such as [{platforms!r}]")
@@ -44,7 +52,7 @@ def export_program(
     exporter = jax.export.export(fn, platforms=platforms, disabled_checks=allowed)
 
     def export(*args: Any, **kwargs: Any) -> jax.export.Exported:
-        with _choice(bool(native)):
+        with _keeps_native(bool(native)):
             return exporter(*args, **kwargs)
 
     return export
@@ -54,9 +62,9 @@ def allows_native(module_context: Any) -> bool:
     """Returns whether the program that is being lowered may call the native library."""
     if not module_context.lowering_parameters.for_export:
         return True
-    if _choice.value is None:
+    if _keeps_native.value is None:
         warn(
             "jax.export allows no foreign calls, so on a CPU this program leaves jaxaccel's kernels to XLA, which is "
             "slower. ja.export and ja.export_program keep the native ones."
         )
-    return bool(_choice.value)
+    return bool(_keeps_native.value)

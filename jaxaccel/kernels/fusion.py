@@ -27,11 +27,11 @@ primitive.multiple_results = True
 def fused(
     inputs: Sequence[Any], *, name: str, reference: Any, native: Native, takes_shards: bool = False
 ) -> list[jax.Array]:
-    """Returns `reference(*inputs)`.
+    """Binds the primitive, and returns what `reference(*inputs)` would.
 
     Args:
-      inputs: arrays.
-      name: of the pattern that was found.
+      inputs: the arrays that the equations read.
+      name: the name of the pattern that was found.
       reference: a closed jaxpr without effects.
       native: computes the same from the same inputs, through the CPU's kernels.
       takes_shards: whether `native` takes `partitioned=True`, and then runs on each device's own shard.
@@ -41,17 +41,17 @@ def fused(
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, reference: Any, **_: Any) -> Any:
-    moving = [place for place, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    function = of_only(jaxpr_as_fun(reference), primals, moving)
-    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+    differentiated = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    function = of_only(jaxpr_as_fun(reference), primals, differentiated)
+    return jax.jvp(function, [primals[i] for i in differentiated], [tangents[i] for i in differentiated])
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, reference: Any, **_: Any) -> list[Any]:
-    linear = [place for place, x in enumerate(inputs) if ad.is_undefined_primal(x)]
+    linear = [position for position, x in enumerate(inputs) if ad.is_undefined_primal(x)]
     function = of_only(jaxpr_as_fun(reference), inputs, linear)
     transposed = jax.linear_transpose(function, *(inputs[i].aval for i in linear))
-    found = dict(zip(linear, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True))
-    return [found.get(place) for place in range(len(inputs))]
+    gradients = dict(zip(linear, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    return [gradients.get(position) for position in range(len(inputs))]
 
 
 def _batch(inputs: Sequence[Any], axes: Sequence[int | None], *, reference: Any, **_: Any) -> Any:
@@ -60,19 +60,19 @@ def _batch(inputs: Sequence[Any], axes: Sequence[int | None], *, reference: Any,
 
 
 def _to_low_level(*inputs: Any, reference: Any, **params: Any) -> Any:
-    """Since jax 0.11, a jaxpr may hold high-level primitives, which are expanded before anything is lowered."""
+    """Expands the reference's high-level primitives, which a jaxpr may hold since jax 0.11, before it is lowered."""
     traced: Any = jax.jit(jaxpr_as_fun(reference)).trace(*inputs)
     return primitive.bind(*inputs, reference=traced.lojax.jaxpr, **params)
 
 
 def _lower(on_cpu: bool, ctx: Any, *operands: Any, reference: Any, native: Native, partitioned: Any, **_: Any) -> Any:
     module = ctx.module_context
-    is_alone = not partitioning.is_left_to_xla(module.axis_context)
+    is_unpartitioned = not partitioning.is_left_to_xla(module.axis_context)
     can_split = partitioning.can_ask_xla(ctx, partitioned)
-    if on_cpu and (is_alone or can_split) and library.why_unavailable() is None and allows_native(module):
+    if on_cpu and (is_unpartitioned or can_split) and library.why_unavailable() is None and allows_native(module):
         call = functools.partial(native, partitioned=True) if can_split else native
-        code = without_explicit_axes(lambda *x: list(call(*x)), [aval.sharding for aval in ctx.avals_out])
-        return mlir.lower_fun(code)(unvarying(ctx), *operands)
+        fn = without_explicit_axes(lambda *x: list(call(*x)), [aval.sharding for aval in ctx.avals_out])
+        return mlir.lower_fun(fn)(unvarying(ctx), *operands)
     return mlir.lower_fun(jaxpr_as_fun(reference))(ctx, *operands)
 
 

@@ -17,19 +17,30 @@ from jaxaccel.kernels import checks, stacks
 
 
 def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
-    """`dequantize(table)[ids]`, reading only those rows.
+    """Computes `dequantize(table)[ids]`, reading only those rows.
 
-    Pack a `[vocabulary, features]` table with `axes=1`. `matmul(x, table)` then gives `x @ table.T`, so a tied
-    embedding is stored once. An id outside the table is an error, or under `jit` a row of NaN.
+    `matmul(x, table)` computes `x @ table.T` from the same table, so a tied embedding is stored once.
 
-    >>> import jaxaccel as ja
-    >>> ja.lookup(ja.quantize(jnp.eye(3), "ternary", axes=1), [2, 0])
-    Array([[0., 0., 1.],
-           [1., 0., 0.]], dtype=float32)
+    Args:
+      table: a `[vocabulary, features]` table that was packed with `axes=1`.
+      ids: integers of any shape.
+
+    Returns:
+      `float32[*ids.shape, features]`. Under `jit`, an id outside the table gets a row of NaN.
+
+    Raises:
+      TypeError: if `table` is not packed, or `ids` are no integers.
+      ValueError: if the table was packed along other axes, or a known id is outside it.
+
+    Examples:
+      >>> import jaxaccel as ja
+      >>> ja.lookup(ja.quantize(jnp.eye(3), "ternary", axes=1), [2, 0])
+      Array([[0., 0., 1.],
+             [1., 0., 0.]], dtype=float32)
     """
     require_packed("lookup", "the table", table)
-    whole = table.split.joined
-    if whole.stack_axes or table.outer_shape or whole.out_axes != (0,):
+    unsharded = table.split.joined
+    if unsharded.stack_axes or table.outer_shape or unsharded.out_axes != (0,):
         raise ValueError(
             f"lookup: the table must be one layer that contracts every axis but its first, as "
             f"quantize(table, format, axes=1) gives; {table} contracts the axes {table.axes} of {table.layer_shape}"
@@ -38,9 +49,11 @@ def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
     split = table.split
     # The shards of the vocabulary come first. Each row is joined from all the shards of the features.
     shard, column = jnp.divmod(ids, split.matrices[2])
-    parts = split.sizes(split.row_shard_axes)
-    shard, column = (lax.expand_dims(x, range(ids.ndim, ids.ndim + len(parts))) for x in (shard, column))
-    layers = shard * math.prod(parts) + np.arange(math.prod(parts), dtype=np.int32).reshape((1,) * ids.ndim + parts)
+    feature_shards = split.sizes(split.row_shard_axes)
+    shard, column = (lax.expand_dims(x, range(ids.ndim, ids.ndim + len(feature_shards))) for x in (shard, column))
+    layers = shard * math.prod(feature_shards) + np.arange(math.prod(feature_shards), dtype=np.int32).reshape(
+        (1,) * ids.ndim + feature_shards
+    )
     columns = jnp.where((layers >= 0) & (layers < split.matrices[0]), column, -1)
     paired = (None,) * ids.ndim + tuple(map(split.stack_axes.index, split.row_shard_axes))
     rows = take_columns(table, layers, columns, paired).reshape(layers.shape + split.sizes(split.in_axes))
@@ -52,9 +65,9 @@ def lookup(table: QuantizedArray, ids: ArrayLike) -> jax.Array:
 def take_columns(
     qw: QuantizedArray, layers: jax.Array, columns: jax.Array, paired: tuple[int | None, ...] = ()
 ) -> jax.Array:
-    """`float32[*columns.shape, inputs]`: the values for these outputs of these layers, or NaN where there is none.
+    """Returns `float32[*columns.shape, inputs]`: these output columns of these layers, or NaN where there is none.
 
-    `paired` is as for `Pairing`.
+    `paired` is as the `axes` of a `Pairing`.
     """
     _, inputs, outputs = qw.split.matrices
 
@@ -64,16 +77,16 @@ def take_columns(
         if column.ndim:
             return jax.vmap(take, (0, None, None, None, 0))(column, codes, scales, exponent, layer)
         # Each stack axis has an index of its own, since to merge them would move their shards.
-        place = jnp.unravel_index(layer, exponent.shape)
-        words, rows = (leaf[*place, column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
-        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(exponent[place])
+        stack_index = jnp.unravel_index(layer, exponent.shape)
+        words, rows = (leaf[*stack_index, column // PANEL, :, column % PANEL, None] for leaf in (codes, scales))
+        values = layout.unpack(qw.spec, words, rows)[:inputs, 0] * layout.power_of_two(exponent[stack_index])
         if qw.rotated:
             values = hadamard.unrotate(values)
         return jnp.where((column >= 0) & (column < outputs), values, jnp.nan)
 
-    result = jax.typeof(columns).sharding
-    if result.mesh.empty:
-        result = jax.typeof(qw.codes).sharding.update(spec=jax.P())
-    run = without_explicit_axes(functools.partial(stacks.mapped_over_pairs, take, stacks.Pairing(paired)), result)
+    out_sharding = jax.typeof(columns).sharding
+    if out_sharding.mesh.empty:
+        out_sharding = jax.typeof(qw.codes).sharding.update(spec=jax.P())
+    run = without_explicit_axes(functools.partial(stacks.mapped_over_pairs, take, stacks.Pairing(paired)), out_sharding)
     values: jax.Array = run(columns, qw.codes, qw.scales, qw.exponent, layers)
     return values

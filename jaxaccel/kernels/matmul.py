@@ -14,12 +14,14 @@ from jax.typing import ArrayLike
 
 from jaxaccel.formats import hadamard, shards
 from jaxaccel.formats.array import QuantizedArray, require_packed
+from jaxaccel.formats.spec import Activations
 from jaxaccel.kernels import checks, matmul_xla, stacks
+from jaxaccel.kernels.checks import Implementation
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
 from jaxaccel.kernels.pallas.matmul import matmul as pallas_matmul
 from jaxaccel.kernels.partitioning import Placement, Signature, row_names
-from jaxaccel.kernels.primitive import Code, Kernel
+from jaxaccel.kernels.primitive import Kernel, KernelFn
 from jaxaccel.kernels.stacks import Pairing
 
 
@@ -28,11 +30,11 @@ def matmul(
     qw: QuantizedArray,
     *,
     layer: ArrayLike | None = None,
-    activations: str | None = None,
-    implementation: str | None = None,
+    activations: Activations | None = None,
+    implementation: Implementation | None = None,
     hints: KernelHints | None = None,
 ) -> jax.Array:
-    """`x @ dequantize(qw)`, without expanding the weight.
+    """Computes `x @ dequantize(qw)`, without expanding the weight.
 
     It is differentiable with respect to `x`, as if activations were not rounded.
 
@@ -47,14 +49,20 @@ def matmul(
         `"float"` keeps both, and is slower. None is `qw.activations`, which `quantize` sets to `"int8"`.
       implementation: `"cpu"` for the native kernel, `"pallas"` for that of a GPU or TPU, which a CPU interprets,
         `"xla"` for plain JAX, or None for the best on each platform.
-      hints: for the Pallas kernel.
+      hints: the schedule of the Pallas kernel.
 
     Returns:
       `[..., out]`, in the dtype of `x`.
 
-    >>> import jaxaccel as ja
-    >>> ja.matmul(jnp.ones((1, 64)), ja.quantize(jnp.full((64, 2), 0.5), "ternary"))
-    Array([[32., 32.]], dtype=float32)
+    Raises:
+      TypeError: if `qw` is not packed, or `x` has another dtype.
+      ValueError: if the shapes do not agree, if `layer` is missing for a stack or given without one, or if a known
+        layer is outside the stack.
+
+    Examples:
+      >>> import jaxaccel as ja
+      >>> ja.matmul(jnp.ones((1, 64)), ja.quantize(jnp.full((64, 2), 0.5), "ternary"))
+      Array([[32., 32.]], dtype=float32)
     """
     require_packed("matmul", "the weight", qw)
     checks.check_implementation("matmul", implementation)
@@ -62,24 +70,24 @@ def matmul(
     activations = qw.activations if activations is None else activations
     checks.check_activations("matmul", activations)
     x = checks.as_floats("matmul", "x", x)
-    lead = x.ndim - len(qw.in_shape)
-    if lead < 0 or x.shape[lead:] != qw.in_shape:
-        has, expects = ("x".join(map(str, shape)) or "no" for shape in (x.shape[max(lead, 0) :], qw.in_shape))
+    row_axes = x.ndim - len(qw.in_shape)
+    if row_axes < 0 or x.shape[row_axes:] != qw.in_shape:
+        has, expects = ("x".join(map(str, shape)) or "no" for shape in (x.shape[max(row_axes, 0) :], qw.in_shape))
         raise ValueError(
             f"matmul: x has {has} features but the weight expects {expects} (x: {list(x.shape)}, weight: {qw})"
         )
-    whole = qw.split.joined
-    if (layer is None) != (not whole.stack_axes):
+    unsharded = qw.split.joined
+    if (layer is None) != (not unsharded.stack_axes):
         need = "a stack, so it needs layer=, scan or vmap" if layer is None else "no stack, so it takes no layer="
         raise ValueError(f"matmul: the weight {qw} is {need}")
-    index = checks.as_indices("matmul", "layer", 0 if layer is None else layer, 0, whole.matrices[0] - 1)
-    if index.shape != x.shape[:lead][: index.ndim]:
+    index = checks.as_indices("matmul", "layer", 0 if layer is None else layer, 0, unsharded.matrices[0] - 1)
+    if index.shape != x.shape[:row_axes][: index.ndim]:
         raise ValueError(f"matmul: layer {list(index.shape)} must match the leading axes of x {list(x.shape)}")
     multiply = functools.partial(flat_matmul, mode=activations, implementation=implementation, hints=hints)
     if qw.shard_axes:
         return _by_shard(multiply, x, qw, index)
-    rows = x.reshape(*x.shape[:lead], math.prod(qw.in_shape))
-    return multiply(rows, qw, index).reshape(x.shape[:lead] + qw.out_shape)
+    rows = x.reshape(*x.shape[:row_axes], math.prod(qw.in_shape))
+    return multiply(rows, qw, index).reshape(x.shape[:row_axes] + qw.out_shape)
 
 
 def _by_shard(multiply: Callable[..., jax.Array], x: jax.Array, qw: QuantizedArray, layer: jax.Array) -> jax.Array:
@@ -87,27 +95,27 @@ def _by_shard(multiply: Callable[..., jax.Array], x: jax.Array, qw: QuantizedArr
     split = qw.split
     rows = x.shape[: x.ndim - len(qw.in_shape)]
     # An axis is labelled by its number in the split, or by a negative number if it is one of rows.
-    of_rows = list(range(-len(rows), 0))
+    row_labels = list(range(-len(rows), 0))
     inputs = tuple(sorted(split.in_axes + split.row_shard_axes))
-    given = [*of_rows, *inputs]
-    wanted = [*split.shard_axes, *of_rows, *split.in_axes]
-    parts = shards.reshape(x.astype(jnp.float32), rows + split.sizes(inputs))
-    parts = parts.transpose([given.index(label) for label in wanted if label in given])
+    x_labels = [*row_labels, *inputs]
+    shard_first_labels = [*split.shard_axes, *row_labels, *split.in_axes]
+    x_shards = shards.reshape(x.astype(jnp.float32), rows + split.sizes(inputs))
+    x_shards = x_shards.transpose([x_labels.index(label) for label in shard_first_labels if label in x_labels])
     lead = split.sizes(split.shard_axes) + rows
-    places = [place for place, label in enumerate(wanted) if label in given]
-    parts = shards.reshape(
-        lax.broadcast_in_dim(parts, lead + split.sizes(split.in_axes), places), (*lead, split.matrices[1])
+    positions = [position for position, label in enumerate(shard_first_labels) if label in x_labels]
+    x_shards = shards.reshape(
+        lax.broadcast_in_dim(x_shards, lead + split.sizes(split.in_axes), positions), (*lead, split.matrices[1])
     )
 
     paired = tuple(map(split.stack_axes.index, split.shard_axes))
-    numbers = np.moveaxis(
+    layer_numbers = np.moveaxis(
         np.arange(split.matrices[0], dtype=np.int32).reshape(qw.stack_shape), paired, range(len(paired))
     )
-    numbers = numbers.reshape(*lead[: len(paired)], -1)
-    index = jnp.asarray(numbers).at[..., layer].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-    y = multiply(parts, qw, index, paired=paired).reshape(lead + split.sizes(split.out_axes))
-    made = [label for label in (*split.shard_axes, *of_rows, *split.out_axes) if label not in inputs]
-    y = y.sum([split.shard_axes.index(axis) for axis in split.row_shard_axes]).transpose(np.argsort(made).tolist())
+    layer_numbers = layer_numbers.reshape(*lead[: len(paired)], -1)
+    index = jnp.asarray(layer_numbers).at[..., layer].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    y = multiply(x_shards, qw, index, paired=paired).reshape(lead + split.sizes(split.out_axes))
+    y_labels = [label for label in (*split.shard_axes, *row_labels, *split.out_axes) if label not in inputs]
+    y = y.sum([split.shard_axes.index(axis) for axis in split.row_shard_axes]).transpose(np.argsort(y_labels).tolist())
     return shards.reshape(y, rows + qw.out_shape).astype(x.dtype)
 
 
@@ -120,7 +128,7 @@ def flat_matmul(
     hints: KernelHints | None = None,
     paired: tuple[int | None, ...] = (),
 ) -> jax.Array:
-    """`matmul` with the features of x and of the result on one axis, and with each shard as a layer.
+    """Computes `matmul` with the features of x and of the result on one axis, and with each shard as a layer.
 
     `mode="transposed"` goes from out to in. `paired` is as for `Pairing`.
     """
@@ -152,7 +160,7 @@ def _native(x: jax.Array, *weight: jax.Array, format: str, mode: str, width: int
 
 
 class _Matmul(Kernel):
-    """Its operands are x, codes, scales, exponent and layer. The axes of `layer` are the leading axes of x."""
+    """The packed matmul of x, codes, scales, exponent and layer. The axes of `layer` are the leading axes of x."""
 
     def signature(self, avals: Sequence[Any], **params: Any) -> Signature:
         x, _, _, exponent, layer = avals
@@ -160,10 +168,12 @@ class _Matmul(Kernel):
         stack = params["pairing"].stack_names(exponent.ndim)
         return Signature([rows, *stacks.weight_names(stack), rows[: layer.ndim]], [rows], weights=[1])
 
-    def on_one_device(self, signature: Signature, code: Code, placement: Placement, *operands: jax.Array) -> list[Any]:
-        return [stacks.on_own_part(code, signature.operands[3], placement, *operands)]
+    def on_one_device(
+        self, signature: Signature, fn: KernelFn, placement: Placement, *operands: jax.Array
+    ) -> list[Any]:
+        return [stacks.multiply_local_shard(fn, signature.operands[3], placement, *operands)]
 
-    def partitionable_reference(self, **params: Any) -> Code | None:
+    def partitionable_reference(self, **params: Any) -> KernelFn | None:
         pairing = params.pop("pairing")
         reference = functools.partial(self._xla, **params)
         return functools.partial(stacks.mapped_over_pairs, reference, pairing) if pairing.has_shards else None
@@ -180,28 +190,31 @@ kernel = _Matmul(
 
 def _jvp(tangent: jax.Array, x: jax.Array, *weight: jax.Array, mode: str, **params: Any) -> jax.Array:
     if mode == "int8":  # Its tiles need not fit the larger operands of float.
-        mode, params = "float", params | {"hints": None}
+        mode = "float"
+        params = params | {"hints": None}
     return kernel(tangent, *weight, mode=mode, **params)
 
 
 def _transpose(cotangent: Any, x: Any, *weight: jax.Array, mode: str, width: int, **params: Any) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [None] * 5
-    back = "float" if mode == "transposed" else "transposed"
-    gradient = kernel(cotangent, *weight, mode=back, width=x.aval.shape[-1], **params)
+    backward_mode = "float" if mode == "transposed" else "transposed"
+    gradient = kernel(cotangent, *weight, mode=backward_mode, width=x.aval.shape[-1], **params)
     if x.aval.sharding.mesh.explicit_axes:
         gradient = jax.sharding.reshard(gradient, x.aval.sharding)
     return [gradient, *[None] * 4]
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> tuple[jax.Array, int]:
-    (x, *weight, layer), (x_axis, *weight_axes, layer_axis) = operands, axes
+    x, *weight, layer = operands
+    x_axis, *weight_axes, layer_axis = axes
     weight_is_mapped = any(axis is not None for axis in weight_axes)
     if not weight_is_mapped and layer_axis is None:
         assert x_axis is not None
         return kernel(jnp.moveaxis(x, x_axis, layer.ndim), *weight, layer, **params), layer.ndim
     size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
-    x, layer = batching.bdim_at_front(x, x_axis, size), batching.bdim_at_front(layer, layer_axis, size)
+    x = batching.bdim_at_front(x, x_axis, size)
+    layer = batching.bdim_at_front(layer, layer_axis, size)
     pairing = params.pop("pairing")
     paired = None, *pairing.axes
     if weight_is_mapped:

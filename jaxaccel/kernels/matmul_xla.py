@@ -10,14 +10,14 @@ from jaxaccel.formats import layout
 from jaxaccel.formats.loops import repeat
 from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format
 
-_MOST_SUMMED_INPUTS = 1 << 17
-"""With more, a sum of 8-bit products might not fit an int32."""
+_MAX_SUMMED_INPUTS = 1 << 17
+"""With more inputs than this, a sum of 8-bit products might not fit an int32."""
 _BLOCK_BYTES = 4 << 20
 """The most codes that are unpacked at once for an integer product, unless one panel has more."""
 
 
 def round_activations(spec: Format, x: jax.Array) -> jax.Array:
-    """What is left of `float32[rows, inputs]` in int8, with the scales that suit this format of weights."""
+    """Returns `float32[rows, inputs]` rounded to int8 and back, with the scales that suit this format of weights."""
     rows, inputs = x.shape
     span = inputs if spec.rounds_whole_rows else 2 * GROUP if spec.bits == 2 else GROUP
     spans = jnp.pad(x, ((0, 0), (0, -inputs % span))).reshape(rows, -1, span)
@@ -43,6 +43,7 @@ def matmul(
     mode: str,
     width: int,
 ) -> jax.Array:
+    """Returns the product with the layers that `layer` picks, with `width` columns. A layer out of range gives NaN."""
     shape = (*x.shape[:-1], width)
     if x.size == 0 or codes.size == 0:
         return jnp.zeros_like(x, shape=shape)
@@ -53,7 +54,7 @@ def matmul(
     def one_layer(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
         rows, index = operands
         rows = rows.astype(jnp.float32)
-        if mode == "int8" and spec.rounds_whole_rows and rows.shape[1] <= _MOST_SUMMED_INPUTS:
+        if mode == "int8" and spec.rounds_whole_rows and rows.shape[1] <= _MAX_SUMMED_INPUTS:
             product = _in_integers(spec, rows, codes, scales, index)
         else:
             product = _panel_by_panel(spec, rows, codes, scales, index, mode)
@@ -66,7 +67,7 @@ def matmul(
 
 
 def _in_integers(spec: Format, x: jax.Array, codes: jax.Array, scales: jax.Array, layer: jax.Array) -> jax.Array:
-    """The padded product with one layer of a stack, as `int8 x int8 -> int32`, for a scale per row and per column."""
+    """Returns the padded product with one layer as `int8 x int8 -> int32`, with a scale per row and per column."""
     _, panels, words, _ = codes.shape
     rounded, row_scale = _to_codes(x)
     row_scale = jnp.where(jnp.isfinite(x).all(axis=1, keepdims=True), row_scale, jnp.nan)  # Integers hold no NaN.
@@ -82,8 +83,8 @@ def _in_integers(spec: Format, x: jax.Array, codes: jax.Array, scales: jax.Array
         matrix = jnp.concatenate(planes).reshape(4 * words, -1)
         return lax.dot(by_byte.reshape(x.shape[0], -1), matrix, preferred_element_type=jnp.int32)
 
-    most_panels = max(_BLOCK_BYTES // (4 * words * PANEL), 1)
-    block_panels = max(count for count in range(1, min(panels, most_panels) + 1) if panels % count == 0)
+    max_panels = max(_BLOCK_BYTES // (4 * words * PANEL), 1)
+    block_panels = max(count for count in range(1, min(panels, max_panels) + 1) if panels % count == 0)
     if x.shape[0] == 1:
         # XLA fuses the unpacking into a sum, but not into a product, so this reads the weight once and stores nothing.
         row = by_byte[0].astype(jnp.int32)
@@ -102,7 +103,7 @@ def _in_integers(spec: Format, x: jax.Array, codes: jax.Array, scales: jax.Array
 def _panel_by_panel(
     spec: Format, x: jax.Array, codes: jax.Array, scales: jax.Array, layer: jax.Array, mode: str
 ) -> jax.Array:
-    """The padded product with one layer of a stack. One panel at a time is expanded to floats."""
+    """Returns the padded product with one layer of a stack. One panel at a time is expanded to floats."""
     panels = jnp.arange(codes.shape[1])
     inputs = codes.shape[2] * 32 // spec.bits
 
@@ -110,10 +111,10 @@ def _panel_by_panel(
         return layout.unpack(spec, *(layout.widened(leaf[layer, panel]) for leaf in (codes, scales)))
 
     if mode == "transposed":
-        parts = jnp.pad(x, ((0, 0), (0, panels.size * PANEL - x.shape[1]))).reshape(x.shape[0], -1, PANEL)
+        x_panels = jnp.pad(x, ((0, 0), (0, panels.size * PANEL - x.shape[1]))).reshape(x.shape[0], -1, PANEL)
 
         def add(panel: jax.Array, total: jax.Array) -> jax.Array:
-            return total + jnp.dot(parts[:, panel], expand(panel).T, precision="highest")
+            return total + jnp.dot(x_panels[:, panel], expand(panel).T, precision="highest")
 
         return repeat(panels.size, add, jnp.zeros_like(x, shape=(x.shape[0], inputs)))
 

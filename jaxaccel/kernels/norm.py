@@ -1,4 +1,4 @@
-"""`rms_norm`."""
+"""`rms_norm`: root-mean-square normalization."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from jax.interpreters import batching
 from jax.typing import ArrayLike
 
 from jaxaccel.kernels import checks
+from jaxaccel.kernels.checks import Implementation
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.pallas.hints import KernelHints, check_hints
 from jaxaccel.kernels.pallas.norm import rms_norm as pallas_norm
@@ -22,16 +23,29 @@ def rms_norm(
     weight: ArrayLike | None = None,
     *,
     epsilon: float = 1e-6,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     hints: KernelHints | None = None,
 ) -> jax.Array:
-    """`x / sqrt(mean(x ** 2) + epsilon) * weight` along the last axis (Zhang and Sennrich, 2019).
+    """Computes `x / sqrt(mean(x ** 2) + epsilon) * weight` along the last axis (Zhang and Sennrich, 2019).
 
-    It is computed in float32 and returned in the dtype of `x`. `implementation` and `hints` are as for `matmul`,
-    but on a GPU or TPU the default is XLA, which fuses the norm with its neighbours.
+    Args:
+      x: `[..., features]`, in float32, bfloat16 or float16.
+      weight: `[features]`, or None for ones.
+      epsilon: what is added to the mean square.
+      implementation: `"cpu"`, `"pallas"`, `"xla"` or None, as for `matmul`. On a GPU or TPU the default is XLA, which
+        fuses the norm with its neighbours.
+      hints: the schedule of the Pallas kernel.
 
-    >>> rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0)
-    Array([ 1., -1.], dtype=float32)
+    Returns:
+      An array with the shape and dtype of `x`. It is computed in float32.
+
+    Raises:
+      TypeError: if `x` or `weight` has another dtype.
+      ValueError: if `weight` does not have one value per feature, or `epsilon` is negative.
+
+    Examples:
+      >>> rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0)
+      Array([ 1., -1.], dtype=float32)
     """
     checks.check_implementation("rms_norm", implementation)
     check_hints("rms_norm", hints)
@@ -58,16 +72,17 @@ def _native(x: jax.Array, weight: jax.Array, *, epsilon: float) -> jax.Array:
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> tuple[jax.Array, int]:
-    (x, weight), (x_axis, weight_axis) = operands, axes
+    x, weight = operands
+    x_axis, weight_axis = axes
     if weight_axis is None:
         assert x_axis is not None
         return kernel(jnp.moveaxis(x, x_axis, 0), weight, **params), 0
 
-    def weigh_after(x: jax.Array, weight: jax.Array) -> jax.Array:
+    def normalize_then_scale(x: jax.Array, weight: jax.Array) -> jax.Array:
         unit = kernel(x.astype(jnp.float32), jnp.ones(weight.shape, jnp.float32), **params)
         return (unit * lax.broadcast_to_rank(weight, x.ndim)).astype(x.dtype)
 
-    return jax.vmap(weigh_after, in_axes=tuple(axes))(x, weight), 0
+    return jax.vmap(normalize_then_scale, in_axes=tuple(axes))(x, weight), 0
 
 
 kernel = Kernel(

@@ -16,10 +16,10 @@ from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.exporting import allows_native
 from jaxaccel.kernels.pallas import chips, guard
-from jaxaccel.kernels.pallas.hints import Unfit
+from jaxaccel.kernels.pallas.limits import ScheduleError
 from jaxaccel.kernels.partitioning import Placement, Signature, is_left_to_xla, row_names
 
-Code = Callable[..., jax.Array]
+KernelFn = Callable[..., jax.Array]
 
 ROW_AXES: dict[str, Callable[..., tuple[int, ...]]] = {}
 """The `row_axes` of each kernel, by the name of its primitive."""
@@ -29,7 +29,7 @@ class Kernel:
     """An operation whose result has the dtype and leading axes of its first operand.
 
     Args:
-      name: of the primitive.
+      name: the name of the primitive.
       xla: the reference, which runs on any platform.
       cpu: the same through native code.
       pallas: the same on a GPU or TPU. It also takes `chip`, `hints` and `interpret`, and may raise `Unserved`.
@@ -53,8 +53,11 @@ class Kernel:
     ) -> None:
         self.primitive = Primitive(name)
         ROW_AXES[name] = row_axes
-        self._xla, self._cpu, self._row_axes = xla, cpu, row_axes
-        self._pallas, self._prefers_pallas = pallas, prefers_pallas
+        self._xla = xla
+        self._cpu = cpu
+        self._row_axes = row_axes
+        self._pallas = pallas
+        self._prefers_pallas = prefers_pallas
         self.primitive.def_abstract_eval(self._abstract_eval)
         self.primitive.def_impl(self._run_eagerly)
         self._jitted = functools.lru_cache(1024)(lambda items: jax.jit(functools.partial(self, **dict(items))))
@@ -72,12 +75,16 @@ class Kernel:
         """Gives the primitive the derivative of its reference."""
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
-            own = {key: value for key, value in params.items() if key not in ("implementation", "partitioned", "hints")}
-            moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-            reference = of_only(functools.partial(self._xla, **own), primals, moving)
+            xla_params = {
+                key: value for key, value in params.items() if key not in ("implementation", "partitioned", "hints")
+            }
+            differentiated = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+            reference = of_only(functools.partial(self._xla, **xla_params), primals, differentiated)
 
             # The backward pass computes the reference, so the forward pass runs the kernel alone and keeps its inputs.
-            _, tangent = jax.jvp(jax.checkpoint(reference), [primals[i] for i in moving], [tangents[i] for i in moving])
+            _, tangent = jax.jvp(
+                jax.checkpoint(reference), [primals[i] for i in differentiated], [tangents[i] for i in differentiated]
+            )
             return self(*primals, **params), tangent
 
         ad.primitive_jvps[self.primitive] = jvp
@@ -88,16 +95,18 @@ class Kernel:
         names = list(map(row_names, ranks, self._row_axes(*ranks)))
         return Signature(names, names[:1])
 
-    def on_one_device(self, signature: Signature, code: Code, placement: Placement, *operands: jax.Array) -> list[Any]:
+    def on_one_device(
+        self, signature: Signature, fn: KernelFn, placement: Placement, *operands: jax.Array
+    ) -> list[Any]:
         """Returns the results of an implementation for one device's part of the operands."""
-        return [code(*operands)]
+        return [fn(*operands)]
 
-    def partitionable_reference(self, **params: Any) -> Code | None:
+    def partitionable_reference(self, **params: Any) -> KernelFn | None:
         """Returns code that XLA can partition by itself, if gathering the operands would be worse than running that."""
         return None
 
     def forget_eager_calls(self) -> None:
-        """So that the next ones are lowered again."""
+        """Clears the cache of eager calls, so that the next ones are lowered again."""
         self._jitted.cache_clear()
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> Any:
@@ -122,16 +131,18 @@ class Kernel:
         hints: Any,
         **params: Any,
     ) -> Any:
-        result = ctx.avals_out[0].sharding
+        out_sharding = ctx.avals_out[0].sharding
         is_split = is_left_to_xla(ctx.module_context.axis_context)
-        by_types = is_split and result.mesh.are_all_axes_explicit
+        by_types = is_split and out_sharding.mesh.are_all_axes_explicit
         can_split = by_types or partitioning.can_ask_xla(ctx, partitioned)
         if is_split and not can_split and (reference := self.partitionable_reference(**params)):
-            return mlir.lower_fun(without_explicit_axes(reference, result), multiple_results=False)(ctx, *operands)
+            return mlir.lower_fun(without_explicit_axes(reference, out_sharding), multiple_results=False)(
+                ctx, *operands
+            )
 
         signature = self.signature(ctx.avals_in, **params)
         params = {name: value for name, value in params.items() if name != "pairing"}
-        code = None
+        fn = None
         if implementation == "cpu" and platform != "cpu":
             raise ValueError(
                 f"{self.primitive.name}: implementation='cpu' cannot run on {ctx.module_context.platforms}"
@@ -139,23 +150,24 @@ class Kernel:
         if implementation == "pallas" or (implementation is None and platform != "cpu" and self._prefers_pallas):
             try:
                 ctx = unvarying(ctx)
-                code = self._pallas_code(platform, ctx, can_split, implementation, hints=hints, **params)
+                fn = self._pallas_fn(platform, ctx, can_split, implementation, hints=hints, **params)
             except chips.Unserved as reason:
                 _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
         elif implementation is None and platform == "cpu" and (missing := library.why_unavailable()):
             _warn_once(f"{missing}. Until then XLA does their work, and packed weights can be slower than float32.")
         elif platform == "cpu" and implementation != "xla" and (implementation or allows_native(ctx.module_context)):
-            code = functools.partial(self._cpu, **params)
-        local = functools.partial(self.on_one_device, signature, code or functools.partial(self._xla, **params))
+            fn = functools.partial(self._cpu, **params)
+        local = functools.partial(self.on_one_device, signature, fn or functools.partial(self._xla, **params))
         if by_types:
-            mapped = functools.partial(partitioning.by_types, local, signature, result.mesh)
+            mapped = functools.partial(partitioning.by_types, local, signature, out_sharding.mesh)
             return mlir.lower_fun(mapped)(ctx, *operands)
         run = functools.partial(partitioning.by_xla, local, signature) if can_split else functools.partial(local, {})
-        return mlir.lower_fun(without_explicit_axes(lambda *x: list(run(*x)), [result]))(ctx, *operands)
+        return mlir.lower_fun(without_explicit_axes(lambda *x: list(run(*x)), [out_sharding]))(ctx, *operands)
 
-    def _pallas_code(
+    def _pallas_fn(
         self, platform: str, ctx: Any, can_split: bool, implementation: str | None, **params: Any
     ) -> Callable[..., jax.Array]:
+        """Returns the Pallas kernel for a lowering, guarded if there is a device to check it on."""
         if platform == "tpu" and not can_split and is_left_to_xla(ctx.module_context.axis_context):
             raise chips.Unserved("a TPU kernel cannot be partitioned in an export or a partly manual shard_map")
         if any(jax.export.is_symbolic_dim(size) for aval in ctx.avals_in for size in aval.shape):
@@ -168,16 +180,16 @@ class Kernel:
                 _warn_once(f"without a GPU at hand, kernels are exported for {chip.name}, and run on no other chip")
         pallas = functools.partial(self._pallas, chip=chip, interpret=platform == "cpu", **params)
 
-        def code(*operands: jax.Array) -> jax.Array:
+        def run_pallas(*operands: jax.Array) -> jax.Array:
             # Mosaic has no 64-bit indices, and the kernels broadcast scalars freely.
             with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), _without_mesh(platform, operands[0]):
                 return pallas(*operands)
 
         is_checked = implementation is None and not ctx.module_context.lowering_parameters.for_export
-        device = guard.device_at_hand(platform) if is_checked else None
+        device = guard.local_device(platform) if is_checked else None
         try:
-            jax.eval_shape(code, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
-        except Unfit as error:
+            jax.eval_shape(run_pallas, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
+        except ScheduleError as error:
             if params["hints"] is None:
                 raise chips.Unserved(f"no schedule of these shapes fits {chip.name}") from error
             raise
@@ -185,17 +197,17 @@ class Kernel:
             if device is None or isinstance(error, chips.Unserved):  # The guard meets any other again, and reports it.
                 raise
         if device is None:
-            return code
+            return run_pallas
         hints = params.pop("hints")
-        return guard.Guarded(self.primitive.name, code, self._xla, params, device, timed=hints is None)
+        return guard.Guarded(self.primitive.name, run_pallas, self._xla, params, device, timed=hints is None)
 
 
-def of_only(fn: Callable[..., Any], inputs: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
-    """Returns `fn(*inputs)` as a function of the inputs at `places`."""
+def of_only(fn: Callable[..., Any], inputs: Sequence[Any], positions: Sequence[int]) -> Callable[..., Any]:
+    """Returns `fn(*inputs)` as a function of only the inputs at `positions`."""
 
     def run(*values: Any) -> Any:
-        given = dict(zip(places, values, strict=True))
-        return fn(*(given.get(place, x) for place, x in enumerate(inputs)))
+        given = dict(zip(positions, values, strict=True))
+        return fn(*(given.get(position, x) for position, x in enumerate(inputs)))
 
     return run
 
@@ -205,20 +217,21 @@ def _vary_alike(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
     union = frozenset().union(*varying)
     return tuple(
-        lax.pcast(operand, tuple(sorted(union - own, key=str)), to="varying") if union - own else operand
-        for operand, own in zip(operands, varying, strict=True)
+        lax.pcast(operand, tuple(sorted(union - axes, key=str)), to="varying") if union - axes else operand
+        for operand, axes in zip(operands, varying, strict=True)
     )
 
 
 def unvarying(ctx: Any) -> Any:
-    """Inside `shard_map`, Pallas's interpreter cannot mix values that vary between devices with its own."""
+    """Returns a lowering context without varying axes, which Pallas's interpreter cannot mix with its own values."""
     plain = jax.typeof(0).manual_axis_type
-    avals_in, avals_out = ([a.update(manual_axis_type=plain) for a in avals] for avals in (ctx.avals_in, ctx.avals_out))
+    avals_in = [aval.update(manual_axis_type=plain) for aval in ctx.avals_in]
+    avals_out = [aval.update(manual_axis_type=plain) for aval in ctx.avals_out]
     return ctx.replace(avals_in=avals_in, avals_out=avals_out)
 
 
 def _without_mesh(platform: str, x: jax.Array) -> Any:
-    """XLA asks for the code of one shard under the caller's mesh, with operands that have none."""
+    """Returns a context that hides the caller's mesh, under which XLA traces a shard whose operands have none."""
     mesh = jax.typeof(x).sharding.mesh
     return jax.sharding.use_abstract_mesh(mesh) if platform == "cpu" and mesh.empty else contextlib.nullcontext()
 

@@ -17,7 +17,9 @@ class Product:
     """A packed weight, and what is done to its product.
 
     Attributes:
-      codes, scales, exponent: those of a `QuantizedArray`, which may be a stack.
+      codes: the codes of a `QuantizedArray`, which may be a stack.
+      scales: its scales.
+      exponent: its exponent.
       layer: an int32 scalar that picks a weight of the flattened stack, and is 0 if there is no stack.
       width: the number of outputs.
       after: computes the result from `Step("product")` and the call's operands.
@@ -51,10 +53,10 @@ def multiply(
         the width of the product whose program reads it. One that is read from a given column on may be wider.
       before: computes the input of the products.
       products: the weights, each with the program that follows it. With `keep_input` there may be none.
-      rows: of the input and of the results.
+      rows: the number of rows of the input and of the results.
       inputs: the width of the input.
-      format: of all the weights.
-      rotated: whether all the weights are, so that each row is rotated before it is rounded.
+      format: the format of all the weights.
+      rotated: whether all the weights are rotated, so that each row is rotated before it is rounded.
       keep_input: whether to return the result of `before` too.
 
     Returns:
@@ -63,7 +65,7 @@ def multiply(
     if reason := library.why_unavailable():
         raise RuntimeError(reason)
     for name, count, least, most in (
-        ("weights", len(products), int(not keep_input), MOST_WEIGHTS),
+        ("weights", len(products), 0 if keep_input else 1, MOST_WEIGHTS),
         ("operands", len(operands), 0, MOST_OPERANDS),
         ("inputs", inputs, 0, MOST_INPUTS),
     ):
@@ -82,7 +84,9 @@ def multiply(
     for product in products:
         code += assemble(product.after, columns, product.width, after_product=True)
         buffers += [product.codes, product.scales, product.exponent, product.layer]
-    widths = [product.width for product in products] + [inputs] * keep_input
+    widths = [product.width for product in products]
+    if keep_input:
+        widths.append(inputs)
     target = library.TARGETS["jaxaccel_products"]
     call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
     flags = {"keep_input": keep_input, "rotated": rotated}

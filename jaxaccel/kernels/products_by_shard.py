@@ -38,13 +38,13 @@ def multiply(
     """Returns the results of `products.multiply`, each as `[*row_shape, width]`.
 
     Args:
-      operands: each as for `as_matrix`.
+      operands: what the programs read. Each may be broadcast along axes of rows, as for `as_matrix`.
       before: computes the input of the products.
-      weights: each `layer` has the first axes of `row_shape`, which are those of shards.
+      weights: the products. Each `layer` has the first axes of `row_shape`, which are those of shards.
       row_shape: the axes of the rows.
-      pairings: of the weights.
+      pairings: the `Pairing` of each weight.
       partitioned: whether XLA may shard the rows and the stacks, as for `partitioning.by_xla`.
-      **options: the others of `products.multiply`.
+      **options: the other arguments of `products.multiply`.
     """
     rows = partitioning.row_names(len(row_shape), len(row_shape))
     depths = [weight.exponent.ndim for weight in weights]
@@ -52,25 +52,28 @@ def multiply(
 
     def on_one_device(placement: Placement, shape: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         leaves: Iterator[Any] = iter(arrays[len(operands) :])
-        own = [dataclasses.replace(weight, **{name: next(leaves) for name in _LEAVES}) for weight in weights]
-        pairs = zip(own, stack_names, strict=True)
+        local_weights = [dataclasses.replace(weight, **{name: next(leaves) for name in _LEAVES}) for weight in weights]
+        pairs = zip(local_weights, stack_names, strict=True)
         layers = [LocalLayers.of(weight.layer, weight.exponent.shape, names, placement) for weight, names in pairs]
-        own = [dataclasses.replace(weight, layer=local.index) for weight, local in zip(own, layers, strict=True)]
-        results = _shard_by_shard(arrays[: len(operands)], before, own, shape.shape, options)
+        local_weights = [
+            dataclasses.replace(weight, layer=local.index) for weight, local in zip(local_weights, layers, strict=True)
+        ]
+        results = _shard_by_shard(arrays[: len(operands)], before, local_weights, shape.shape, options)
         return [local.joined(y) for local, y in zip(layers, results, strict=False)] + results[len(layers) :]
 
     # Every operand may be a broadcast along an axis. This one, which nothing reads, gives a device its own sizes.
     arrays = [jnp.zeros(row_shape, jnp.int8), *operands, *(getattr(w, name) for w in weights for name in _LEAVES)]
     if not partitioned:
         return on_one_device({}, *arrays)
-    names = [
-        rows,
-        *((*(n if size > 1 else None for n, size in zip(rows, x.shape, strict=False)), None) for x in operands),
-    ]
+    names = [rows]
+    for operand in operands:
+        unbroadcast_rows = (name if size > 1 else None for name, size in zip(rows, operand.shape, strict=False))
+        names.append((*unbroadcast_rows, None))
     first_codes = len(names)
     for weight, stack in zip(weights, stack_names, strict=True):
         names += [*stacks.weight_names(stack), rows[: weight.layer.ndim]]
-    results = [(*rows, None)] * (len(weights) + options.get("keep_input", False))
+    result_count = len(weights) + 1 if options.get("keep_input") else len(weights)
+    results = [(*rows, None)] * result_count
     signature = Signature(names, results, weights=range(first_codes, len(names), len(_LEAVES)))
     return partitioning.by_xla(on_one_device, signature, *arrays)
 
@@ -78,13 +81,15 @@ def multiply(
 def _shard_by_shard(
     operands: Sequence[jax.Array], before: Program, weights: Sequence[Product], row_shape: Sequence[int], options: Any
 ) -> list[jax.Array]:
-    """Makes one native call for each shard at hand, which is usually one."""
+    """Makes one native call for each shard on this device, which is usually one."""
     depth = max((weight.layer.ndim for weight in weights), default=0)
     rest = row_shape[depth:]
     calls = []
     for shard in np.ndindex(*row_shape[:depth]):
-        parts = [x[tuple(index % size for index, size in zip(shard, x.shape, strict=False))] for x in operands]
-        own = [dataclasses.replace(weight, layer=weight.layer[shard[: weight.layer.ndim]]) for weight in weights]
-        matrices = [as_matrix(part, rest) for part in parts]
-        calls.append(products.multiply(matrices, before, own, rows=math.prod(rest), **options))
-    return [jnp.concatenate(same).reshape(*row_shape, -1) for same in zip(*calls, strict=True)]
+        shard_operands = [x[tuple(index % size for index, size in zip(shard, x.shape, strict=False))] for x in operands]
+        shard_weights = [
+            dataclasses.replace(weight, layer=weight.layer[shard[: weight.layer.ndim]]) for weight in weights
+        ]
+        matrices = [as_matrix(operand, rest) for operand in shard_operands]
+        calls.append(products.multiply(matrices, before, shard_weights, rows=math.prod(rest), **options))
+    return [jnp.concatenate(results).reshape(*row_shape, -1) for results in zip(*calls, strict=True)]

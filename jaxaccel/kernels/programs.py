@@ -3,13 +3,13 @@
 import dataclasses
 
 MOST_STEPS = 96
-"""In one program."""
+"""The limit on the steps of one program."""
 MOST_OPERANDS = 64
-"""In one call."""
+"""The limit on the operands of one call."""
 MOST_WEIGHTS = 16
-"""In one call."""
+"""The limit on the weights of one call."""
 MOST_INPUTS = 65536
-"""In one row."""
+"""The limit on the width of an input row."""
 
 _UNARY = "neg abs sign square sqrt rsqrt exp expm1 log log1p tanh logistic erf erfc not to_bfloat16"
 _BINARY = "add sub mul div max min lt le gt ge eq ne and or"
@@ -20,8 +20,9 @@ ELEMENTWISE: frozenset[str] = frozenset(ARITIES)
 """JAX's primitives of these names, on float32. Booleans are 0.0 and 1.0, and `select_n` has two cases. `to_bfloat16`
 rounds to that precision."""
 REDUCTIONS: frozenset[str] = frozenset({"reduce_sum", "reduce_max"})
-"""Along the row, to which the argument is broadcast first. They run before the product only."""
+"""The reductions along the row, to which the argument is broadcast first. They run before the product only."""
 SOURCES: frozenset[str] = frozenset({"operand", "constant", "product"})
+"""The steps that read no other step."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Step:
 
 
 Program = tuple[Step, ...]
-"""Its last step is its result."""
+"""A sequence of steps, the last of which is the result."""
 
 
 def check_program(program: Program, *, after_product: bool) -> None:

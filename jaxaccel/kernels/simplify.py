@@ -10,25 +10,27 @@ def simplified(program: Program) -> Program:
     In the tail that is the whole value, so the exact form stays where a step such as a logarithm would magnify it.
     """
     steps: list[Step] = []
-    moved: list[int] = []
+    new_numbers: list[int] = []
 
     def add(op: str, *args: int, constant: float = 0.0) -> int:
         steps.append(Step(op, args, constant))
         return len(steps) - 1
 
     for number, step in enumerate(program):
-        if (gate := _gate(program, step)) and _keeps_errors_small(program, number):
-            x, factor, slope = moved[gate[0]], gate[1], gate[2]
+        gelu = _match_gelu(program, step)
+        if gelu and _keeps_errors_small(program, number):
+            source, factor, slope = gelu
+            x = new_numbers[source]
             erf = add("erf", add("mul", x, add("constant", constant=-slope)))
             gated = add("mul", add("add", erf, add("constant", constant=1.0)), x)
-            moved.append(add("mul", gated, add("constant", constant=factor)))
+            new_numbers.append(add("mul", gated, add("constant", constant=factor)))
         else:
-            args = step.args if step.op == "operand" else (moved[arg] for arg in step.args)
-            moved.append(add(step.op, *args, constant=step.constant))
+            args = step.args if step.op == "operand" else (new_numbers[arg] for arg in step.args)
+            new_numbers.append(add(step.op, *args, constant=step.constant))
     return tuple(steps)
 
 
-def _gate(program: Program, step: Step) -> tuple[int, float, float] | None:
+def _match_gelu(program: Program, step: Step) -> tuple[int, float, float] | None:
     """Returns x, f and c if a step is `f * x * erfc(c * x)`."""
     for first, second in (step.args, step.args[::-1]) if step.op == "mul" else ():
         if program[second].op == "erfc":
@@ -40,7 +42,7 @@ def _gate(program: Program, step: Step) -> tuple[int, float, float] | None:
 
 
 def _keeps_errors_small(program: Program, first: int) -> bool:
-    """Whether the steps that follow from one only add to it, or multiply it by constants and operands."""
+    """Returns whether the steps that depend on `first` only add to it, or multiply it by constants and operands."""
     affected = {first}
     for number, step in enumerate(program):
         if step.op == "operand" or affected.isdisjoint(step.args):

@@ -44,9 +44,9 @@ class LocalLayers:
     """The layers of a product, as one device sees them.
 
     Attributes:
-      index: into its own part of the stack. It is out of range where the index into the whole stack is.
-      is_elsewhere: where another device holds the layer.
-      mesh_axes: along which those devices lie.
+      index: the index into the device's shard of the stack. It is out of range where that into the whole stack is.
+      is_elsewhere: true where another device holds the layer.
+      mesh_axes: the axes of the mesh along which those devices lie.
     """
 
     index: jax.Array
@@ -54,16 +54,16 @@ class LocalLayers:
     mesh_axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, layer: jax.Array, own_shape: Sequence[int], names: Names, placement: Placement) -> "LocalLayers":
-        """`own_shape` is that of the device's part of the stack, and `names` are those of its axes."""
+    def of(cls, layer: jax.Array, local_shape: Sequence[int], names: Names, placement: Placement) -> "LocalLayers":
+        """Translates indices into the whole stack for a device whose shard has this shape and these axis names."""
         spread = [placement.get(name or "", ()) for name in names]
         is_elsewhere = jnp.zeros(layer.shape, bool)
         if not any(spread):
             return cls(layer, is_elsewhere, ())
-        shape = [size * math.prod(map(lax.axis_size, axes)) for size, axes in zip(own_shape, spread, strict=True)]
+        shape = [size * math.prod(map(lax.axis_size, axes)) for size, axes in zip(local_shape, spread, strict=True)]
         index = jnp.zeros_like(layer)
         summed: tuple[str, ...] = ()
-        for digit, size, name, axes in zip(_digits(layer, shape), own_shape, names, spread, strict=True):
+        for digit, size, name, axes in zip(_digits(layer, shape), local_shape, names, spread, strict=True):
             index = index * size + digit % size
             if axes and not str(name).startswith("row"):
                 is_elsewhere |= digit // size != lax.axis_index(axes)
@@ -84,10 +84,10 @@ def _digits(index: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
     return [index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
-def on_own_part(
+def multiply_local_shard(
     multiply: Callable[..., jax.Array], names: Names, placement: Placement, x: jax.Array, *weight: jax.Array
 ) -> jax.Array:
-    """Returns `multiply(x, codes, scales, exponent, layer)` from one device's part of each."""
+    """Returns `multiply(x, codes, scales, exponent, layer)` from one device's shard of each."""
     *leaves, layer = weight
     local = LocalLayers.of(layer, leaves[-1].shape, names, placement)
     if not local.mesh_axes:
@@ -99,7 +99,10 @@ def on_own_part(
 def mapped_over_pairs(
     multiply: Callable[..., jax.Array], pairing: Pairing, x: jax.Array, *weight: jax.Array
 ) -> jax.Array:
-    """Returns the same for a `multiply` in plain JAX, in a form that XLA can partition by itself."""
+    """Returns `multiply(x, codes, scales, exponent, layer)` in a form that XLA can partition by itself.
+
+    `multiply` is plain JAX, and is mapped over each pair of an axis of rows and a stack axis.
+    """
     *leaves, layer = weight
     shape = leaves[-1].shape
     others = [axis for axis in range(len(shape)) if axis not in pairing.axes]
@@ -108,6 +111,6 @@ def mapped_over_pairs(
     index = jnp.where((layer >= 0) & (layer < math.prod(shape)), index, np.int32(-1))
     pairs = [(row, axis) for row, axis in enumerate(pairing.axes) if axis is not None]
     for count, (row, axis) in reversed(list(enumerate(pairs))):
-        place = axis - sum(outer < axis for _, outer in pairs[:count])
-        multiply = jax.vmap(multiply, (row - count, place, place, place, row - count), row - count)
+        leaf_axis = axis - sum(outer < axis for _, outer in pairs[:count])
+        multiply = jax.vmap(multiply, (row - count, leaf_axis, leaf_axis, leaf_axis, row - count), row - count)
     return multiply(x, *leaves, index)

@@ -66,7 +66,7 @@ def attend(
       axes: what each axis of each array is. The letters of a bias or a mask that is None are ignored.
       scale: a scalar, which may be traced, as may `cap` and `fill`.
       picks: an index for each axis "-", in their order.
-      shapes: those to read k and v in. XLA would copy a cache that is reshaped after it was written.
+      shapes: the shapes to read k and v in. XLA would copy a cache that is reshaped after it was written.
       cap: replaces each scaled score `s` by `cap * tanh(s)`.
       fill: the logit where the mask is false; -inf by default.
       bias_after_mask: adds the bias to the fill too, as in `where(mask, scores, fill) + bias`.
@@ -110,7 +110,7 @@ def attend(
         arrays |= {"k": k.reshape(shapes[0]), "v": v.reshape(shapes[1])}
     *inputs, out = (tuple(None if x in "kde-" else x for x in letters) for letters in dataclasses.astuple(axes))
     signature = partitioning.Signature([*inputs, (None,), (), (), ()], [out], weights=[1])
-    return partitioning.by_xla(lambda _, *own: [call(None, *own)], signature, *arrays.values(), *others)[0]
+    return partitioning.by_xla(lambda _, *shards: [call(None, *shards)], signature, *arrays.values(), *others)[0]
 
 
 def _output_shape(axes: Axes, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

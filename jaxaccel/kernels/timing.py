@@ -14,8 +14,8 @@ class RepeatedCalls:
     """One program that calls a function on each set of arguments, one after another.
 
     Args:
-      fn: returns one array.
-      copies: the sets. They must share no array, or XLA would merge the calls.
+      fn: a function that returns one array.
+      copies: the sets of arguments. They must share no array, or XLA would merge the calls.
       compiler_options: as for `jax.jit`.
     """
 
@@ -37,7 +37,7 @@ class RepeatedCalls:
         self._program = jax.jit(program, compiler_options=compiler_options)
 
     def result(self) -> jax.Array:
-        """Returns that of the last call."""
+        """Runs the program, and returns the result of its last call."""
         return self._program(*self._leaves)[0]
 
     def seconds(self) -> float:

@@ -182,7 +182,7 @@ def test_tiles_come_from_hints_then_from_the_fastest_timing_then_from_the_heuris
     with pytest.raises(ValueError, match="is a CPU"):
         ja.autotune(X, qw)
     monkeypatch.setattr(chips, "present", lambda: chips.named("v5e"))
-    monkeypatch.setattr(tuning, "MOST_LAYERS", 1)
+    monkeypatch.setattr(tuning, "MAX_COPIES", 1)
     monkeypatch.setattr(tuning, "ROUNDS", 1)
     monkeypatch.setattr(tuning.RepeatedCalls, "seconds", lambda calls: next(times))
     assert tiles() == (16, 1024)

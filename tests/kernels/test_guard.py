@@ -56,7 +56,7 @@ def chip(monkeypatch, tmp_path):
     monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
     monkeypatch.setattr(guard, "_verdicts", {})
     monkeypatch.setattr(guard, "_warned", set())
-    monkeypatch.setattr(guard, "device_at_hand", lambda platform: jax.devices()[0])
+    monkeypatch.setattr(guard, "local_device", lambda platform: jax.devices()[0])
     monkeypatch.setattr(library, "why_unavailable", lambda: "a TPU runs no native code")
     judge = trial.judge
 
@@ -177,13 +177,13 @@ def test_an_export_and_an_absent_chip_have_no_trial(chip, monkeypatch):
     jax.export.export(jax.jit(lambda x: ja.matmul(x, weight("int4", 64, 40)[0])))(X)
     assert not chip.trials
     monkeypatch.undo()
-    assert guard.device_at_hand("cuda") is None
+    assert guard.local_device("cuda") is None
     devices = jax.devices()
     monkeypatch.setattr(jax, "local_devices", lambda backend: devices)
     with jax.default_device(devices[2]):
-        assert guard.device_at_hand("cuda") is devices[2]
+        assert guard.local_device("cuda") is devices[2]
     with use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=AbstractDevice("NVIDIA H100", 1, "cuda"))):
-        assert guard.device_at_hand("cuda") is None
+        assert guard.local_device("cuda") is None
 
 
 @pytest.mark.parametrize("how", ["jit", "explicit", "shard_map"])
@@ -278,7 +278,7 @@ def test_small_faults_are_caught(mode, spoil):
 
 def test_attention_is_checked_in_pieces_and_on_a_partly_filled_cache(monkeypatch):
     call = attention_call(jnp.float32, queries=7)
-    monkeypatch.setattr(samples, "MOST_BYTES", 4 * 2 * 4 * 3 * 140)
+    monkeypatch.setattr(samples, "MAX_BYTES", 4 * 2 * 4 * 3 * 140)
     whole = functools.partial(call.xla, **call.params)
     verdict = trial.judge(dataclasses.replace(call, pallas=whole), timed=True)
     assert (verdict.outcome, verdict.seconds) == ("right", None)

@@ -56,6 +56,7 @@ def _open() -> ctypes.CDLL | str:
 
 
 def why_unavailable() -> str | None:
+    """Returns the reason that the native kernels cannot run, or None if they can."""
     library = _open()
     return library if isinstance(library, str) else None
 
@@ -78,16 +79,17 @@ def _select(library: ctypes.CDLL, name: str) -> None:
 
 
 def supported_isas() -> list[str]:
-    """The instruction sets that this CPU can run, the fastest first."""
+    """Returns the instruction sets that this CPU can run, the fastest first."""
     return _supported(_library())
 
 
 def active_isa() -> str:
+    """Returns the name of the instruction set that the kernels use."""
     return str(_library().jaxaccel_active_isa().decode())
 
 
 def select_isa(name: str) -> None:
-    """Takes effect at once, in programs that are compiled already too."""
+    """Switches to another instruction set at once, also in programs that are compiled already."""
     _select(_library(), name)
 
 

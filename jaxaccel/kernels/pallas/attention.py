@@ -22,17 +22,19 @@ def attention(
     hints: KernelHints | None,
     interpret: Any,
 ) -> jax.Array:
-    """A family's `attend` gets the queries of each key head as rows, and how many slots each row sees."""
-    (batch, queries, heads, size), (_, slots, kv_heads, _) = q.shape, k.shape
+    """Runs the chip's kernel, whose `attend` gets each key head's queries as rows, and how many slots each sees."""
+    batch, queries, heads, size = q.shape
+    _, slots, kv_heads, _ = k.shape
     if q.size == 0 or slots == 0:
         return jnp.zeros_like(q)
     if chip.family == "triton":
         raise Unserved("the GPU kernel needs jax 0.11.2 or later, and its chip at hand")
-    sharing, live = heads // kv_heads, jnp.clip(lengths, 0, slots)
+    group_size = heads // kv_heads
+    live = jnp.clip(lengths, 0, slots)
     hidden = jnp.arange(queries - 1, -1, -1, dtype=jnp.int32) if causal else jnp.zeros(queries, jnp.int32)
-    seen = jnp.repeat(jnp.maximum(live[:, None] - hidden[None], 0), sharing, axis=1)
-    rows = q.reshape(batch, queries, kv_heads, sharing, size).swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
+    seen = jnp.repeat(jnp.maximum(live[:, None] - hidden[None], 0), group_size, axis=1)
+    rows = q.reshape(batch, queries, kv_heads, group_size, size).swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
     family = importlib.import_module(f"{__name__}_{'tpu' if chip.family == 'tpu' else 'mosaic'}")
     out = family.attend(rows, k, v, seen, scale, chip, hints or KernelHints(), interpret)
-    out = out.reshape(batch, kv_heads, queries, sharing, size).swapaxes(1, 2).reshape(q.shape)
+    out = out.reshape(batch, kv_heads, queries, group_size, size).swapaxes(1, 2).reshape(q.shape)
     return jnp.where((live == lengths)[:, None, None, None], out, jnp.nan).astype(q.dtype)

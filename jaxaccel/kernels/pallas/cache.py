@@ -9,34 +9,35 @@ from typing import get_args
 from jaxaccel.display.terminal import warn
 from jaxaccel.formats.cache import cache_folder, make_cache_folder
 from jaxaccel.formats.draft import draft_of
-from jaxaccel.kernels.pallas.hints import KernelHints
+from jaxaccel.kernels.pallas.limits import Hints, checked_hints, format_hints
 from jaxaccel.kernels.pallas.trial import Outcome, Verdict
 
 _CACHE = "tuning"
 
 
-def read(key: str) -> KernelHints:
+def read(key: str) -> Hints:
     """Returns the hints that are kept under `key`, or empty ones. A damaged entry is removed."""
     path = cache_folder(_CACHE) / f"{key}.json"
     if not os.path.exists(path):
-        return KernelHints()
+        return {}
     try:
-        return KernelHints(**json.loads(path.read_bytes()))
+        return checked_hints(**json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError, RecursionError) as error:
         with contextlib.suppress(OSError):
             path.unlink()
         warn(f"{path} held no usable hints ({error}); run autotune again")
-        return KernelHints()
+        return {}
 
 
-def write(key: str, hints: KernelHints) -> None:
+def write(key: str, hints: Hints) -> None:
+    """Keeps hints under `key`."""
     # One file for each key, so that processes that tune at once lose nothing of each other's.
     path = make_cache_folder(_CACHE) / f"{key}.json"
     try:
         with draft_of(path) as draft:
-            draft.write_text(json.dumps(hints.given()))
+            draft.write_text(json.dumps(hints))
     except OSError as error:
-        raise OSError(f"cannot keep {hints} in {path}: {error.strerror}") from error
+        raise OSError(f"cannot keep {format_hints(hints)} in {path}: {error.strerror}") from error
 
 
 def read_verdict(key: str) -> Verdict | None:

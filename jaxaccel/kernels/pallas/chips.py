@@ -6,7 +6,8 @@ import re
 import jax
 from jax.extend.backend import get_default_device
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
+MIB = 1 << 20
 
 
 class Unserved(Exception):
@@ -15,11 +16,13 @@ class Unserved(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    """Attributes:
-    name: such as `sm_90` or `v5e`.
-    family: the kernels that serve it: `"tpu"`, `"wgmma"` or `"mma"` (both Mosaic GPU), or `"triton"`.
-    memory: the bytes of shared memory that a block may use, or of a TPU core's VMEM.
-    cores: a GPU's multiprocessors.
+    """A GPU or TPU, as far as the kernels need to know it.
+
+    Attributes:
+      name: such as `sm_90` or `v5e`.
+      family: the kernels that serve it: `"tpu"`, `"wgmma"` or `"mma"` (both Mosaic GPU), or `"triton"`.
+      memory: the bytes of shared memory that a block may use, or of a TPU core's VMEM.
+      cores: the number of a GPU's multiprocessors.
     """
 
     name: str
@@ -29,7 +32,7 @@ class Chip:
 
     @property
     def has_copy_engine(self) -> bool:
-        """Before Hopper, a GPU's threads copy tiles themselves."""
+        """Whether hardware copies tiles to shared memory. Before Hopper, a GPU's threads do that themselves."""
         return not self.name.startswith("sm_8")
 
 
@@ -52,17 +55,20 @@ HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 
 
 def named(name: str) -> Chip:
+    """Returns the chip of this name, and raises `Unserved` if there is no kernel for it."""
     if name in _TPUS:
         return Chip(name, "tpu", _TPUS[name] * MIB)
     if name not in _GPUS:
         raise Unserved(f"there is no kernel for the chip {name!r}, only for {', '.join([*_GPUS, *_TPUS])}")
     memory, cores = _GPUS[name]
-    return Chip(name, "triton" if not HAS_MOSAIC else "wgmma" if name == "sm_90" else "mma", memory * KIB, cores)
+    mosaic_family = "wgmma" if name == "sm_90" else "mma"
+    return Chip(name, mosaic_family if HAS_MOSAIC else "triton", memory * KIB, cores)
 
 
 def for_platform(platform: str) -> Chip:
-    """The chip of the abstract mesh or the default device. Without either it is an sm_90 or a v5e, as on a CPU."""
-    device, abstract = get_default_device(), jax.sharding.get_abstract_mesh().abstract_device
+    """Returns the chip of the abstract mesh or the default device. Without either it is an sm_90 or a v5e."""
+    device = get_default_device()
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
     kind = (abstract or device).device_kind
     if platform in ("tpu", "cpu"):
         version = kind.removeprefix("TPU").strip() if kind.startswith("TPU") else "v5e"
@@ -79,6 +85,6 @@ def for_platform(platform: str) -> Chip:
 
 
 def present() -> Chip | None:
-    """The default device, if it is an accelerator."""
+    """Returns the chip of the default device, or None if that is a CPU."""
     platform = get_default_device().platform
     return None if platform == "cpu" else for_platform("cuda" if platform == "gpu" else platform)

@@ -20,16 +20,16 @@ from jaxaccel.kernels.pallas import cache, trial
 from jaxaccel.kernels.pallas.samples import Function
 from jaxaccel.kernels.pallas.trial import Call, Verdict
 
-_LASTING = ("right", "slower", "wrong")
+_CACHED_OUTCOMES = ("right", "slower", "wrong")
 """The outcomes that are kept on disk. The cause of a failure may pass."""
 
 _verdicts: dict[str, Verdict] = {}
 _warned: set[tuple[str, str]] = set()
-_ONE_TRIAL = threading.Lock()
+_TRIAL_LOCK = threading.Lock()
 """Trials at the same time would spoil each other's timing."""
 
 
-def device_at_hand(platform: str) -> Any:
+def local_device(platform: str) -> Any:
     """Returns a device of this process like the one that is being lowered for, or None if that chip is absent."""
     if platform not in ("cuda", "tpu"):
         return None
@@ -46,11 +46,11 @@ def device_at_hand(platform: str) -> Any:
 def versions(device: Any) -> dict[str, str]:
     """Returns the versions of what a verdict on this device depends on, by name."""
     try:
-        ours = importlib.metadata.version("jaxaccel")
+        version = importlib.metadata.version("jaxaccel")
     except importlib.metadata.PackageNotFoundError:
-        ours = "not installed"
+        version = "not installed"
     runtime = " ".join(device.client.platform_version.split())
-    return {"jaxaccel": ours, "jax": jax.__version__, "jaxlib": jaxlib.__version__, "runtime": runtime}
+    return {"jaxaccel": version, "jax": jax.__version__, "jaxlib": jaxlib.__version__, "runtime": runtime}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,8 +61,11 @@ class Guarded:
     shapes of the whole arrays too, but is lowered only at those of a shard.
 
     Attributes:
-      name, pallas, xla, params: as in `trial.Call`.
-      device: for the trial.
+      name: the name of the kernel's primitive.
+      pallas: the kernel, as a function of the operands.
+      xla: the reference, as a function of the operands and `params`.
+      params: the primitive's own parameters.
+      device: the device on which the trial runs.
       timed: whether a kernel that is right must also keep up with XLA.
     """
 
@@ -74,6 +77,7 @@ class Guarded:
     timed: bool
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
+        """Binds the primitive whose lowering chooses between the two."""
         result: jax.Array = _primitive.bind(*operands, guarded=self)
         return result
 
@@ -88,8 +92,8 @@ def _abstract_eval(first: Any, *_: Any, guarded: Guarded) -> Any:
 
 def _lower(ctx: Any, *operands: Any, guarded: Guarded) -> Any:
     is_empty = not all(aval.size for aval in (*ctx.avals_in, *ctx.avals_out))
-    code = guarded.pallas if is_empty or _passes(guarded, ctx.avals_in) else guarded.through_xla
-    return mlir.lower_fun(code, multiple_results=False)(ctx, *operands)
+    fn = guarded.pallas if is_empty or _passes(guarded, ctx.avals_in) else guarded.through_xla
+    return mlir.lower_fun(fn, multiple_results=False)(ctx, *operands)
 
 
 def _passes(guarded: Guarded, avals: Any) -> bool:
@@ -97,19 +101,22 @@ def _passes(guarded: Guarded, avals: Any) -> bool:
     call = Call(guarded.name, guarded.pallas, guarded.xla, types, guarded.params)
     # Processes must compile the same program, and cannot confer here, as not all need be lowering it. So they go
     # only by what is the same for all: not by times, by their own disks, or by the memory that happens to be free.
-    is_alone = jax.process_count() == 1
-    find = functools.partial(_verdict, call, guarded.device, timed=guarded.timed and is_alone, on_disk=is_alone)
-    with _ONE_TRIAL:
+    is_one_process = jax.process_count() == 1
+    find = functools.partial(
+        _verdict, call, guarded.device, timed=guarded.timed and is_one_process, on_disk=is_one_process
+    )
+    with _TRIAL_LOCK:
         verdict = trial.apart(guarded.device, find)
-    if verdict.outcome == "out of memory" and not is_alone:
+    if verdict.outcome == "out of memory" and not is_one_process:
         raise RuntimeError(
-            f"{verdict.title}: the Pallas kernel {_fault(verdict)}, and the other processes may not find the same; "
-            "free some memory, or name an implementation"
+            f"{verdict.title}: the Pallas kernel {_describe_fault(verdict)}, and the other processes may not find the "
+            "same; free some memory, or name an implementation"
         )
     if verdict.outcome != "right" and (call.name, verdict.outcome) not in _warned:
         _warned.add((call.name, verdict.outcome))
         warn(
-            f"{verdict.title} runs through XLA: on {guarded.device.device_kind} the Pallas kernel {_fault(verdict)}. "
+            f"{verdict.title} runs through XLA: on {guarded.device.device_kind} the Pallas kernel "
+            f"{_describe_fault(verdict)}. "
             "Other shapes may do so without a warning; `jaxaccel devices --check` prints a report"
         )
     return verdict.outcome == "right"
@@ -128,13 +135,13 @@ def _verdict(call: Call, device: Any, *, timed: bool, on_disk: bool) -> Verdict:
         verdict = cache.read_verdict(key) if on_disk else None
         if verdict is None:
             verdict = trial.judge(call, timed=timed)
-            if on_disk and verdict.outcome in _LASTING:
+            if on_disk and verdict.outcome in _CACHED_OUTCOMES:
                 cache.write_verdict(key, verdict)
         _verdicts[key] = verdict
     return _verdicts[key]
 
 
-def _fault(verdict: Verdict) -> str:
+def _describe_fault(verdict: Verdict) -> str:
     if verdict.outcome == "slower" and verdict.seconds and verdict.xla_seconds:
         return f"is slower, by {verdict.seconds / verdict.xla_seconds:.2f} times"
     if verdict.outcome == "wrong":

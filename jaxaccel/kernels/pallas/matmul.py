@@ -1,6 +1,5 @@
 """The packed matmul on accelerators: which calls a kernel serves, and which kernel."""
 
-import dataclasses
 import importlib
 import math
 from typing import Any
@@ -12,32 +11,12 @@ from jaxaccel.formats import layout
 from jaxaccel.formats.spec import FORMATS, PANEL, Scales
 from jaxaccel.kernels.pallas import planner, unpack
 from jaxaccel.kernels.pallas.chips import Chip, Unserved
-from jaxaccel.kernels.pallas.hints import KernelHints
-from jaxaccel.kernels.pallas.schedule import SERVED, Problem, Schedule
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """The operands of a kernel's `product`, which returns `[batch, rows, columns]`, perhaps with more of the last two.
-
-    Attributes:
-      x: `[batch, rows, inputs]`.
-      codes, scales, exponent: the weight, with one stack axis.
-      layers: `int32[batch]`. One that is outside the stack gives NaN.
-      weight_terms: how many bfloat16 values stand for one weight.
-    """
-
-    schedule: Schedule
-    x: jax.Array
-    codes: jax.Array
-    scales: jax.Array
-    exponent: jax.Array
-    layers: jax.Array
-    weight_terms: int
-    interpret: Any
+from jaxaccel.kernels.pallas.hints import KernelHints, as_dict
+from jaxaccel.kernels.pallas.schedule import SERVED, MatmulCall, Problem
 
 
 def problem_of(x: Any, layer: Any, format: str, mode: str, width: int) -> Problem:
+    """Returns the sizes of a product from the types of its activations and of its layer index."""
     terms = unpack.terms_of(x.dtype) if mode == "float" else 1
     return Problem(FORMATS[format], math.prod(x.shape[layer.ndim : -1]), x.shape[-1], width, terms, layer.size)
 
@@ -56,6 +35,7 @@ def matmul(
     hints: KernelHints | None,
     interpret: Any,
 ) -> jax.Array:
+    """Runs the kernel that suits this chip and these shapes, and raises `Unserved` if there is none."""
     shape = (*x.shape[:-1], width)
     if x.size == 0 or codes.size == 0:
         return jnp.zeros_like(x, shape=shape)
@@ -64,13 +44,13 @@ def matmul(
     if format not in SERVED:
         raise Unserved(f"there is no kernel for the format {format}")
     problem = problem_of(x, layer, format, mode, width)
-    schedule = planner.choose(chip, problem, hints)
+    schedule = planner.choose(chip, problem, as_dict(hints))
     if chip.family != "tpu" and max(codes.size // codes.shape[-1] * PANEL, schedule.largest_array) >= 1 << 31:
         raise Unserved("the GPU kernel cannot index an array of 2**31 elements")
 
     # A code is exact in bfloat16, but not once it is multiplied by its group's scale.
     splits_weights = mode == "float" and problem.spec.scales is not Scales.COLUMN
-    call = Call(
+    call = MatmulCall(
         schedule,
         x=x.reshape(problem.batch, problem.rows, problem.inputs),
         codes=layout.widened(codes.reshape(exponent.size, *codes.shape[-3:])),

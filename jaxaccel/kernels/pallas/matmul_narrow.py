@@ -15,17 +15,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaccel.formats.spec import GROUP
 from jaxaccel.kernels.pallas import mosaic, pairs, registers, unpack
-from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.mosaic import divide
 from jaxaccel.kernels.pallas.registers import Registers, tiled
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import DEPTH, NarrowSchedule
+from jaxaccel.kernels.pallas.schedule import DEPTH, MatmulCall, NarrowSchedule
 
 Loaded = tuple[pairs.Packed, list[list[list[jax.Array]]]]
 """A step's weights, and its activations by tile of 8 rows, by term and by quarter of a group."""
 
 
-def product(call: Call) -> jax.Array:
+def product(call: MatmulCall) -> jax.Array:
+    """Returns the call's product as `[batch, rows, columns]`, perhaps with more rows and columns."""
     schedule = call.schedule
     assert isinstance(schedule, NarrowSchedule)
     problem = schedule.problem
@@ -45,8 +45,8 @@ def product(call: Call) -> jax.Array:
 
     def body(x_ref: Any, *refs: Any) -> None:
         *weight_refs, out_ref, sums_ref, barrier = refs
-        place, row_tile = divide(lax.axis_index("block"), schedule.row_tiles)
-        item, column_tile = divide(place, schedule.column_tiles)
+        block, row_tile = divide(lax.axis_index("block"), schedule.row_tiles)
+        item, column_tile = divide(block, schedule.column_tiles)
         warpgroup = lax.axis_index("warpgroup") if warpgroups > 1 else jnp.int32(0)
 
         def first_group(step: Any) -> jax.Array:
@@ -90,15 +90,15 @@ def product(call: Call) -> jax.Array:
             x = jax.tree.map(lambda part: jnp.where(inside, part, jnp.zeros((), part.dtype)), x)
         for first_row, total in zip(first_rows, multiply(last, totals, (packed, x)), strict=True):
             sums_ref[warpgroup, :, pl.ds(first_row, 8), :width] = total
-        for everyone in barrier:
-            plgpu.barrier_arrive(everyone)
-            plgpu.barrier_wait(everyone)
+        for block_barrier in barrier:
+            plgpu.barrier_arrive(block_barrier)
+            plgpu.barrier_wait(block_barrier)
 
         @pl.loop(0, divide(height - warpgroup + warpgroups - 1, warpgroups)[0])
-        def add_up(turn: jax.Array) -> None:
-            row = turn * warpgroups + warpgroup
-            parts = (sums_ref.at[other, warp, row, :width] for other in range(warpgroups) for warp in range(4))
-            total = sum(plgpu.load(part, layout=one_row, optimized=False) for part in parts)
+        def add_up(iteration: jax.Array) -> None:
+            row = iteration * warpgroups + warpgroup
+            partial_sums = (sums_ref.at[other, warp, row, :width] for other in range(warpgroups) for warp in range(4))
+            total = sum(plgpu.load(part, layout=one_row, optimized=False) for part in partial_sums)
             columns = pl.ds(column_tile * width, width)
             mosaic.store(out_ref.at[item, row_tile * height + row, columns], (total * gain).astype(out_ref.dtype))
 

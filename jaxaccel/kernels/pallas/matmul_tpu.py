@@ -10,17 +10,18 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxaccel.formats.spec import GROUP, PANEL
 from jaxaccel.kernels.pallas import planes, tpu, unpack
-from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
+from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN, MatmulCall
 
 
-def product(call: Call) -> jax.Array:
+def product(call: MatmulCall) -> jax.Array:
+    """Returns the call's product as `[batch, rows, columns]`, perhaps with more rows and columns."""
     schedule = call.schedule
     spec = schedule.problem.spec
     x = planes.in_plane_order(schedule, call.x)
     terms, batch, rows, _ = x.shape
-    panels, spans = schedule.tile_columns // PANEL, schedule.tile_inputs // SPAN
+    panels = schedule.tile_columns // PANEL
+    spans = schedule.tile_inputs // SPAN
     groups = call.codes.shape[2] // spec.bits
 
     def kernel(_: Any, x_ref: Any, codes_ref: Any, *refs: Any) -> None:
@@ -54,7 +55,7 @@ def product(call: Call) -> jax.Array:
 
     buffers = pl.Buffered(schedule.stages)
 
-    def of_weight(per_group: int) -> pl.BlockSpec:
+    def weight_block(per_group: int) -> pl.BlockSpec:
         shape = (None, panels, schedule.tile_inputs // GROUP * per_group, PANEL)
         return pl.BlockSpec(shape, lambda b, i, j, k, layers: (layers[b], j, k, 0), pipeline_mode=buffers)
 
@@ -68,8 +69,8 @@ def product(call: Call) -> jax.Array:
             grid=(batch, schedule.row_tiles, schedule.column_tiles, schedule.steps),
             in_specs=[
                 pl.BlockSpec(x_block, lambda b, i, j, k, _: (0, b, i, k), pipeline_mode=buffers),
-                of_weight(spec.bits),
-                *(of_weight(1) for _ in scales),
+                weight_block(spec.bits),
+                *(weight_block(1) for _ in scales),
             ],
             out_specs=pl.BlockSpec((None, schedule.tile_rows, schedule.tile_columns), lambda b, i, j, k, _: (b, i, j)),
         ),

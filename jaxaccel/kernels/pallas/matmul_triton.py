@@ -11,29 +11,35 @@ from jax.experimental.pallas import triton as pltriton
 from jaxaccel.formats.spec import GROUP, PANEL
 from jaxaccel.kernels.pallas import planes, unpack
 from jaxaccel.kernels.pallas.chips import Unserved
-from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN
+from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN, MatmulCall
 
 
-def product(call: Call) -> jax.Array:
+def product(call: MatmulCall) -> jax.Array:
+    """Returns the call's product as `[batch, rows, columns]`, perhaps with more rows and columns."""
     schedule = call.schedule
     spec = schedule.problem.spec
     groups, layers, weight = _by_group(call)
     x = planes.in_plane_order(schedule, _with_overlap(call.x, groups * GROUP))
     terms, batch, rows, _ = x.shape
-    width, height, splits = schedule.tile_columns, schedule.tile_rows, schedule.splits
+    width = schedule.tile_columns
+    height = schedule.tile_rows
+    splits = schedule.splits
     panels = call.codes.shape[1]
-    per_span, parts = SPAN // schedule.tile_inputs, PANEL // width
+    per_span = SPAN // schedule.tile_inputs
+    tiles_per_panel = PANEL // width
     words = spec.bits // per_span
     if max(batch * splits, schedule.column_tiles) > 65535:
         raise Unserved("the grid would be too large for the Triton kernel")
 
     def kernel(layers_ref: Any, x_ref: Any, codes_ref: Any, *refs: Any) -> None:
         *scales_refs, out_ref = refs
-        own_rows, column_tile = pl.ds(pl.program_id(0) * height, height), pl.program_id(1)
-        item, split = pl.program_id(2) // splits, pl.program_id(2) % splits
-        first_group, column = (layers_ref[item] * panels + column_tile // parts) * groups, column_tile % parts * width
+        tile_rows = pl.ds(pl.program_id(0) * height, height)
+        column_tile = pl.program_id(1)
+        item = pl.program_id(2) // splits
+        split = pl.program_id(2) % splits
+        first_group = (layers_ref[item] * panels + column_tile // tiles_per_panel) * groups
+        column = column_tile % tiles_per_panel * width
 
         def step(k: jax.Array, total: jax.Array) -> jax.Array:
             k += split * schedule.steps
@@ -46,13 +52,13 @@ def product(call: Call) -> jax.Array:
             loaded = (codes_ref[span, pl.ds((k % per_span * words + w) * PANEL + column, width)] for w in range(words))
             for number, plane in enumerate(plane for word in loaded for plane in unpack.planes(spec, word, factors)):
                 inputs = pl.ds(pl.multiple_of(k * schedule.tile_inputs + number * DEPTH, DEPTH), DEPTH)
-                xs = [x_ref[term, item, own_rows, inputs] for term in range(terms)]
+                xs = [x_ref[term, item, tile_rows, inputs] for term in range(terms)]
                 for x, weights in unpack.pairs(xs, unpack.split(plane, call.weight_terms)):
                     total += lax.dot(x, weights, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
             return total
 
         total = lax.fori_loop(jnp.int32(0), jnp.int32(schedule.steps), step, jnp.zeros((height, width), jnp.float32))
-        out_ref[item, split, own_rows, pl.ds(column_tile * width, width)] = total
+        out_ref[item, split, tile_rows, pl.ds(column_tile * width, width)] = total
 
     sums = pl.pallas_call(
         kernel,
@@ -65,7 +71,7 @@ def product(call: Call) -> jax.Array:
     return planes.scaled(call, sums.sum(axis=1))
 
 
-def _by_group(call: Call) -> tuple[int, jax.Array, list[jax.Array]]:
+def _by_group(call: MatmulCall) -> tuple[int, jax.Array, list[jax.Array]]:
     """Returns the groups in a panel, each item's layer, and the codes and any scales with one row for each group.
 
     The kernel reads 16 groups at a time, from a multiple of 8. A weight of another size needs a padded, packed copy.
@@ -82,7 +88,7 @@ def _by_group(call: Call) -> tuple[int, jax.Array, list[jax.Array]]:
 
 
 def _with_overlap(x: jax.Array, stored: int) -> jax.Array:
-    """The kernel's last span ends with the weight, so it meets some inputs a second time. There `x` gets zeros."""
+    """Returns `x` with zeros where the last span, which ends with the weight, meets some inputs a second time."""
     whole = stored - stored % SPAN
     zeros = jnp.zeros_like(x, shape=(*x.shape[:2], -stored % SPAN))
     return jnp.concatenate([x[..., :whole], zeros, x[..., whole:]], axis=2)

@@ -17,14 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaccel.formats.spec import GROUP
 from jaxaccel.kernels.pallas import mosaic, pairs, registers, unpack
-from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.mosaic import RIGHT, divide
 from jaxaccel.kernels.pallas.registers import Registers, tiled
 from jaxaccel.kernels.pallas.results import varying_as
-from jaxaccel.kernels.pallas.schedule import QUAD_INPUTS
+from jaxaccel.kernels.pallas.schedule import QUAD_INPUTS, MatmulCall
 
 
-def product(call: Call) -> jax.Array:
+def product(call: MatmulCall) -> jax.Array:
+    """Returns the call's product as `[batch, rows, columns]`, perhaps with more rows and columns."""
     schedule = call.schedule
     problem = schedule.problem
     warps = mosaic.Warpgroup(schedule.chip, bool(call.interpret))
@@ -39,7 +39,8 @@ def product(call: Call) -> jax.Array:
     # One product takes as many inputs as one swizzled row of activations holds.
     depth = swizzle // 2
 
-    by_warp, by_lane = width // 4, width // 32
+    by_warp = width // 4
+    by_lane = width // 32
     weights = Registers((4, width), tiled([(4, width), (4, by_warp), (4, by_lane)], [-5], [-3, -2]), warps.interpreted)
     outputs = Registers(
         (height, width), tiled([(8, width), (8, by_warp), (2, by_lane)], [-5], [-3, -4]), warps.interpreted
@@ -50,9 +51,9 @@ def product(call: Call) -> jax.Array:
     def body(x_ref: Any, *refs: Any) -> None:
         *weight_refs, out_ref = refs
         # The tiles of rows are neighbours in the grid, so that they find each other's weights in the cache.
-        place, row_tile = divide(lax.axis_index("block"), schedule.row_tiles)
-        place, column_tile = divide(place, schedule.column_tiles)
-        item, split = divide(place, schedule.splits)
+        block, row_tile = divide(lax.axis_index("block"), schedule.row_tiles)
+        block, column_tile = divide(block, schedule.column_tiles)
+        item, split = divide(block, schedule.splits)
         # The warpgroup after the last is the one that copies.
         warpgroup = lax.min(lax.axis_index("warpgroup"), warpgroups - 1) if warpgroups > 1 else 0
         column = (column_tile * warpgroups + warpgroup) * width
@@ -132,11 +133,12 @@ def product(call: Call) -> jax.Array:
     shape = (problem.batch, schedule.splits, rows, schedule.column_tiles * schedule.tile_columns)
     out = varying_as(x, shape, x.dtype if schedule.splits == 1 else jnp.float32)
     blocks = schedule.tiles * schedule.splits
-    run = mosaic.kernel(body, "packed_matmul", out, call.interpret, blocks, warpgroups + (warpgroups > 1))
+    all_warpgroups = warpgroups + 1 if warpgroups > 1 else 1
+    run = mosaic.kernel(body, "packed_matmul", out, call.interpret, blocks, all_warpgroups)
     sums = run(jnp.stack(unpack.split(x, problem.terms)).reshape(-1, inputs), *pairs.operands(call))
     return sums[:, 0] if schedule.splits == 1 else sums.sum(axis=1)
 
 
 def _in_fragment_order(x: jax.Array) -> jax.Array:
-    """A tensor core takes two inputs from each lane of a quad in turn, and each lane holds a group of its own."""
+    """Reorders the inputs for a tensor core, which takes two from each lane of a quad, where a lane holds a group."""
     return x.reshape(*x.shape[:2], -1, QUAD_INPUTS // GROUP, GROUP // 2, 2).swapaxes(3, 4).reshape(x.shape)

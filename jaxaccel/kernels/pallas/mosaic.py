@@ -17,14 +17,12 @@ from jaxlib.mlir.dialects import vector
 from jaxaccel.kernels.pallas.chips import Chip
 
 SUMS = plgpu.Layout.WGMMA
-"""Of both tensor-core instructions' results, and of the left operand of `wgmma`."""
+"""The layout of both tensor-core instructions' results, and of the left operand of `wgmma`."""
 LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
 RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
 # `SUMS` and `RIGHT` with one value in a register, where they have two.
-_ONE_BY_ONE = (
-    plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), (-8,), (-4, -3), -1),
-    plgpu.Layout.TILED(plgpu.Tiling(((16, 8), (8, 8), (2, 1))), (plgpu.Replicated(4),), (-3, -4), -1),
-)
+_SUMS_ONE_BY_ONE = plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), (-8,), (-4, -3), -1)
+_RIGHT_ONE_BY_ONE = plgpu.Layout.TILED(plgpu.Tiling(((16, 8), (8, 8), (2, 1))), (plgpu.Replicated(4),), (-3, -4), -1)
 
 
 def kernel(
@@ -57,18 +55,19 @@ def kernel(
 
 
 def swizzle_for(chip: Chip, rows: int, columns: int, dtype: Any, most: int) -> int:
-    """The widest that cuts a block into whole tiles of 8 rows. Before Hopper, four warps each copy their own."""
-    width, warps = columns * jnp.dtype(dtype).itemsize, 1 if chip.has_copy_engine else 4
+    """Returns the widest swizzle that cuts a block into whole tiles of 8 rows. Before Hopper, four warps copy them."""
+    width = columns * jnp.dtype(dtype).itemsize
+    warps = 1 if chip.has_copy_engine else 4
     return max(n for n in (32, 64, 128) if n <= most and width % n == 0 and rows // 8 * (width // n) % warps == 0)
 
 
 def block(
-    rows: int, columns: int, dtype: Any, swizzle: int, place: Callable[..., tuple[Any, Any]], held_stages: int = 0
+    rows: int, columns: int, dtype: Any, swizzle: int, origin: Callable[..., tuple[Any, Any]], held_stages: int = 0
 ) -> plgpu.BlockSpec:
-    """A tile of a matrix. `place` gives its first row, a multiple of 8, and which block of columns it is."""
+    """Returns the spec of a tile. `origin` returns its first row, a multiple of 8, and its block of columns."""
 
     def index(*step: jax.Array) -> tuple[Any, Any]:
-        row, column = place(*step)
+        row, column = origin(*step)
         return pl.multiple_of(row, 8), column
 
     tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
@@ -97,9 +96,9 @@ class Warpgroup:
     def load_across(self, ref: Any, layout: Any, rows: jax.Array | None = None) -> jax.Array:
         """Loads a matrix whose memory does not run the way that the layout pairs values, one value at a time.
 
-        Past so many `rows` it gives zeros.
+        Past so many `rows` it returns zeros.
         """
-        single = _ONE_BY_ONE[layout is RIGHT]
+        single = _RIGHT_ONE_BY_ONE if layout is RIGHT else _SUMS_ONE_BY_ONE
         x = plgpu.load(ref, layout=single, optimized=False)
         if rows is not None:
             # Not in `RIGHT`, where Mosaic's iota gives both rows of a pair the same number.
@@ -109,7 +108,7 @@ class Warpgroup:
         return self.regroup(x, single, layout)
 
     def regroup(self, x: jax.Array, old: Any, new: Any) -> jax.Array:
-        """Between layouts that give each thread the same values in the same order. It costs no instruction."""
+        """Converts between layouts that give each thread the same values in the same order, at no cost."""
         if self.interpreted:
             return x
 
@@ -119,7 +118,8 @@ class Warpgroup:
             values = [
                 vector.extract(r, [], [i]) for r in array.registers.flat for i in range(array.layout.vector_length)
             ]
-            kind, length = ir.VectorType.get((layout.vector_length,), array.mlir_dtype), layout.vector_length
+            kind = ir.VectorType.get((layout.vector_length,), array.mlir_dtype)
+            length = layout.vector_length
             registers = np.empty(layout.registers_shape(x.shape), object)
             for number in range(registers.size):
                 registers.flat[number] = vector.from_elements(kind, values[number * length : (number + 1) * length])
@@ -128,7 +128,7 @@ class Warpgroup:
         return regrouped(x)
 
     def mma(self, total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-        """`total + left @ right`, in the layouts `SUMS`, `SUMS` and `RIGHT`."""
+        """Returns `total + left @ right`, from arrays in the layouts `SUMS`, `SUMS` and `RIGHT`."""
         if self.interpreted:
             return total + lax.dot(left, right, preferred_element_type=jnp.float32)
         return plgpu.mma(total, self.regroup(left, SUMS, LEFT), right)
@@ -143,9 +143,10 @@ def store(ref: Any, value: jax.Array) -> None:
 
 
 def filled(shape: tuple[int, ...], value: float, layout: Any = SUMS) -> jax.Array:
+    """Returns a float32 array of one value, in this layout."""
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
 def divide(x: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` for an index, without the steps that a negative one would need."""
+    """Returns `divmod(x, n)` for an index, without the steps that a negative one would need."""
     return lax.div(x, jnp.int32(n)), lax.rem(x, jnp.int32(n))

@@ -9,24 +9,26 @@ from jax import lax
 
 from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.kernels.pallas.chips import MIB, Chip, Unserved
-from jaxaccel.kernels.pallas.hints import KernelHints, require, require_memory
+from jaxaccel.kernels.pallas.hints import KernelHints
+from jaxaccel.kernels.pallas.limits import require, require_memory
 from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import THREADS
 
-WIDEST = 16384
-"""A GPU block keeps its row in registers."""
+MAX_FEATURES = 16384
+"""The limit on the width of a row, which a GPU block keeps in registers."""
 
 
 def rms_norm(
     x: jax.Array, weight: jax.Array, *, epsilon: float, chip: Chip, hints: KernelHints | None, interpret: Any
 ) -> jax.Array:
+    """Runs the kernel for this chip, and raises `Unserved` if there is none or the rows are too wide."""
     features = x.shape[-1]
     if x.size == 0:
         return x
     if chip.family == "triton":
         raise Unserved("the GPU kernel needs jax 0.11.2 or later, and its chip at hand")
-    if features > WIDEST or x.size >= 1 << 31:
-        raise Unserved(f"the kernel takes up to {WIDEST} features, and arrays of under 2**31 elements")
+    if features > MAX_FEATURES or x.size >= 1 << 31:
+        raise Unserved(f"the kernel takes up to {MAX_FEATURES} features, and arrays of under 2**31 elements")
 
     def inverse(squares: jax.Array) -> jax.Array:
         return lax.rsqrt(squares / features + epsilon)
@@ -47,7 +49,7 @@ def _on_tpu(
     height = hints.tile_rows or 16 * min(ceil_div(rows, 16), ceil_div(MIB, 64 * max(features, 128)))
     memory = 16 * height * max(features, 128)
     require(chip.name, "tile_rows", height, multiple=16)
-    require_memory(chip.name, KernelHints(height), memory, chip.memory)
+    require_memory(chip.name, {"tile_rows": height}, memory, chip.memory)
 
     def kernel(x_ref: Any, weight_ref: Any, out_ref: Any) -> None:
         wide = x_ref[...].astype(jnp.float32)
@@ -73,7 +75,8 @@ def _on_gpu(
 
     from jaxaccel.kernels.pallas import mosaic
 
-    (rows, features), length = x.shape, (hints.load_width or 16) // x.dtype.itemsize
+    rows, features = x.shape
+    length = (hints.load_width or 16) // x.dtype.itemsize
     padding = -features % (THREADS * length)
     layout = plgpu.Layout.WG_STRIDED((features + padding,), vec_size=length)
 

@@ -18,13 +18,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxaccel.formats import layout
 from jaxaccel.formats.spec import PANEL, Format, Scales
 from jaxaccel.kernels.pallas import unpack
-from jaxaccel.kernels.pallas.matmul import Call
 from jaxaccel.kernels.pallas.mosaic import divide
 from jaxaccel.kernels.pallas.registers import Registers
-from jaxaccel.kernels.pallas.schedule import Problem
+from jaxaccel.kernels.pallas.schedule import MatmulCall, Problem
 
 BOTH = 0x10001
-"""Times a 16-bit value, it gives a pair of them."""
+"""Multiplying a 16-bit value by this copies it into both halves of a pair."""
 
 
 class Packed(NamedTuple):
@@ -34,7 +33,7 @@ class Packed(NamedTuple):
     scales: list[jax.Array]
 
 
-def operands(call: Call) -> list[jax.Array]:
+def operands(call: MatmulCall) -> list[jax.Array]:
     """Returns the arrays whose references `Reader.open` takes."""
     return [call.codes.reshape(-1), call.scales.reshape(-1), call.exponent, call.layers]
 
@@ -46,10 +45,11 @@ class Reader:
     Attributes:
       spec: the weight's format.
       tile: the shape and layout of a tile. The lanes of a quad hold four neighbouring groups.
-      codes_ref, scales_ref: the whole stack, flat.
-      groups: how many a panel has.
+      codes_ref: the codes of the whole stack, flat.
+      scales_ref: its scales, flat.
+      groups: the number of groups in a panel.
       panel: which of the stack's panels is read.
-      column: the tile's first one, within the panel.
+      column: the tile's first column, within the panel.
       layer_gain: two to the layer's exponent, or NaN if the stack has no such layer.
     """
 
@@ -88,16 +88,18 @@ class Reader:
 
     def load(self, first: jax.Array) -> Packed:
         """Returns the tile that starts at this group. Past the weight's end, the last group repeats."""
-        words, *scales = (self.tile.gather(*place) for place in self._places(first))
+        words, *scales = (self.tile.gather(*read) for read in self._reads(first))
         return Packed(words, [row for rows in scales for row in rows])
 
     def prefetch(self, first: jax.Array) -> None:
-        for place in self._places(first):
-            self.tile.prefetch(*place)
+        """Starts to bring the tile that starts at this group into the L2 cache."""
+        for read in self._reads(first):
+            self.tile.prefetch(*read)
 
-    def _places(self, first: jax.Array) -> Iterator[tuple[Any, jax.Array, Sequence[int]]]:
-        own = self.tile.iota(0)
-        group = self.panel * self.groups + jnp.minimum(first + own, self.groups - 1)
+    def _reads(self, first: jax.Array) -> Iterator[tuple[Any, jax.Array, Sequence[int]]]:
+        """Yields the reference, the indices and the shifts of each read of the tile that starts at this group."""
+        group_in_tile = self.tile.iota(0)
+        group = self.panel * self.groups + jnp.minimum(first + group_in_tile, self.groups - 1)
         column = self.column + self.tile.iota(1)
         words = self.spec.bits * PANEL
         yield self.codes_ref, group * words + column, range(0, words, PANEL)
@@ -116,7 +118,8 @@ class Reader:
             return
         scale, shift = self._factors(packed.scales, first)
         if terms == 1:
-            scale, shift = tile.pair(scale, scale), tile.pair(shift, shift)
+            scale = tile.pair(scale, scale)
+            shift = tile.pair(shift, shift)
             yield from ([tile.multiply_add(pair, scale, shift)] for pair in codes)
             return
         for pair in codes:
@@ -144,10 +147,10 @@ class Reader:
                 # The eighth bit falls into the exponent, where it makes -128 of -256.
                 shift = tile.mask_and_flip(word >> position, 0x80 * BOTH, _twice(-256))
             else:
-                place = position % (7 // bits * bits)
-                base = 128 >> place
-                mask = ((1 << bits) - 1) << place
-                value = tile.mask_and_flip(word >> (position - place), mask * BOTH, _twice(base))
+                mantissa_bit = position % (7 // bits * bits)
+                base = 128 >> mantissa_bit
+                mask = ((1 << bits) - 1) << mantissa_bit
+                value = tile.mask_and_flip(word >> (position - mantissa_bit), mask * BOTH, _twice(base))
                 shift = tile.full(_twice(-base - self._centre), jnp.int32)
             yield tile.multiply_add(value, one, shift)
 
@@ -159,9 +162,9 @@ class Reader:
         group = first + self.tile.iota(0)
         nibbles = (rows[0] >> 12 | rows[1] >> 12 << 16) << (group & 3) * 4
         multipliers = self.tile.sum_over_quad(nibbles)
-        own = jnp.where(group & 4 == 0, rows[0], rows[1])
-        scale = unpack.native_half(multipliers) * (own & 63).astype(jnp.float32)
-        minimum = unpack.native_half(multipliers >> 16) * (own >> 6 & 63).astype(jnp.float32)
+        group_row = jnp.where(group & 4 == 0, rows[0], rows[1])
+        scale = unpack.native_half(multipliers) * (group_row & 63).astype(jnp.float32)
+        minimum = unpack.native_half(multipliers >> 16) * (group_row >> 6 & 63).astype(jnp.float32)
         return scale, self._centre * scale - minimum
 
 

@@ -9,7 +9,7 @@ from jaxaccel.formats.spec import FORMATS, PANEL
 from jaxaccel.kernels import checks
 from jaxaccel.kernels.pallas import cache, chips
 from jaxaccel.kernels.pallas.chips import Chip
-from jaxaccel.kernels.pallas.hints import KernelHints, Unfit
+from jaxaccel.kernels.pallas.limits import Hints, ScheduleError
 from jaxaccel.kernels.pallas.schedule import (
     QUAD_INPUTS,
     SERVED,
@@ -26,18 +26,18 @@ FEW_ROWS = 32
 NARROW_ROWS = 16
 
 
-def choose(chip: Chip, problem: Problem, hints: KernelHints | None) -> Schedule:
+def choose(chip: Chip, problem: Problem, hints: Hints | None) -> Schedule:
     """Returns a schedule from the hints, then from the cache, then from the heuristic."""
-    hints = hints or KernelHints()
+    hints = hints or {}
     try:
-        return fit(chip, problem, hints.over(cache.read(problem.key(chip))))
-    except Unfit:  # What was tuned need not fit with what is asked for.
-        return fit(chip, problem, hints)
+        return _first_that_fits(chip, problem, cache.read(problem.key(chip)) | hints)
+    except ScheduleError:  # What was tuned need not fit with what is asked for.
+        return _first_that_fits(chip, problem, hints)
 
 
-def fit(chip: Chip, problem: Problem, hints: KernelHints) -> Schedule:
+def _first_that_fits(chip: Chip, problem: Problem, hints: Hints) -> Schedule:
     """Returns the first of the heuristic's schedules that keeps the hints and fits."""
-    options = [_with_hints(option, hints.given()) for option in _preferred(chip, problem)]
+    options = [_with_hints(option, hints) for option in _preferred(chip, problem)]
     valid = [option for option in options if _is_valid(option)]
     if not valid:
         options[-1].check()
@@ -49,17 +49,18 @@ def fit(chip: Chip, problem: Problem, hints: KernelHints) -> Schedule:
 
 def candidates(chip: Chip, problem: Problem) -> list[Schedule]:
     """Returns what `autotune` times: the heuristic's choice, and those that differ from it in one hint."""
-    first = fit(chip, problem, KernelHints())
+    first = _first_that_fits(chip, problem, {})
     found = [first]
-    for name, value in first.hints.given().items():
+    for name, value in first.hints.items():
         others = (value - 1, value + 1) if name == "stages" else (value // 2, value * 2)
         found += [_with_hints(first, {name: other}) for other in others if other and name != "swizzle"]
     return [option for option in found if _is_valid(option)]
 
 
 def summary(
-    hints: KernelHints, format: str, rows: int, inputs: int, outputs: int, activations: str, chip: str | None
+    hints: Hints, format: str, rows: int, inputs: int, outputs: int, activations: str, chip: str | None
 ) -> Schedule:
+    """Checks the arguments of `KernelHints.summary`, and returns its schedule."""
     if format not in SERVED:
         raise ValueError(f"summary: unknown format {format!r}; choose from {', '.join(SERVED)}")
     for name, size in (("rows", rows), ("inputs", inputs), ("outputs", outputs)):
@@ -69,18 +70,19 @@ def summary(
         target = chips.named(chip) if chip else chips.present() or chips.named("sm_90")
     except chips.Unserved as error:
         raise ValueError(f"summary: {error}") from None
-    return choose(target, Problem(FORMATS[format], rows, inputs, outputs, 3 if activations == "float" else 1), hints)
+    terms = 3 if activations == "float" else 1
+    return choose(target, Problem(FORMATS[format], rows, inputs, outputs, terms), hints)
 
 
-def _with_hints(schedule: Schedule, hints: dict[str, int]) -> Schedule:
-    followed = {name: value for name, value in hints.items() if name in schedule.hints.given()}
+def _with_hints(schedule: Schedule, hints: Hints) -> Schedule:
+    followed = {name: value for name, value in hints.items() if name in schedule.hints}
     return dataclasses.replace(schedule, **followed)  # type: ignore[arg-type]
 
 
 def _is_valid(schedule: Schedule) -> bool:
     try:
         schedule.check()
-    except Unfit:
+    except ScheduleError:
         return False
     return True
 

@@ -38,9 +38,11 @@ class Registers:
     interpreted: bool
 
     def iota(self, axis: int) -> jax.Array:
+        """Returns each element's index along an axis."""
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
     def full(self, value: float, dtype: Any) -> jax.Array:
+        """Returns an array of one value."""
         return plgpu.layout_cast(jnp.full(self.shape, value, dtype), self.layout)
 
     def gather(self, ref: Any, index: jax.Array, shifts: Sequence[int] = (0,)) -> list[jax.Array]:
@@ -79,6 +81,7 @@ class Registers:
         return self._elementwise(f"lop3.b32 $0, $1, {mask}, {flip}, 0x6A;", x)  # The last is the truth table.
 
     def swap_middle_bytes(self, x: jax.Array) -> jax.Array:
+        """Returns each int32 with its second and third byte swapped."""
         if self.interpreted:
             return (x & ~0xFFFF00) | ((x >> 8) & 0xFF00) | ((x & 0xFF00) << 8)
         return self._elementwise("prmt.b32 $0, $1, 0, 0x3120;", x)
@@ -125,9 +128,12 @@ def warp_products(
     """Adds to `total[warp, 8 rows, columns]` each warp's product over its four groups.
 
     Args:
-      sums, weights, inputs: describe `total`, `pairs` and `x`.
+      sums: the shape and layout of `total`.
+      total: the float32 sums so far.
+      weights: the shape and layout of each of `pairs`.
       pairs: four `int32[16 groups, columns]`, which hold 8 weights of each group.
-      x: `bfloat16[8 rows, 16 groups, 8]`.
+      inputs: the shape and layout of `x`.
+      x: the activations, `bfloat16[8 rows, 16 groups, 8]`.
     """
     if sums.interpreted:
         values = jnp.concatenate([_halves(pair) for pair in pairs], axis=2).reshape(4, 4, -1, 8)
@@ -136,7 +142,7 @@ def warp_products(
 
     @plgpu.inline_mgpu(arg_types=(sums.layout, inputs.layout, *[weights.layout] * 4), return_type=result)
     def run(_: Any, total: Any, x: Any, *pairs: Any) -> Any:
-        single = ir.F32Type.get()
+        float32 = ir.F32Type.get()
         values = np.array(_values(total), object).reshape(2, -1)
         left = np.array([_values(pair) for pair in pairs], object)
         words = vector.bitcast(ir.VectorType.get((4,), ir.IntegerType.get_signless(32)), x.registers.item())
@@ -144,12 +150,16 @@ def warp_products(
         for pair in (0, 2):
             for column in range(0, values.shape[1], 2):
                 # The instruction's left operand has columns of the weight as its rows, and so has its result.
-                own = values[:, column : column + 2].T
-                operands = [*left[pair : pair + 2, column : column + 2].flat, *right[pair : pair + 2], *own.flat]
-                kind = llvm.StructType.get_literal([single] * 4)
+                accumulators = values[:, column : column + 2].T
+                operands = [
+                    *left[pair : pair + 2, column : column + 2].flat,
+                    *right[pair : pair + 2],
+                    *accumulators.flat,
+                ]
+                kind = llvm.StructType.get_literal([float32] * 4)
                 new = llvm.inline_asm(kind, operands, _MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f")
                 for i in range(4):
-                    own.flat[i] = llvm.extractvalue(single, new, [i])
+                    accumulators.flat[i] = llvm.extractvalue(float32, new, [i])
         return _array(list(values.flat), result)
 
     return run(total, x, *pairs)
@@ -204,7 +214,7 @@ def _values(array: Any) -> list[Any]:
 
 
 def _array(values: Sequence[Any], like: Any) -> Any:
-    """The inverse of `_values`."""
+    """Returns the array in which one thread holds these scalars. It is the inverse of `_values`."""
     layout = like.layout.to_mgpu()
     length = layout.vector_length
     kind = ir.VectorType.get((length,), values[0].type)

@@ -6,5 +6,5 @@ import jax
 
 
 def varying_as(x: jax.Array, shape: tuple[int, ...], dtype: Any = "float32") -> jax.ShapeDtypeStruct:
-    """Inside `shard_map`, Pallas must be told over which axes a result varies."""
+    """Returns the type of a result that varies over the same manual axes as `x`, which Pallas must be told."""
     return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.typeof(x).manual_axis_type)

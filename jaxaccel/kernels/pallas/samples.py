@@ -17,8 +17,8 @@ from jaxaccel.formats.spec import FORMATS, Format, Scales
 Function = Callable[..., jax.Array]
 Types = Sequence[jax.ShapeDtypeStruct]
 
-MOST_BYTES = 256 << 20
-"""Of a sample's stack of weights, unless one layer has more, and of the logits that attention's reference holds."""
+MAX_BYTES = 256 << 20
+"""The limit on a sample's stack of weights, unless one layer is larger, and on the logits of attention's reference."""
 _PROBE_ROWS = 64
 _APPROXIMATION = 2.0**-17
 """The allowance for a chip's own `exp`, `rsqrt` and division."""
@@ -43,12 +43,12 @@ class Samples:
     fits_xla: bool = True
 
 
-def _rounding(dtype: Any, count: int = 1) -> float:
+def _rounding_error(dtype: Any, count: int = 1) -> float:
     """Returns the relative error of `count` independent roundings, each uniform within half a unit of the dtype."""
     return float(jnp.finfo(dtype).eps) / 2 * math.sqrt(count / 3)
 
 
-def _summing(count: int) -> float:
+def _summation_error(count: int) -> float:
     """Returns the relative error of a float32 sum. Matrix units may truncate, and that part grows with the count."""
     return 2.0**-24 * (8 + math.sqrt(count) + count / 4)
 
@@ -59,7 +59,7 @@ def _near_one(random: np.random.Generator, shape: Sequence[int], dtype: Any, siz
     return np.asarray((values + np.copysign(np.float32(0.5), values)) * size).astype(dtype)
 
 
-def _spell(like: jax.ShapeDtypeStruct) -> str:
+def _format_type(like: jax.ShapeDtypeStruct) -> str:
     return f"{like.dtype}{list(like.shape)}"
 
 
@@ -78,13 +78,13 @@ def _random_scales(random: np.random.Generator, spec: Format, shape: Sequence[in
     return bits
 
 
-def _of_matmul(xla: Function, types: Types, *, format: str, mode: str, width: int, rotated: bool) -> Samples:
+def _matmul_samples(xla: Function, types: Types, *, format: str, mode: str, width: int, rotated: bool) -> Samples:
     x, codes, scales, exponent, layer = types
     random = np.random.default_rng(0)
     spec = FORMATS[format]
     inputs = x.shape[-1]
     # The depth of a stack changes no schedule, and two layers show whether the right one is read.
-    depth = min(exponent.size, 2 if 2 * 4 * math.prod(codes.shape[-3:]) <= MOST_BYTES else 1)
+    depth = min(exponent.size, 2 if 2 * 4 * math.prod(codes.shape[-3:]) <= MAX_BYTES else 1)
     shrinking = -spec.bits - inputs.bit_length() // 2  # It keeps the results near 1, in the range of float16.
     operands = (
         _near_one(random, x.shape, x.dtype),
@@ -103,12 +103,14 @@ def _of_matmul(xla: Function, types: Types, *, format: str, mode: str, width: in
         return exact(x.astype(jnp.float32), *weight), jnp.expand_dims(sizes, range(layer.ndim, x.ndim - 1))
 
     # By default x, a scale, a minimum and the weight are each rounded to bfloat16.
-    operand_noise = _rounding(jnp.bfloat16, 4) if mode == "int8" else 0
-    title = f"matmul {_spell(x)} @ {format}{[inputs, width]}{', float activations' * (mode == 'float')}"
-    return Samples(title, [operands], expect, math.hypot(operand_noise, _rounding(x.dtype), _summing(inputs)))
+    operand_noise = _rounding_error(jnp.bfloat16, 4) if mode == "int8" else 0
+    title = f"matmul {_format_type(x)} @ {format}{[inputs, width]}{', float activations' if mode == 'float' else ''}"
+    return Samples(
+        title, [operands], expect, math.hypot(operand_noise, _rounding_error(x.dtype), _summation_error(inputs))
+    )
 
 
-def _of_attention(xla: Function, types: Types, *, causal: bool, scale: float) -> Samples:
+def _attention_samples(xla: Function, types: Types, *, causal: bool, scale: float) -> Samples:
     q, k, _, _ = types
     batch, queries, heads, size = q.shape
     slots = k.shape[1]
@@ -125,7 +127,7 @@ def _of_attention(xla: Function, types: Types, *, causal: bool, scale: float) ->
     lengths = np.int32([slots // 3 + 1, *random.integers(0, slots + 1, batch - 1)])
     is_dead = (np.arange(slots) >= lengths[:, None])[:, :, None, None]
     partly_filled = full[0], *(np.where(is_dead, np.array(np.nan, k.dtype), cache) for cache in full[1:3]), lengths
-    chunks = min(ceil_div(4 * batch * heads * queries * slots, MOST_BYTES), queries)
+    chunks = min(ceil_div(4 * batch * heads * queries * slots, MAX_BYTES), queries)
     chunk_queries = ceil_div(queries, chunks)
 
     def expect(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -145,12 +147,14 @@ def _of_attention(xla: Function, types: Types, *, causal: bool, scale: float) ->
         return out, jnp.sqrt(squares)
 
     # The scaled queries, the softmax's weights and the result are each rounded to the dtype of q.
-    noise = math.hypot(_rounding(q.dtype, 3), _summing(size + slots), _APPROXIMATION) * max(gain * query_size, 1)
-    title = f"{'causal ' * causal}attention {_spell(q)} on {_spell(k)}"
+    noise = math.hypot(_rounding_error(q.dtype, 3), _summation_error(size + slots), _APPROXIMATION) * max(
+        gain * query_size, 1
+    )
+    title = f"{'causal ' if causal else ''}attention {_format_type(q)} on {_format_type(k)}"
     return Samples(title, [full, partly_filled], expect, noise, fits_xla=chunks == 1)
 
 
-def _of_norm(xla: Function, types: Types, *, epsilon: float) -> Samples:
+def _norm_samples(xla: Function, types: Types, *, epsilon: float) -> Samples:
     x, weight = types
     random = np.random.default_rng(0)
     row_sizes = random.uniform(1, 8, (*x.shape[:-1], 1))
@@ -159,13 +163,13 @@ def _of_norm(xla: Function, types: Types, *, epsilon: float) -> Samples:
     def expect(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, float]:
         return xla(x.astype(jnp.float32), weight, epsilon=epsilon), 0.0
 
-    noise = math.hypot(_rounding(x.dtype), _summing(weight.size), _APPROXIMATION)
-    return Samples(f"rms_norm {_spell(x)}", [(rows, _near_one(random, weight.shape, np.float32))], expect, noise)
+    noise = math.hypot(_rounding_error(x.dtype), _summation_error(weight.size), _APPROXIMATION)
+    return Samples(f"rms_norm {_format_type(x)}", [(rows, _near_one(random, weight.shape, np.float32))], expect, noise)
 
 
 MAKERS: dict[str, Callable[..., Samples]] = {
-    "packed_matmul": _of_matmul,
-    "attention": _of_attention,
-    "rms_norm": _of_norm,
+    "packed_matmul": _matmul_samples,
+    "attention": _attention_samples,
+    "rms_norm": _norm_samples,
 }
-"""By the name of a kernel's primitive. Each takes its XLA reference, its operands' types and its parameters."""
+"""What makes a kernel's samples from its XLA reference, operand types and parameters, by its primitive's name."""

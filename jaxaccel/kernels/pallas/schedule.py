@@ -1,7 +1,7 @@
 """The tiles of a packed matmul in each kernel, their limits, and what they cost on chip."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,14 @@ from jaxaccel.display.units import format_bytes
 from jaxaccel.formats.sizes import ceil_div, power_of_two_above
 from jaxaccel.formats.spec import GROUP, PANEL, Format, Scales, panel_count
 from jaxaccel.kernels.pallas.chips import KIB, Chip
-from jaxaccel.kernels.pallas.hints import KernelHints, Unfit, require, require_memory
+from jaxaccel.kernels.pallas.limits import Hints, ScheduleError, require, require_memory
 
 SERVED = ("ternary", "int4", "q4_k", "int8", "int8_channel")
 """The formats that the kernels can unpack."""
 DEPTH = 16
 """The groups in a span: the contraction of one tensor-core instruction, and one TPU tile of 16-bit scales."""
 SPAN = DEPTH * GROUP
+"""The inputs in a span."""
 QUAD_INPUTS = 4 * GROUP
 """What a GPU warp reads at once: one group for each lane of a quad."""
 THREADS = 128
@@ -26,7 +27,16 @@ REGISTERS = 255
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`batch` products of `[rows, inputs]` and `[inputs, outputs]`. Each activation is `terms` bfloat16 values."""
+    """The sizes of a packed matmul.
+
+    Attributes:
+      spec: the format of the weight.
+      rows: the rows of each product.
+      inputs: the inputs of the weight.
+      outputs: the outputs of the weight.
+      terms: how many bfloat16 values stand for one activation.
+      batch: the number of products, each with a layer of its own.
+    """
 
     spec: Format
     rows: int
@@ -37,17 +47,21 @@ class Problem:
 
     @property
     def groups(self) -> int:
+        """The number of groups of inputs, padding included."""
         return self.spec.padded_inputs(self.inputs) // GROUP
 
     @property
     def spans(self) -> int:
+        """The number of spans that cover the inputs."""
         return ceil_div(self.groups, DEPTH)
 
     @property
     def columns(self) -> int:
+        """The number of outputs, padded to whole panels."""
         return panel_count(self.outputs) * PANEL
 
     def key(self, chip: Chip) -> str:
+        """Returns the name under which the tuning cache keeps hints for problems like this one on a chip."""
         sizes = power_of_two_above(self.batch), self.terms, power_of_two_above(self.rows), self.inputs, self.outputs
         return f"{chip.name}-{chip.cores}-{chip.family}-{self.spec.name}-{'x'.join(map(str, sizes))}"
 
@@ -67,20 +81,24 @@ class Schedule(Tabular):
     occupancy: int | None = None
 
     @property
-    def hints(self) -> KernelHints:
-        return KernelHints(**{name: value for name, value in vars(self).items() if name not in ("chip", "problem")})
+    def hints(self) -> Hints:
+        """The value of each hint that the kernel follows."""
+        fields = vars(self).items()
+        return {name: value for name, value in fields if name not in ("chip", "problem") and value is not None}
 
     @property
     def row_tiles(self) -> int:
+        """The number of tiles along the rows."""
         return ceil_div(self.problem.rows, self.tile_rows)
 
     @property
     def column_tiles(self) -> int:
+        """The number of tiles along the columns."""
         return ceil_div(self.problem.columns, self.tile_columns)
 
     @property
     def tiles(self) -> int:
-        """Of the whole result."""
+        """The number of tiles of the whole result."""
         return self.problem.batch * self.row_tiles * self.column_tiles
 
     @property
@@ -93,7 +111,7 @@ class Schedule(Tabular):
 
     @property
     def steps(self) -> int:
-        """Of one block's pipeline."""
+        """The number of steps of one block's pipeline."""
         return ceil_div(ceil_div(self.problem.spans, self.splits) * SPAN, self.tile_inputs)
 
     def padded(self, x: jax.Array) -> jax.Array:
@@ -110,26 +128,28 @@ class Schedule(Tabular):
 
     @property
     def shared_bytes(self) -> int:
-        """Of a block's shared memory, or of VMEM."""
+        """The bytes of a block's shared memory, or of VMEM, that the kernel uses."""
         raise NotImplementedError
 
     @property
     def registers(self) -> int | None:
-        """A rough count per GPU thread."""
+        """A rough count of the registers of a GPU thread, or None on a TPU."""
         return None
 
     @property
     def warpgroups(self) -> int:
-        """How many of a GPU block multiply."""
+        """The number of warpgroups of a GPU block that multiply."""
         return 1
 
     @property
     def high_pressure(self) -> bool:
+        """Whether memory or registers are so scarce that the kernel may spill or miss its occupancy."""
         return bool(self._pressures())
 
     def table(self) -> Table:
+        """Returns the hints and their cost as a table."""
         problem = self.problem
-        rows = [*self.hints.given().items()]
+        rows = list(self.hints.items())
         if self.registers:
             rows += [("splits of the inputs", self.splits), ("registers, about", self.registers)]
         title = f"[{problem.rows}, {problem.inputs}] @ {problem.spec.name}[{problem.inputs}, {problem.outputs}]"
@@ -139,7 +159,7 @@ class Schedule(Tabular):
         return Table(f"{title} on {self.chip.name}", ("", "value"), cells, notes, numbers=(1,))
 
     def check(self) -> None:
-        """Raises `Unfit` unless the chip can run this schedule."""
+        """Raises `ScheduleError` unless the chip can run this schedule."""
         self._check_tiles()
         name = self.chip.name
         require(name, "occupancy", self.occupancy or 1, most=16)
@@ -154,7 +174,7 @@ class Schedule(Tabular):
         value = getattr(self, field)
         require(self.chip.name, field, value, multiple=least, most=most)
         if value != power_of_two_above(value):
-            raise Unfit(f"KernelHints: {field} must be a power of two on {self.chip.name}, not {value}")
+            raise ScheduleError(f"KernelHints: {field} must be a power of two on {self.chip.name}, not {value}")
 
     def _pressures(self) -> list[str]:
         blocks = self.occupancy or 1
@@ -167,22 +187,25 @@ class Schedule(Tabular):
 
     @property
     def _activation_bytes(self) -> int:
-        """Of one step."""
+        """The bytes of the activations of one step."""
         return self.problem.terms * self.tile_rows * self.tile_inputs * 2
 
     @property
     def _weight_bytes(self) -> int:
-        """Of one step."""
+        """The bytes of the codes and scales of one step."""
         spec = self.problem.spec
         scale_rows = 0 if spec.scales is Scales.COLUMN else max(self.tile_inputs, SPAN) // GROUP
         return self.tile_columns * (self.tile_inputs * spec.bits // 8 + scale_rows * 2)
 
 
 class TpuSchedule(Schedule):
+    """The schedule of the TPU kernel, whose grid walks along the inputs last."""
+
     kernel = "tpu"
 
     @property
     def shared_bytes(self) -> int:
+        """The bytes of VMEM for each stage's activations and weights, and for the sums."""
         # Activations that are one block are copied once.
         copies = 1 if self.steps == self.row_tiles == self.problem.batch == 1 else self.stages
         sums = 2 * 4 * self.tile_rows * self.tile_columns
@@ -196,14 +219,18 @@ class TpuSchedule(Schedule):
 
 
 class TritonSchedule(Schedule):
+    """The schedule of the Triton kernel."""
+
     kernel = "triton"
 
     @property
     def shared_bytes(self) -> int:
+        """The bytes of each stage's activations and weights."""
         return min(self.stages, self.steps) * (self._activation_bytes + self._weight_bytes)
 
     @property
     def registers(self) -> int:
+        """About how many a thread needs for its sums, a plane with its scales, and activations."""
         plane = self.tile_columns * DEPTH // THREADS
         scales = {Scales.COLUMN: 0, Scales.GROUP: 1, Scales.SUPER: 2}[self.problem.spec.scales]
         return self.tile_rows * self.tile_columns // THREADS + plane * (4 + scales) + min(self.tile_rows, 64) + 16
@@ -215,25 +242,28 @@ class TritonSchedule(Schedule):
 
 
 class NarrowSchedule(Schedule):
-    """Each warp of a block takes other inputs of the same few columns."""
+    """The schedule of the Mosaic GPU kernel for few rows, whose warps take other inputs of the same few columns."""
 
     kernel = "narrow"
 
     @property
     def warpgroups(self) -> int:
+        """The number of warpgroups, each of which takes one span of a step."""
         return self.tile_inputs // SPAN
 
     @property
     def row_pitch(self) -> int:
-        """Of the warps' sums in shared memory. It puts the rows of a quad in different banks."""
+        """The distance between rows of the warps' sums in shared memory. It puts a quad's rows in different banks."""
         return self.tile_columns + 4
 
     @property
     def shared_bytes(self) -> int:
+        """The bytes of every warp's float32 sums."""
         return 4 * self.warpgroups * self.tile_rows * self.row_pitch * 4
 
     @property
     def registers(self) -> int:
+        """About how many a thread needs for two steps of codes, and for its activations and sums."""
         words = self.tile_columns // 8 * self.problem.spec.bits
         return 2 * words + self.tile_rows * 3 * self.problem.terms + 44
 
@@ -245,25 +275,28 @@ class NarrowSchedule(Schedule):
 
 
 class WideSchedule(Schedule):
-    """Each warp of a block takes other columns, and all read the same activations from shared memory."""
+    """The schedule of the Mosaic GPU kernel for many rows, whose warps take other columns of the same activations."""
 
     kernel = "wide"
 
     @property
     def warpgroups(self) -> int:
-        """Two share each tile of activations, but they take all of a multiprocessor's registers."""
+        """The number of warpgroups. Two share each tile of activations, but take all of the registers."""
         return 2 if self.chip.family == "wgmma" and self.occupancy == 1 and self.tile_columns >= PANEL else 1
 
     @property
     def steps(self) -> int:
+        """The number of steps of one block's pipeline, which need not cover whole spans."""
         return ceil_div(self.problem.groups * GROUP, self.splits * self.tile_inputs)
 
     @property
     def shared_bytes(self) -> int:
+        """The bytes of each stage's activations. The weight does not pass through shared memory."""
         return min(self.stages, self.steps) * self._activation_bytes
 
     @property
     def registers(self) -> int:
+        """About how many a thread needs for its sums, its codes and their unpacking, and any activations."""
         columns = self.tile_columns // self.warpgroups // 32
         words = columns * self.problem.spec.bits * self.tile_inputs // QUAD_INPUTS
         activations = 0 if self.chip.family == "wgmma" else min(self.tile_rows, 64)
@@ -273,3 +306,28 @@ class WideSchedule(Schedule):
         self._require_power_of_two("tile_rows", 8, 256)
         self._require_power_of_two("tile_columns", 64, self.warpgroups * PANEL)
         self._require_power_of_two("tile_inputs", QUAD_INPUTS, SPAN)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulCall:
+    """The argument of each kernel's `product`: a schedule with its operands.
+
+    Attributes:
+      schedule: the tiles to use.
+      x: the activations, `[batch, rows, inputs]`.
+      codes: the weight's codes, with one stack axis and whole panels.
+      scales: its scales, likewise.
+      exponent: the exponent of each layer.
+      layers: `int32[batch]`, the layer of each product. One that is outside the stack gives NaN.
+      weight_terms: how many bfloat16 values stand for one weight.
+      interpret: as for `pallas_call`.
+    """
+
+    schedule: Schedule
+    x: jax.Array
+    codes: jax.Array
+    scales: jax.Array
+    exponent: jax.Array
+    layers: jax.Array
+    weight_terms: int
+    interpret: Any

@@ -13,7 +13,7 @@ from jaxaccel.kernels.pallas.chips import MIB, Chip
 
 
 def compiler_params(chip: Chip, buffers: int, *, parallel: int, sequential: int = 0) -> pltpu.CompilerParams:
-    """`buffers` is the bytes of the blocks. The compiler needs VMEM for its own temporaries too."""
+    """Returns the parameters of a kernel whose blocks take `buffers` bytes, with VMEM to spare for temporaries."""
     semantics: Any = ("parallel",) * parallel + ("arbitrary",) * sequential
     return pltpu.CompilerParams(
         dimension_semantics=semantics, vmem_limit_bytes=min(2 * buffers + 16 * MIB, chip.memory)
@@ -21,7 +21,7 @@ def compiler_params(chip: Chip, buffers: int, *, parallel: int, sequential: int 
 
 
 def dot(left: Sequence[jax.Array], right: Sequence[jax.Array], right_axis: int = 0) -> Any:
-    """The float32 product of two split matrices."""
+    """Returns the float32 product of two matrices that are split into bfloat16 terms."""
     numbers = (((1,), (right_axis,)), ((), ()))
     first, *others = (
         lax.dot_general(a, b, numbers, lax.Precision.DEFAULT, jnp.float32) for a, b in unpack.pairs(left, right)

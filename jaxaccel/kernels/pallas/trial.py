@@ -20,9 +20,9 @@ Outcome = Literal["right", "slower", "wrong", "failed", "out of memory"]
 SLOWER = 1.1
 """A kernel is slower if it takes over this many times as long as XLA. Anything less may be noise."""
 _WORST_DEVIATION = 7
-"""In units of the noise. A normal error exceeds it once in 4e11 elements."""
+"""The limit on one element's error, in units of the noise. A normal error exceeds it once in 4e11 elements."""
 _ROUNDS = 3
-_MOST_COPIES = 8
+_MAX_COPIES = 8
 _COPIED_BYTES = 128 << 20
 """The model is on the device already, so the timed copies of the operands take little."""
 
@@ -32,10 +32,10 @@ class Call:
     """A kernel at the shapes that one device runs it on.
 
     Attributes:
-      name: of its primitive.
+      name: the name of its primitive.
       pallas: the kernel, as a function of the operands.
       xla: the reference, as a function of the operands and `params`.
-      types: of the operands.
+      types: the shapes and dtypes of the operands.
       params: the primitive's own parameters.
     """
 
@@ -53,9 +53,9 @@ class Verdict:
     Attributes:
       title: names the call.
       outcome: only a kernel that is `"right"` should run.
-      error: as a share of the limit, which is what rounding explains.
-      seconds: of one call of the kernel.
-      xla_seconds: of one call of the XLA path.
+      error: the kernel's error as a share of the limit, which is what rounding explains.
+      seconds: the time of one call of the kernel.
+      xla_seconds: the time of one call of the XLA path.
       failure: the exception's type and message.
     """
 
@@ -144,7 +144,7 @@ def _error(pallas: Function, samples: Samples) -> float:
 def _times(call: Call, samples: Samples) -> tuple[float, float]:
     """Returns the seconds of the kernel and of the XLA path, which take turns."""
     operands = samples.operands[0]
-    count = min(max(_COPIED_BYTES // sum(operand.nbytes for operand in operands), 1), _MOST_COPIES)
+    count = min(max(_COPIED_BYTES // sum(operand.nbytes for operand in operands), 1), _MAX_COPIES)
     copies = [[jnp.array(operand) for operand in operands] for _ in range(count)]
     kernel = timing.RepeatedCalls(call.pallas, copies)
     xla = timing.RepeatedCalls(functools.partial(call.xla, **call.params), copies)

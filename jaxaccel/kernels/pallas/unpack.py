@@ -26,26 +26,30 @@ def factors(
     axis: int,
     half: Callable[[jax.Array], jax.Array] = layout.half_to_float,
 ) -> Factors:
-    """From a span's rows of scales, widened to int32. `group` counts from 0 to 15 along `axis`."""
+    """Decodes a span's rows of scales, which are widened to int32. `group` counts from 0 to 15 along `axis`."""
     if spec.scales is Scales.GROUP:
         return (half(rows),)
-    nibbles, first = (rows >> 12) << ((group & 7) * 4), group < 8
+    nibbles = (rows >> 12) << ((group & 7) * 4)
+    in_first_block = group < 8
 
-    def total(part: jax.Array) -> jax.Array:
-        return lax.broadcast_in_dim(jnp.sum(part, axis, jnp.int32), rows.shape, (1 - axis,))
+    def total(values: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(jnp.sum(values, axis, jnp.int32), rows.shape, (1 - axis,))
 
-    multipliers = jnp.where(first, total(jnp.where(first, nibbles, 0)), total(jnp.where(first, 0, nibbles)))
-    scale, minimum = (rows & 63).astype(jnp.float32), ((rows >> 6) & 63).astype(jnp.float32)
+    multipliers = jnp.where(
+        in_first_block, total(jnp.where(in_first_block, nibbles, 0)), total(jnp.where(in_first_block, 0, nibbles))
+    )
+    scale = (rows & 63).astype(jnp.float32)
+    minimum = ((rows >> 6) & 63).astype(jnp.float32)
     return half(multipliers) * scale, half(multipliers >> 16) * minimum
 
 
 def native_half(bits: jax.Array) -> jax.Array:
-    """`layout.half_to_float` in one instruction, where the chip has it."""
+    """Computes `layout.half_to_float` in one instruction, where the chip has it."""
     return lax.bitcast_convert_type(bits.astype(jnp.int16), jnp.float16).astype(jnp.float32)
 
 
 def planes(spec: Format, words: jax.Array, factors: Factors) -> Iterator[jax.Array]:
-    """The float32 planes that one word of each group holds, in the order of their inputs."""
+    """Yields the float32 planes that one word of each group holds, in the order of their inputs."""
     halves = words, words >> 16
     for position in range(32 // spec.bits):
         half, shift = divmod(layout.field_shift(spec.bits, position), 16)
@@ -58,12 +62,12 @@ def planes(spec: Format, words: jax.Array, factors: Factors) -> Iterator[jax.Arr
 
 
 def terms_of(dtype: Any) -> int:
-    """How many bfloat16 values it takes to hold one of these."""
+    """Returns how many bfloat16 values it takes to hold one value of this dtype."""
     return {"bfloat16": 1, "float16": 2, "float32": 3}[jnp.dtype(dtype).name]
 
 
 def split(x: jax.Array, terms: int) -> list[jax.Array]:
-    """bfloat16 arrays whose sum is `x`, to 8 bits for each."""
+    """Returns `terms` bfloat16 arrays whose sum is `x`, to 8 bits for each."""
     parts = []
     for _ in range(terms - 1):
         x = x.astype(jnp.float32)
@@ -74,6 +78,6 @@ def split(x: jax.Array, terms: int) -> list[jax.Array]:
 
 
 def pairs(left: Sequence[Any], right: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
-    """The products of two split values that float32 would notice, the smallest first."""
+    """Returns the pairs of terms of two split values whose products float32 would notice, the smallest first."""
     orders = [(i, j) for i in range(len(left)) for j in range(len(right)) if i + j < 3]
     return [(left[i], right[j]) for i, j in sorted(orders, key=sum, reverse=True)]
