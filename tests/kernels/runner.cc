@@ -145,7 +145,8 @@ bool Compute(const Pool& pool, const std::string& op, const std::vector<int64_t>
   if (op == "convolution") return ComputeConvolution(pool, n, out);
   if (op == "products") return ComputeProducts({pool.threads, pool.schedule, true}, n, out);
   if (op == "append") {  // queries, heads, head_size, pairs: one key head, into an empty cache that they fill
-    const auto qkv = Read<float>(n[0] * (n[1] + 2) * n[2]), cos = Read<float>(n[0] * n[3]), sin = Read<float>(cos.size());
+    const auto qkv = Read<float>(n[0] * (n[1] + 2) * n[2]);
+    const auto cos = Read<float>(n[0] * n[3]), sin = Read<float>(cos.size());
     std::vector<uint16_t> k(n[0] * n[2]), v(k.size());
     const int32_t length = n[0];
     out.resize(n[0] * n[1] * n[2]);

@@ -8,15 +8,16 @@ void AppendPosition(const Attention& job, const Append& step, int64_t sequence, 
   for (int64_t head = 0; head < job.heads + 2 * job.kv_heads; ++head) {
     const float* __restrict from = step.qkv + (row * (job.heads + 2 * job.kv_heads) + head) * size;
     float* __restrict to = head < job.heads ? step.q + (row * job.heads + head) * size : static_cast<float*>(scratch);
-    const int64_t own = head - job.heads, turned = own < job.kv_heads ? pairs : 0;
-    for (int64_t d = 0; d < turned; ++d) {
+    const int64_t kv_index = head - job.heads;  // negative for a query, and from `kv_heads` on for a value
+    const int64_t rotated_pairs = kv_index < job.kv_heads ? pairs : 0;
+    for (int64_t d = 0; d < rotated_pairs; ++d) {
       to[d] = from[d] * cos[d] - from[pairs + d] * sin[d];
       to[pairs + d] = from[pairs + d] * cos[d] + from[d] * sin[d];
     }
-    for (int64_t d = 2 * turned; d < size; ++d) to[d] = from[d];
-    if (own < 0) continue;
-    uint16_t* cache = own < job.kv_heads ? step.k : step.v;
-    cache += ((sequence * job.kv_heads + own % job.kv_heads) * job.slots + slot) * size;
+    for (int64_t d = 2 * rotated_pairs; d < size; ++d) to[d] = from[d];
+    if (kv_index < 0) continue;
+    uint16_t* cache = kv_index < job.kv_heads ? step.k : step.v;
+    cache += ((sequence * job.kv_heads + kv_index % job.kv_heads) * job.slots + slot) * size;
     int64_t d = 0;
     for (; d + kLanes <= size; d += kLanes) StoreHalves(cache + d, Load<Floats>(to + d));
     if (d < size) {

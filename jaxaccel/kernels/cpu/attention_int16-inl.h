@@ -13,10 +13,10 @@ JA_INLINE Ints AddPairProducts(Ints, Ints, Ints) { __builtin_trap(); }
 constexpr float kQueryKeyLength = 32700, kValueLength = 16300;
 constexpr int kWeightBits = 14;
 // A logit is off by about 1.3e-5 times the lengths of its query and key.
-constexpr float kMostLengthProduct = 100;
+constexpr float kMaxLengthProduct = 100;
 // The most that the lengths of a block's values may differ by. The short ones may be all that counts: the long ones
 // may be hidden, or a short one may have nearly all the weight.
-constexpr float kMostValueSpread = 16;
+constexpr float kMaxValueSpread = 16;
 constexpr float kShortest = 1e-15f;  // squares lose their precision a little below it
 
 // Rounds `low` and `high` to the two halves of each lane.
@@ -104,7 +104,7 @@ class Int16Products {
       *block_ = {first, keys};
       RoundKeys(k.Fetch(first, keys), k.width);
     }
-    if (!(gain_ * longest_query_ * block_->longest_key <= kMostLengthProduct)) return false;
+    if (!(gain_ * longest_query_ * block_->longest_key <= kMaxLengthProduct)) return false;
     float units[kStrip];
     for (int i = 0; i < kStrip; ++i) units[i] = query_units_[i] * (block_->longest_key / kQueryKeyLength);
     PairGemm(k_, sizes_.pairs, 1, q_, keys, sizes_.pairs, count_, [scores, &units](int64_t key, int lane, Floats sums) {
@@ -119,36 +119,36 @@ class Int16Products {
     int32_t* values = k_ + kKeys * sizes_.pairs;
     float* value_units = reinterpret_cast<float*>(values + kKeys / 2 * v.width);
     if (block_->value_spread == 0) RoundValues(v.Fetch(block_->first, block_->keys), v.width, values, value_units);
-    if (block_->value_spread > kMostValueSpread) return false;
+    if (block_->value_spread > kMaxValueSpread) return false;
 
     float decays[kStrip], shares[kStrip];
     for (int lane = 0; lane < count_; lane += kLanes) {
-      Floats own_peak;
-      const Floats own_total = RoundWeights(logits + lane, weights_ + lane, own_peak);
-      const Floats old_peak = Load<Floats>(peaks + lane), peak = Larger(own_peak, old_peak);
-      const Floats decay = Exp(old_peak - peak), share = Exp(own_peak - peak) * (1.0f / (1 << kWeightBits));
+      Floats block_peak;
+      const Floats block_total = RoundWeights(logits + lane, weights_ + lane, block_peak);
+      const Floats old_peak = Load<Floats>(peaks + lane), peak = Larger(block_peak, old_peak);
+      const Floats decay = Exp(old_peak - peak), share = Exp(block_peak - peak) * (1.0f / (1 << kWeightBits));
       Store(decays + lane, decay);
       Store(shares + lane, share);
-      Store(totals + lane, Load<Floats>(totals + lane) * decay + own_total * share);
+      Store(totals + lane, Load<Floats>(totals + lane) * decay + block_total * share);
       Store(peaks + lane, peak);
     }
     PairGemm(values, 1, v.width, weights_, v.size, CeilDiv(block_->keys, 2), count_,
-             [sums, value_units, &decays, &shares](int64_t e, int lane, Floats own) {
+             [sums, value_units, &decays, &shares](int64_t e, int lane, Floats products) {
                float* to = sums + e * kStrip + lane;
-               own *= Load<Floats>(shares + lane) * value_units[e];
-               Store(to, Load<Floats>(to) * Load<Floats>(decays + lane) + own);
+               products *= Load<Floats>(shares + lane) * value_units[e];
+               Store(to, Load<Floats>(to) * Load<Floats>(decays + lane) + products);
              });
     return true;
   }
 
  private:
-  static constexpr int64_t kMostSlots = 64, kMostWords = 1 << 20;
+  static constexpr int64_t kMaxSlots = 64, kMaxWords = 1 << 20;
 
   struct Sizes {
     explicit Sizes(const StridedAttention& job)
         : pairs(RoundUp(job.key_features.size, 2 * kLanes) / 2),
           slot_words(kKeys * pairs + (kKeys / 2 + 1) * RoundUp(job.value_features.size, kLanes)),
-          slots(Max(Min(Min(CeilDiv(job.keys.size, kKeys), kMostSlots), kMostWords / slot_words), 1)) {}
+          slots(Max(Min(Min(CeilDiv(job.keys.size, kKeys), kMaxSlots), kMaxWords / slot_words), 1)) {}
 
     const int64_t pairs;       // of a key: each feature of an even vector, with the one `kLanes` after it
     const int64_t slot_words;  // keys as [kKeys, pairs], values as [kKeys / 2, width], and a unit for each feature
@@ -252,7 +252,7 @@ class Int16Products {
   const Sizes sizes_;
   const float gain_;  // the most by which a cap can enlarge an error
   int32_t *const q_, *const weights_, *const slots_;
-  Block blocks_[kMostSlots];
+  Block blocks_[kMaxSlots];
   int count_ = 0;
   float longest_query_ = 0, query_units_[kStrip] = {};
   Block* block_ = nullptr;

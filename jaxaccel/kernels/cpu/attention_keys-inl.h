@@ -90,12 +90,12 @@ class KeyedArray {
         Store(to + d, block.At(key, d));
       }
       for (int64_t d = whole; d < size; d += kLanes) {
-        alignas(4) char some[kLanes * kBytes] = {};
+        alignas(4) char elements[kLanes * kBytes] = {};
         for (int64_t i = 0; i < Min(kLanes, size - d); ++i) {
           const int64_t at = key * block.step + (d + i) * feature_step_;
-          __builtin_memcpy(some + i * kBytes, block.data + at * kBytes, kBytes);
+          __builtin_memcpy(elements + i * kBytes, block.data + at * kBytes, kBytes);
         }
-        Store(to + d, KeyBlock<kElement>{some, 0, 0}.At(0, 0));
+        Store(to + d, KeyBlock<kElement>{elements, 0, 0}.At(0, 0));
       }
     }
     return {staged_, width, 1};
@@ -152,18 +152,18 @@ JA_INLINE void AddTotals(const float* weights, int64_t keys, const float* decays
 // sums[kRows, width] += weights[kRows, kKeys] * v[keys, width], for kVectors of features from `first` on.
 template <int kRows, int kVectors, class Block>
 JA_INLINE void MixTile(const float* weights, Block v, int64_t keys, int64_t first, int64_t width, float* sums) {
-  Floats own[kRows][kVectors] = {};
+  Floats tile[kRows][kVectors] = {};
   for (int64_t key = 0; key < keys; ++key) {
     JA_UNROLL for (int n = 0; n < kVectors; ++n) {
       v.PrefetchNext(key, first + n * kLanes);
       const Floats features = v.At(key, first + n * kLanes);
-      JA_UNROLL for (int m = 0; m < kRows; ++m) own[m][n] += features * weights[m * kKeys + key];
+      JA_UNROLL for (int m = 0; m < kRows; ++m) tile[m][n] += features * weights[m * kKeys + key];
     }
   }
   JA_UNROLL for (int m = 0; m < kRows; ++m) {
     JA_UNROLL for (int n = 0; n < kVectors; ++n) {
       float* to = sums + m * width + first + n * kLanes;
-      Store(to, Load<Floats>(to) + own[m][n]);
+      Store(to, Load<Floats>(to) + tile[m][n]);
     }
   }
 }

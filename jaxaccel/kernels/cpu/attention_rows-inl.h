@@ -19,12 +19,14 @@ class QueryRows {
     const int64_t length = job.lengths ? job.lengths[origin[Job::kLengths]] : job.keys.size;
     for (int i = 0; i < RoundUp(count, kLanes); ++i) {
       const int64_t row = rows.begin + Min(i, count - 1), query = row / job.sharing.size;
-      int64_t own[Job::kArrays];
-      for (int array = 0; array < Job::kArrays; ++array) own[array] = origin[array] + query * job.queries.steps[array];
-      Advance(own, job.sharing, row % job.sharing.size);
-      for (int array = 0; array <= Job::kOut; ++array) offsets[array][i] = own[array];
+      int64_t row_offsets[Job::kArrays];
+      for (int array = 0; array < Job::kArrays; ++array) {
+        row_offsets[array] = origin[array] + query * job.queries.steps[array];
+      }
+      Advance(row_offsets, job.sharing, row % job.sharing.size);
+      for (int array = 0; array <= Job::kOut; ++array) offsets[array][i] = row_offsets[array];
       limits[i] = job.causal ? Max(length - job.queries.size + query + 1, 0) : length;
-      if (i == 0 || !Repeats(Job::kMask, i) || !Repeats(Job::kBias, i)) viewers_[viewer_count_++] = {i, -1};
+      if (i == 0 || !Repeats(Job::kMask, i) || !Repeats(Job::kBias, i)) distinct_rows_[distinct_count_++] = {i, -1};
       shares_bias = shares_bias && (i == 0 || Repeats(Job::kBias, i));
     }
     begin = WindowStart(0);
@@ -34,17 +36,17 @@ class QueryRows {
   // The first key from `first` on that any row sees, or `end`. Calls must not go back.
   int64_t FirstSeen(int64_t first) {
     int64_t least = end;
-    for (int i = viewer_count_ - 1; i >= 0 && least > first; --i) {
-      Viewer& viewer = viewers_[i];
-      if (viewer.next < first) viewer.next = FirstSeenBy(viewer.row, first);
-      least = Min(least, viewer.next);
+    for (int i = distinct_count_ - 1; i >= 0 && least > first; --i) {
+      DistinctRow& distinct = distinct_rows_[i];
+      if (distinct.next < first) distinct.next = FirstSeenBy(distinct.row, first);
+      least = Min(least, distinct.next);
     }
     return least;
   }
 
   bool AnySees(int64_t key) {
-    for (int i = viewer_count_ - 1; i >= 0; --i) {
-      if (Sees(viewers_[i].row, key)) return true;
+    for (int i = distinct_count_ - 1; i >= 0; --i) {
+      if (Sees(distinct_rows_[i].row, key)) return true;
     }
     return false;
   }
@@ -69,7 +71,7 @@ class QueryRows {
   // Over all rows, masked or not. NaN counts as infinity.
   float HighestBias(Range keys) const {
     float highest = -kInfinity;
-    for (int i = 0; i < viewer_count_; ++i) highest = Larger(HighestBias(viewers_[i].row, keys), highest);
+    for (int i = 0; i < distinct_count_; ++i) highest = Larger(HighestBias(distinct_rows_[i].row, keys), highest);
     return highest;
   }
 
@@ -88,7 +90,7 @@ class QueryRows {
 
  private:
   // A row whose mask or bias is not that of the row before.
-  struct Viewer {
+  struct DistinctRow {
     int row;
     int64_t next;  // it sees this key, and none between the last search's start and this
   };
@@ -171,6 +173,6 @@ class QueryRows {
   }
 
   const Job& job_;
-  Viewer viewers_[kStrip];
-  int viewer_count_ = 0;
+  DistinctRow distinct_rows_[kStrip];
+  int distinct_count_ = 0;
 };

@@ -1,145 +1,6 @@
 // A convolution as a product without a copy of the patches. A strip of the filter becomes a list of entries, each with
 // a few inputs' weights and with where those inputs lie in a window. Taps, dilations and groups are all in that list.
 
-// An arithmetic has the type of an `Activation` in the padded image, which for integers is a code less `Shift(zero)`.
-// `Add` adds the products of an entry's inputs, which fill a lane, to a tile of `kRows` pixels.
-struct FloatArithmetic {
-  using Activation = float;
-  using Sum = Floats;
-  static constexpr int kRows = 6;  // of 16 or 32 registers: 6x2 or 6x4 sums, a row of weights, and an activation
-  static constexpr bool kSaturates = false;
-  static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) { return sum + (Floats)x * (Floats)w; }
-};
-
-#ifdef JA_QUAD_PRODUCTS
-struct ByteArithmetic {
-  using Activation = uint8_t;
-  using Sum = Ints;
-  static constexpr int kRows = 6;
-  static constexpr bool kSaturates = false;
-  static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) { return AddQuadProducts(sum, x, w); }
-  static JA_INLINE int32_t Shift(int32_t) { return kQuadShift; }
-};
-using ExactArithmetic = ByteArithmetic;
-#else
-struct ExactArithmetic {
-  using Activation = int16_t;
-  using Sum = Ints;
-  static constexpr int kRows = 6;
-  static constexpr bool kSaturates = false;
-  static JA_INLINE int32_t Shift(int32_t zero) { return zero; }
-  static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) {
-#ifdef JA_PAIR_PRODUCTS
-    return AddPairProducts(sum, x, w);
-#else
-    return sum + Dot<8>::AddHalves((Dot<8>::Pairs)x * (Dot<8>::Pairs)w);
-#endif
-  }
-};
-#endif
-
-#ifdef JA_SATURATING_BYTES
-// x86 without VNNI has a byte instruction that is a quarter faster, and exact unless the two activations of a pair sum
-// to more than 256. After a ReLU few do, and what they have over that is spilled, and added apart.
-struct ByteArithmetic {
-  using Activation = uint8_t;
-  using Sum = Ints;
-  static constexpr int kRows = kLanes == 8 ? 5 : 6;  // It needs a register of ones too.
-  static constexpr bool kSaturates = true;
-  static JA_INLINE Sum Add(Sum sum, Ints x, Ints w) { return Pinned(sum + Dot<6>::Widened(MultiplyBytes((Words)x, w))); }
-  static JA_INLINE int32_t Shift(int32_t) { return 0; }
-
-  static JA_INLINE bool HasAnyByte(const uint8_t* vector) { return HasAny(Load<Ints>(vector)); }
-
-  // Moves what the pairs of a row have over 256 to `excess`, which is written only for the pixels that it marks.
-  // Returns how many pairs that were.
-  static JA_INLINE int64_t Spill(uint8_t* codes, int64_t pixels, int64_t channels, uint8_t* excess, bool* is_marked) {
-    __builtin_memset(is_marked, 0, pixels);
-    const int64_t count = pixels * channels;
-    int64_t spilled = 0;
-    for (int64_t first = 0; first < count; first += sizeof(Words)) {
-      const int64_t end = Min(first + sizeof(Words), count);
-      const auto sums = [&] { return (Shorts)MultiplyBytes(Load<Words>(codes + first), Splat(0x01010101)); };
-      if (end - first == sizeof(Words) && !HasAny((Ints)(sums() > 256))) continue;
-      for (int64_t i = first; i < end; i += 2) {
-        if (codes[i] + codes[i + 1] <= 256) continue;
-        const int64_t pixel = i / channels;
-        if (!is_marked[pixel]) __builtin_memset(excess + pixel * channels, 0, channels);
-        is_marked[pixel] = true;
-        excess[i] = static_cast<uint8_t>(codes[i] + codes[i + 1] - 256);
-        codes[i] -= excess[i];
-        ++spilled;
-      }
-    }
-    return spilled;
-  }
-};
-#elif !defined(JA_QUAD_PRODUCTS)
-using ByteArithmetic = ExactArithmetic;
-#endif
-
-Extremes FindExtremes(const float* x, int64_t count) {
-  constexpr int kVectors = 4;
-  Floats lowest[kVectors] = {}, highest[kVectors] = {};
-  Ints largest{};  // As integers, magnitudes keep their order and NaN is the largest.
-  const auto include = [&](int i, Floats value) JA_INLINE_LAMBDA {
-    lowest[i] = lowest[i] < value ? lowest[i] : value;
-    highest[i] = Larger(highest[i], value);
-    largest = Larger(largest, (Ints)value & 0x7FFFFFFF);
-  };
-  int64_t at = 0;
-  for (; at + kVectors * kLanes <= count; at += kVectors * kLanes) {
-    JA_UNROLL for (int i = 0; i < kVectors; ++i) include(i, Load<Floats>(x + at + i * kLanes));
-  }
-  for (; at < count; at += kLanes) include(0, LoadSome(x + at, 0, static_cast<int>(count - at)));
-  if (MaxLane<int32_t>(largest) >= 0x7F800000) return {__builtin_nanf(""), __builtin_nanf("")};
-  JA_UNROLL for (int i = 1; i < kVectors; ++i) include(0, lowest[i]), include(0, highest[i]);
-  return {-MaxLane<float>(-lowest[0]), MaxLane<float>(highest[0])};
-}
-
-template <class Activation>
-JA_INLINE void RoundValues(const float* __restrict from, Activation* __restrict to, int64_t count, float inverse,
-                           int32_t zero) {
-  for (int64_t i = 0; i < count; ++i) {
-    const float shifted = from[i] * inverse + kRounder;
-    to[i] = static_cast<Activation>(Load<int32_t>(&shifted) + zero);  // The low bits of `kRounder` are zeros.
-  }
-}
-
-// Writes some rows of the padded images, counted through all of them. Returns how many pairs were spilled.
-template <class Arithmetic>
-int64_t PadRows(const ConvolutionPlan& plan, Range rows) {
-  using Activation = typename Arithmetic::Activation;
-  int64_t spilled = 0;
-  const int64_t channels = plan.channels, size = plan.columns * channels;
-  const int64_t first = Max(plan.first_column, 0), end = Min(plan.first_column + plan.columns, plan.width.inputs);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const int64_t image = row / plan.rows, y = plan.first_row + row % plan.rows;
-    const bool is_inside = y >= 0 && y < plan.height.inputs && first < end;
-    const int64_t before = is_inside ? (first - plan.first_column) * channels : 0;
-    int64_t count = is_inside ? (end - first) * channels : 0;
-    const float* from = plan.x + (is_inside ? ((image * plan.height.inputs + y) * plan.width.inputs + first) * channels : 0);
-    Activation* to = static_cast<Activation*>(plan.padded) + row * size;
-    Activation zero = 0;
-    if constexpr (std::is_same_v<Activation, float>) {
-      __builtin_memcpy(to + before, from, count * sizeof(float));
-    } else {
-      const ImageScale scale = plan.scales[image];
-      const int32_t stored_zero = scale.zero - Arithmetic::Shift(scale.zero);
-      zero = static_cast<Activation>(stored_zero);
-      // An image that is not finite has no inverse, and nothing of it may reach the integers.
-      if (scale.inverse == 0) count = 0;
-      RoundValues(from, to + before, count, scale.inverse, stored_zero);
-    }
-    for (int64_t i = 0; i < before; ++i) to[i] = zero;
-    for (int64_t i = before + count; i < size; ++i) to[i] = zero;
-    if constexpr (Arithmetic::kSaturates) {
-      spilled += Arithmetic::Spill(to, plan.columns, channels, plan.excess + row * size, plan.has_excess + row * plan.columns);
-    }
-  }
-  return spilled;
-}
-
 template <class Arithmetic>
 class Convolver {
   using Activation = typename Arithmetic::Activation;
@@ -169,8 +30,9 @@ class Convolver {
  public:
   static size_t ScratchBytes(const Convolution& job, int64_t spills) {
     const int64_t taps = job.height.taps * job.width.taps;
-    return RoundUp(MostEntries(job) * (sizeof(Ints) * kTileVectors + sizeof(int64_t)), 64) + taps * sizeof(Tap) +
-           kMostTaskPixels * (sizeof(Pixel) + sizeof(int64_t)) + (Arithmetic::kSaturates ? spills * taps * sizeof(Spill) : 0);
+    return RoundUp(MaxEntries(job) * (sizeof(Ints) * kTileVectors + sizeof(int64_t)), 64) + taps * sizeof(Tap) +
+           kMaxTaskPixels * (sizeof(Pixel) + sizeof(int64_t)) +
+           (Arithmetic::kSaturates ? spills * taps * sizeof(Spill) : 0);
   }
 
   // Writes `sums[pixels, columns]`, and up to a strip of values after it.
@@ -179,19 +41,19 @@ class Convolver {
   }
 
  private:
-  static int64_t MostEntries(const Convolution& job) {
+  static int64_t MaxEntries(const Convolution& job) {
     const int64_t groups = Min(job.groups, CeilDiv(kStrip, job.outputs / job.groups) + 1);
     const int64_t taps = job.height.taps * job.width.taps;
     return taps * CeilDiv(job.channels / job.groups * groups, kInputs);
   }
 
   Convolver(const ConvolutionPlan& plan, void* scratch) : plan_(plan) {
-    const int64_t entries = MostEntries(plan);
+    const int64_t entries = MaxEntries(plan);
     weights_ = static_cast<Ints*>(scratch);
     offsets_ = reinterpret_cast<int64_t*>(weights_ + entries * kTileVectors);
     phases_ = offsets_ + entries;
-    pixels_ = reinterpret_cast<Pixel*>(phases_ + kMostTaskPixels);
-    taps_ = reinterpret_cast<Tap*>(pixels_ + kMostTaskPixels);
+    pixels_ = reinterpret_cast<Pixel*>(phases_ + kMaxTaskPixels);
+    taps_ = reinterpret_cast<Tap*>(pixels_ + kMaxTaskPixels);
     spills_ = reinterpret_cast<Spill*>(taps_ + plan.height.taps * plan.width.taps);
   }
 
@@ -205,11 +67,12 @@ class Convolver {
       ListPixels(pixels, has_phases ? phases_[first] : kAll, sums, width);
       // A strip's last vector may reach into the next pixel's first columns, so those are written later.
       for (int64_t strip = strips - 1; strip >= 0; --strip) {
-        const Range own{columns.begin + strip * kStrip, Min(columns.begin + (strip + 1) * kStrip, columns.end)};
-        WithCount<kTileVectors>(CeilDiv(own.end - own.begin, kLanes), [&](auto vectors) {
-          ListEntries<vectors.value>(own);
-          PrefetchStrip(strip ? own.begin - kStrip : columns.end + (strips - 1) * kStrip);
-          Multiply<decltype(vectors)::value>(strip * kStrip, own.end - own.begin, has_phases || width < kStrip);
+        const int64_t begin = columns.begin + strip * kStrip;
+        const int64_t end = Min(begin + kStrip, columns.end);
+        WithCount<kTileVectors>(CeilDiv(end - begin, kLanes), [&](auto vectors) {
+          ListEntries<vectors.value>({begin, end});
+          PrefetchStrip(strip ? begin - kStrip : columns.end + (strips - 1) * kStrip);
+          Multiply<decltype(vectors)::value>(strip * kStrip, end - begin, has_phases || width < kStrip);
         });
       }
     }
@@ -232,7 +95,10 @@ class Convolver {
       if (++x < width) continue;
       x = 0;
       left = StartOf(plan_.width, 0);
-      if (++y == height) y = 0, ++image;
+      if (++y == height) {
+        y = 0;
+        ++image;
+      }
       top = StartOf(plan_.height, y);
     }
   }
@@ -260,9 +126,9 @@ class Convolver {
         has_zeros_ |= pixel.zero != 0;
       }
     });
-    const auto for_taps = [](const Window& window, int64_t own_phase, auto f) {
+    const auto for_taps = [](const Window& window, int64_t axis_phase, auto f) {
       for (int64_t tap = 0; tap < window.taps; ++tap) {
-        const int64_t place = own_phase + tap * window.dilation;
+        const int64_t place = axis_phase + tap * window.dilation;
         if (place % window.input_dilation != 0) continue;
         f(place / window.input_dilation, (window.reversed ? window.taps - 1 - tap : tap) * window.tap_step);
       }
@@ -309,7 +175,8 @@ class Convolver {
   }
 
   JA_INLINE const uint32_t* CodeWords(int64_t row, int64_t column) const {
-    return static_cast<const uint32_t*>(plan_.weights) + (column / kPanel * plan_.code_rows + row) * kPanel + column % kPanel;
+    const uint32_t* codes = static_cast<const uint32_t*>(plan_.weights);
+    return codes + (column / kPanel * plan_.code_rows + row) * kPanel + column % kPanel;
   }
 
   // Puts a weight at a place of an entry.
@@ -392,9 +259,10 @@ class Convolver {
             place = 0;
           }
           JA_UNROLL for (int n = 0; n < kVectors; ++n) {
-            const Ints row = WeightRow(tap->weight_row + channel * plan_.filter.channel_step, columns.begin + n * kLanes);
-            const Ints is_own = (lanes + n * kLanes >= first) & (lanes + n * kLanes < end);
-            weights_[(entry_count_ - 1) * kVectors + n] |= Placed(row & is_own, static_cast<int>(place));
+            const Ints row =
+                WeightRow(tap->weight_row + channel * plan_.filter.channel_step, columns.begin + n * kLanes);
+            const Ints is_in_group = (lanes + n * kLanes >= first) & (lanes + n * kLanes < end);
+            weights_[(entry_count_ - 1) * kVectors + n] |= Placed(row & is_in_group, static_cast<int>(place));
           }
         }
       }
@@ -417,8 +285,8 @@ class Convolver {
     const int64_t tiles = CeilDiv(pixel_count_, kRows), height = CeilDiv(pixel_count_, tiles);
     const int64_t tall = pixel_count_ - tiles * (height - 1);
     const auto run = [&](int64_t first, int64_t count, int64_t rows) JA_INLINE_LAMBDA {
-      WithCount<kRows>(rows, [&](auto own) JA_INLINE_LAMBDA {
-        MultiplyTiles<own.value, kVectors>(pixels_ + first, count, column, stored);
+      WithCount<kRows>(rows, [&](auto tile_height) JA_INLINE_LAMBDA {
+        MultiplyTiles<tile_height.value, kVectors>(pixels_ + first, count, column, stored);
       });
     };
     run(0, tall, height);
@@ -465,7 +333,9 @@ class Convolver {
       if constexpr (Arithmetic::kSaturates) {
         for (const Spill* spill = pixel.spills; __builtin_expect(spill < pixel.spill_end, 0); ++spill) {
           const Ints* w = weights_ + spill->entry * kVectors;
-          JA_UNROLL for (int n = 0; n < kVectors; ++n) sums[m][n] = Arithmetic::Add(sums[m][n], Splat(spill->bytes), w[n]);
+          JA_UNROLL for (int n = 0; n < kVectors; ++n) {
+            sums[m][n] = Arithmetic::Add(sums[m][n], Splat(spill->bytes), w[n]);
+          }
         }
       }
       if constexpr (kInputs == 4) {
@@ -497,29 +367,3 @@ class Convolver {
   int64_t next_rows_ = 0, rows_per_tile_ = 0;
   Ints totals_[kTileVectors];  // of each column's codes
 };
-
-// `sums` are `[rows, width]` without gaps. The rows of `out` and of any residual lie `step` apart.
-void FinishPlainly(const PlainSteps& steps, int64_t rows, int64_t width, const float* sums, float* out, int64_t step) {
-  const Floats lowest = Splat(steps.lowest), highest = Splat(steps.highest);
-  const float *gains = steps.gains, *shifts = steps.shifts;
-  const auto all_rows = [&](auto has_residual) JA_INLINE_LAMBDA {
-    for (int64_t row = 0; row < rows; ++row, sums += width, out += step) {
-      const float* residual = has_residual.value ? steps.residual + row * step : nullptr;
-      const auto finish = [&](int64_t column, int count) JA_INLINE_LAMBDA {
-        Floats y = Load<Floats>(sums + column) * Load<Floats>(gains + column) + Load<Floats>(shifts + column);
-        if (has_residual.value) y += LoadSome(residual + column, 0, count);
-        y = lowest > y ? lowest : y;  // In this order, NaN stays.
-        StoreSome(out + column, highest < y ? highest : y, count);
-      };
-      int64_t column = 0;
-      for (; column + 16 <= width; column += 16) {
-        // A panel's rows lie too far apart for the hardware to fetch the next.
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(out + column) + 4 * 4 * step));
-        if (has_residual.value) __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(residual + column) + 4 * 4 * step));
-        JA_UNROLL for (int i = 0; i < 16; i += kLanes) finish(column + i, kLanes);
-      }
-      for (; column < width; column += kLanes) finish(column, static_cast<int>(Min(kLanes, width - column)));
-    }
-  };
-  steps.residual ? all_rows(Count<1>{}) : all_rows(Count<0>{});
-}

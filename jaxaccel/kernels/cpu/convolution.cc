@@ -27,15 +27,16 @@ ImageScale ScaleFor(Extremes extremes) {
   return {scale, 1 / scale, static_cast<int32_t>(std::ceil(-extremes.lowest / scale - 0.001f))};
 }
 
-class Driver {
+class ConvolutionDriver {
  public:
-  Driver(const Pool& pool, const Convolution& job) : pool_(pool), kernels_(ActiveKernels()) {
+  ConvolutionDriver(const Pool& pool, const Convolution& job) : pool_(pool), kernels_(ActiveKernels()) {
     static_cast<Convolution&>(plan_) = job;
   }
 
   bool Run() {
     const bool is_undilated = plan_.height.input_dilation == 1 && plan_.width.input_dilation == 1;
-    const bool is_depthwise = plan_.groups == plan_.channels && plan_.groups == plan_.outputs && is_undilated && !plan_.rounds;
+    const bool is_depthwise =
+        plan_.groups == plan_.channels && plan_.groups == plan_.outputs && is_undilated && !plan_.rounds;
     if (!PrepareFilter() || (plan_.rounds && !FindScales())) return false;
     if (is_depthwise) {
       arithmetic_ = &kernels_.depthwise;
@@ -97,8 +98,8 @@ class Driver {
     for (int64_t image = 0; image < plan_.images; ++image) {
       Extremes all{0, 0};
       for (int64_t piece = 0; piece < pieces && all.lowest == all.lowest; ++piece) {
-        const Extremes own = found[image * pieces + piece];
-        all = {std::min(own.lowest, all.lowest), std::max(own.highest, all.highest)};  // NaN wins as the first.
+        const Extremes next = found[image * pieces + piece];
+        all = {std::min(next.lowest, all.lowest), std::max(next.highest, all.highest)};  // NaN wins as the first.
       }
       scales_.push_back(ScaleFor(all));
     }
@@ -108,7 +109,8 @@ class Driver {
 
   bool Pad() {
     const Range rows = Reach(plan_.height), columns = Reach(plan_.width);
-    const bool is_inside = rows.begin >= 0 && rows.end <= plan_.height.inputs && columns.begin >= 0 && columns.end <= plan_.width.inputs;
+    const bool is_inside = rows.begin >= 0 && rows.end <= plan_.height.inputs &&
+                           columns.begin >= 0 && columns.end <= plan_.width.inputs;
     if (is_inside && !plan_.rounds) {
       plan_.rows = plan_.height.inputs;
       plan_.columns = plan_.width.inputs;
@@ -132,7 +134,9 @@ class Driver {
     }
     spills_ = 0;
     const int64_t task_rows = CeilDiv(16384, row_size);
-    const auto pad = [&](int64_t task, void*) { spills_ += arithmetic_->pad_rows(plan_, Piece(task, task_rows, count)); };
+    const auto pad = [&](int64_t task, void*) {
+      spills_ += arithmetic_->pad_rows(plan_, Piece(task, task_rows, count));
+    };
     return jaxaccel::Run(pool_, {CeilDiv(count, task_rows), 0, count * row_size * 4, 0, pad});
   }
 
@@ -140,24 +144,29 @@ class Driver {
     const int64_t pixels = plan_.images * plan_.height.outputs * plan_.width.outputs, outputs = plan_.outputs;
     task_columns_ = outputs < 2 * kPanel ? outputs : kPanel;
     // A task lists its weights once for all its pixels, so it has many, as long as each thread gets a few tasks.
-    const auto tasks_of = [&](int64_t columns, int64_t most) { return CeilDiv(outputs, columns) * CeilDiv(pixels, most); };
-    int64_t most = std::min<int64_t>(kMostTaskPixels, kTaskSums / task_columns_);
-    while (most > 96 && tasks_of(task_columns_, most) < 4 * pool_.threads) most /= 2;
-    const int64_t pieces = CeilDiv(pixels, most), parts = CeilDiv(outputs, task_columns_);
-    task_pixels_ = std::min<int64_t>(RoundUp(CeilDiv(pixels, pieces), 8), kMostTaskPixels);
+    const auto tasks_of = [&](int64_t columns, int64_t max_pixels) {
+      return CeilDiv(outputs, columns) * CeilDiv(pixels, max_pixels);
+    };
+    int64_t max_pixels = std::min<int64_t>(kMaxTaskPixels, kTaskSums / task_columns_);
+    while (max_pixels > 96 && tasks_of(task_columns_, max_pixels) < 4 * pool_.threads) max_pixels /= 2;
+    const int64_t pieces = CeilDiv(pixels, max_pixels), column_blocks = CeilDiv(outputs, task_columns_);
+    task_pixels_ = std::min<int64_t>(RoundUp(CeilDiv(pixels, pieces), 8), kMaxTaskPixels);
     const Epilogue epilogue(kernels_, plan_, std::move(gains_), task_columns_ == outputs ? task_pixels_ : 1);
 
     const size_t sum_bytes = RoundUp((task_pixels_ * task_columns_ + 2 * kPanel) * sizeof(float), 64);
     const double cost = 1.0 * pixels * outputs * (Inputs() + 16) / 4;
     const auto multiply = [&](int64_t task, void* scratch) {
-      const Range rows = Piece(task / parts, task_pixels_, pixels), columns = Piece(task % parts, task_columns_, outputs);
+      const Range rows = Piece(task / column_blocks, task_pixels_, pixels);
+      const Range columns = Piece(task % column_blocks, task_columns_, outputs);
       float* sums = static_cast<float*>(scratch);
       arithmetic_->convolve(plan_, rows, columns, sums, static_cast<char*>(scratch) + sum_bytes);
       epilogue.Run(rows, columns, sums);
     };
-    const size_t own_bytes = arithmetic_->scratch_bytes ? arithmetic_->scratch_bytes(plan_, std::min<int64_t>(spills_, task_pixels_ * plan_.channels)) : 0;
-    return jaxaccel::Run(pool_, {CeilDiv(pixels, task_pixels_) * parts, 0, static_cast<int64_t>(std::min(cost, 1e18)),
-                                 sum_bytes + own_bytes, multiply});
+    const int64_t task_spills = std::min<int64_t>(spills_, task_pixels_ * plan_.channels);
+    const size_t kernel_bytes = arithmetic_->scratch_bytes ? arithmetic_->scratch_bytes(plan_, task_spills) : 0;
+    const int64_t tasks = CeilDiv(pixels, task_pixels_) * column_blocks;
+    const size_t scratch_bytes = sum_bytes + kernel_bytes;
+    return jaxaccel::Run(pool_, {tasks, 0, static_cast<int64_t>(std::min(cost, 1e18)), scratch_bytes, multiply});
   }
 
   static constexpr int64_t kValuesPerSpill = 64;  // With fewer, the exact arithmetic is faster.
@@ -176,6 +185,6 @@ class Driver {
 
 }  // namespace
 
-bool RunConvolution(const Pool& pool, const Convolution& job) { return Driver(pool, job).Run(); }
+bool RunConvolution(const Pool& pool, const Convolution& job) { return ConvolutionDriver(pool, job).Run(); }
 
 }  // namespace jaxaccel

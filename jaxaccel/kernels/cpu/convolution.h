@@ -34,7 +34,7 @@ struct Convolution {
 };
 
 // With more inputs for one output, a sum of 8-bit products might not fit an int32.
-constexpr int64_t kMostRoundedInputs = 65536;
+constexpr int64_t kMaxRoundedInputs = 65536;
 
 // What follows is the kernels' view of a convolution, which `convolution.cc` works out.
 
@@ -79,6 +79,6 @@ struct PlainSteps {
   float lowest, highest;
 };
 
-constexpr int kMostTaskPixels = 512;
+constexpr int kMaxTaskPixels = 512;
 
 }  // namespace jaxaccel

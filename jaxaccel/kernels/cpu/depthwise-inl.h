@@ -3,7 +3,8 @@
 // The taps of a window that lie inside the image.
 JA_INLINE Range TapsInside(const Window& window, int64_t start) {
   if (window.dilation == 1) return {Max(-start, 0), Min(window.inputs - start, window.taps)};
-  return {CeilDiv(Max(-start, 0), window.dilation), Min(CeilDiv(Max(window.inputs - start, 0), window.dilation), window.taps)};
+  return {CeilDiv(Max(-start, 0), window.dilation),
+          Min(CeilDiv(Max(window.inputs - start, 0), window.dilation), window.taps)};
 }
 
 class Depthwise {
@@ -21,8 +22,8 @@ class Depthwise {
         // Neighbours that have the same taps share each load of the weights.
         count = x + kPixels <= end && taps.begin == last.begin && taps.end == last.end ? kPixels : 1;
         const int64_t corner = ((row / down.outputs * down.inputs + top) * across.inputs + left) * plan.channels;
-        const Depthwise some{plan, TapsInside(down, top), taps, corner, width};
-        count == 1 ? some.AllChannels<1>(columns, sums) : some.AllChannels<kPixels>(columns, sums);
+        const Depthwise windows{plan, TapsInside(down, top), taps, corner, width};
+        count == 1 ? windows.AllChannels<1>(columns, sums) : windows.AllChannels<kPixels>(columns, sums);
       }
     }
   }
@@ -56,7 +57,9 @@ class Depthwise {
   template <int kCount, int kVectors, bool kWhole>
   JA_INLINE void SomeChannels(int64_t column, int lanes, float* sums) const {
     const Window &down = plan.height, &across = plan.width;
-    const auto load = [=](const float* from) JA_INLINE_LAMBDA { return kWhole ? Load<Floats>(from) : LoadSome(from, 0, lanes); };
+    const auto load = [=](const float* from) JA_INLINE_LAMBDA {
+      return kWhole ? Load<Floats>(from) : LoadSome(from, 0, lanes);
+    };
     const auto weight_row = [](const Window& window, int64_t tap) JA_INLINE_LAMBDA {
       return (window.reversed ? window.taps - 1 - tap : tap) * window.tap_step;
     };
@@ -69,7 +72,9 @@ class Depthwise {
       for (int64_t tap = taps.begin; tap < taps.end; ++tap, x += x_step, w += w_step) {
         JA_UNROLL for (int n = 0; n < kVectors; ++n) {
           const Floats weight = load(static_cast<const float*>(plan.weights) + w + n * kLanes);
-          JA_UNROLL for (int m = 0; m < kCount; ++m) totals[m][n] += weight * load(plan.x + x + m * pixel_step + n * kLanes);
+          JA_UNROLL for (int m = 0; m < kCount; ++m) {
+            totals[m][n] += weight * load(plan.x + x + m * pixel_step + n * kLanes);
+          }
         }
       }
     }

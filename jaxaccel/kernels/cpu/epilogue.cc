@@ -7,11 +7,11 @@
 
 namespace jaxaccel {
 
-Epilogue::Epilogue(const Kernels& kernels, const Convolution& job, std::vector<float> gains, int64_t most_joined)
+Epilogue::Epilogue(const Kernels& kernels, const Convolution& job, std::vector<float> gains, int64_t max_joined)
     : kernels_(kernels), job_(job), operands_(job.after->operands, job.after->operands + job.operand_count),
       gains_(std::move(gains)) {
   is_plain_ = FindPlainSteps();
-  JoinPixels(most_joined);
+  JoinPixels(max_joined);
 }
 
 // Reads the program as arithmetic with a value for each channel, such as a bias and a BatchNorm, then the sum with a
@@ -41,17 +41,23 @@ bool Epilogue::FindPlainSteps() {
     };
     if (at->op == Op::kAdd) each([](float&, float& shift, float x) { shift += x; });
     if (at->op == Op::kSub) each([](float&, float& shift, float x) { shift -= x; });
-    if (at->op == Op::kSubFrom) each([](float& gain, float& shift, float x) { gain = -gain, shift = x - shift; });
-    if (at->op == Op::kMul) each([](float& gain, float& shift, float x) { gain *= x, shift *= x; });
-    if (at->op == Op::kDiv) each([](float& gain, float& shift, float x) { gain /= x, shift /= x; });
+    if (at->op == Op::kSubFrom) each([](float& gain, float& shift, float x) { gain = -gain; shift = x - shift; });
+    if (at->op == Op::kMul) each([](float& gain, float& shift, float x) { gain *= x; shift *= x; });
+    if (at->op == Op::kDiv) each([](float& gain, float& shift, float x) { gain /= x; shift /= x; });
   }
   plain_ = {nullptr, nullptr, nullptr, -INFINITY, INFINITY};
   if (at->op == Op::kAdd && !is_constant() && operand().columns == job_.outputs) {
     plain_.residual = operand().data;
     ++at;
   }
-  if (at->op == Op::kMax && is_constant() && !std::isnan(constant())) plain_.lowest = constant(), ++at;
-  if (at->op == Op::kMin && is_constant() && !std::isnan(constant())) plain_.highest = constant(), ++at;
+  if (at->op == Op::kMax && is_constant() && !std::isnan(constant())) {
+    plain_.lowest = constant();
+    ++at;
+  }
+  if (at->op == Op::kMin && is_constant() && !std::isnan(constant())) {
+    plain_.highest = constant();
+    ++at;
+  }
   // In another order, steps with values that are not finite could give another result.
   int64_t finite = 0;
   for (int64_t i = 0; i < job_.outputs; ++i) finite += std::isfinite(gains[i] + shifts[i]);
@@ -96,9 +102,9 @@ void Epilogue::RunRows(int64_t first_pixel, int64_t rows, int64_t joined, Range 
   if (is_plain_) {
     const float* residual = plain_.residual ? plain_.residual + first : nullptr;
     const PlainSteps steps{&gains_[columns.begin], &shifts_[columns.begin], residual, plain_.lowest, plain_.highest};
-    return kernels_.finish_plainly(steps, rows, width, sums, job_.out + first, step);
+    return kernels_.run_plain_steps(steps, rows, width, sums, job_.out + first, step);
   }
-  Operand operands[kMostOperands];
+  Operand operands[kMaxOperands];
   for (size_t i = 0; i < operands_.size(); ++i) {
     const Operand& x = operands_[i];
     operands[i] = {x.data + first_pixel * x.row_step, x.columns, x.row_step * joined};

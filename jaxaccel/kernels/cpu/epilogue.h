@@ -10,8 +10,8 @@ namespace jaxaccel {
 class Epilogue {
  public:
   // `gains` multiply the sums of each channel, and go on for a panel past the last. Where each call of `Run` has all
-  // the channels, `most_joined` is how many pixels it has at most, and else it is 1.
-  Epilogue(const Kernels& kernels, const Convolution& job, std::vector<float> gains, int64_t most_joined);
+  // the channels, `max_joined` is how many pixels it has at most, and else it is 1.
+  Epilogue(const Kernels& kernels, const Convolution& job, std::vector<float> gains, int64_t max_joined);
 
   // Takes `sums[pixels, columns]`, which may be read for up to a panel past their end.
   void Run(Range pixels, Range columns, const float* sums) const;

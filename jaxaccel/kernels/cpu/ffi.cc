@@ -7,8 +7,8 @@ namespace {
 // x is [*picks, *rows, features], and each entry of `picks` is the layer of the flattened stack that its rows use.
 ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ffi::U16> scales, Ints exponent,
                       Ints picks, ffi::Result<Floats> out, std::string_view format, std::string_view mode_name) {
-  const int known = FindFormat(format);
-  if (known < 0) return Invalid("matmul: unknown format '" + std::string(format) + "'");
+  const int format_index = FindFormat(format);
+  if (format_index < 0) return Invalid("matmul: unknown format '" + std::string(format) + "'");
   const bool transposed = mode_name == "transposed";
   if (!transposed && mode_name != "int8" && mode_name != "float") {
     return Invalid("matmul: unknown mode '" + std::string(mode_name) + "'");
@@ -25,19 +25,21 @@ ffi::Error MatmulCall(ffi::ThreadPool pool, Floats x, Ints codes, ffi::Buffer<ff
   }
   if (out->element_count() == 0) return ffi::Error::Success();
   const int64_t x_width = x_dims.back(), out_width = out_dims.back();
-  const Geometry geometry = MakeGeometry(known, transposed ? out_width : x_width, transposed ? x_width : out_width);
+  const Geometry geometry =
+      MakeGeometry(format_index, transposed ? out_width : x_width, transposed ? x_width : out_width);
   Stack stack;
   if (ffi::Error error = ReadStack("matmul", geometry, codes, scales, exponent, stack); error.failure()) return error;
 
   const int64_t runs = picks.element_count(), rows = out->element_count() / out_width / runs;
   // Under vmap a finished loop or an untaken branch still runs, with any index, and its result is dropped.
   if (pick_dims.size() > 0) {
-    return Outcome(RunGroupedMatmul(Borrow(pool, runs * rows <= kLingeringRows), mode, stack, picks.typed_data(), runs,
-                                    rows, x.typed_data(), out->typed_data()));
+    const Pool threads = WrapPool(pool, runs * rows <= kLingeringRows);
+    return CheckMemory(
+        RunGroupedMatmul(threads, mode, stack, picks.typed_data(), runs, rows, x.typed_data(), out->typed_data()));
   }
   WholeLayer layer;
   if (ffi::Error error = OpenLayer("matmul", stack, *picks.typed_data(), layer); error.failure()) return error;
-  return Outcome(RunMatmul(Borrow(pool), mode, layer, rows, x.typed_data(), out->typed_data()));
+  return CheckMemory(RunMatmul(WrapPool(pool), mode, layer, rows, x.typed_data(), out->typed_data()));
 }
 
 ffi::Error AttentionCall(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::AnyBuffer k, ffi::AnyBuffer v,
@@ -62,9 +64,9 @@ ffi::Error AttentionCall(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::A
   if (q.element_count() == 0) return ffi::Error::Success();
   const Element element =
       type == ffi::F32 ? Element::kFloat32 : type == ffi::F16 ? Element::kFloat16 : Element::kBfloat16;
-  return Outcome(RunAttention(
-      Borrow(pool), {q_dims[0], q_dims[1], q_dims[2], k_dims[1], k_dims[2], q_dims[3], causal, scale, element,
-                     q.typed_data(), k.untyped_data(), v.untyped_data(), lengths.typed_data(), out->typed_data()}));
+  return CheckMemory(RunAttention(
+      WrapPool(pool), {q_dims[0], q_dims[1], q_dims[2], k_dims[1], k_dims[2], q_dims[3], causal, scale, element,
+                       q.typed_data(), k.untyped_data(), v.untyped_data(), lengths.typed_data(), out->typed_data()}));
 }
 
 ffi::Error RmsNormCall(ffi::ThreadPool pool, Floats x, ffi::BufferR1<ffi::F32> weight, ffi::Result<Floats> out,
@@ -74,8 +76,8 @@ ffi::Error RmsNormCall(ffi::ThreadPool pool, Floats x, ffi::BufferR1<ffi::F32> w
     return Invalid("rms_norm: the shapes of x, the weight and the result do not agree");
   }
   if (x.element_count() == 0) return ffi::Error::Success();
-  return Outcome(RunRmsNorm(Borrow(pool), x.element_count() / size, size, x.typed_data(), weight.typed_data(), epsilon,
-                            out->typed_data()));
+  return CheckMemory(RunRmsNorm(WrapPool(pool), x.element_count() / size, size, x.typed_data(), weight.typed_data(),
+                                epsilon, out->typed_data()));
 }
 
 }  // namespace
@@ -83,16 +85,17 @@ ffi::Error RmsNormCall(ffi::ThreadPool pool, Floats x, ffi::BufferR1<ffi::F32> w
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_matmul, MatmulCall,
-                              Pooled().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U16>>().Arg<Ints>().Arg<Ints>()
-                                  .Ret<Floats>().Attr<std::string_view>("format").Attr<std::string_view>("mode"));
+                              BindWithPool().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U16>>().Arg<Ints>()
+                                  .Arg<Ints>().Ret<Floats>().Attr<std::string_view>("format")
+                                  .Attr<std::string_view>("mode"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_attention, AttentionCall,
-                              Pooled().Arg<ffi::BufferR4<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                              BindWithPool().Arg<ffi::BufferR4<ffi::F32>>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::BufferR1<ffi::S32>>().Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<bool>("causal").Attr<float>("scale"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_rms_norm, RmsNormCall,
-                              Pooled().Arg<Floats>().Arg<ffi::BufferR1<ffi::F32>>().Ret<Floats>()
+                              BindWithPool().Arg<Floats>().Arg<ffi::BufferR1<ffi::F32>>().Ret<Floats>()
                                   .Attr<float>("epsilon"));
 
 #pragma GCC visibility pop

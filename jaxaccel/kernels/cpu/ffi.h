@@ -19,14 +19,14 @@ using Ints = ffi::Buffer<ffi::S32>;
 
 inline ffi::Error Invalid(const std::string& message) { return ffi::Error::InvalidArgument("jaxaccel " + message); }
 
-inline ffi::Error Outcome(bool had_memory) {
+inline ffi::Error CheckMemory(bool had_memory) {
   return had_memory ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxaccel: out of memory");
 }
 
 // With more rows a call is long, and XLA may want its threads for the steps in between.
 constexpr int64_t kLingeringRows = 16;
 
-inline Pool Borrow(ffi::ThreadPool& pool, bool linger = false) {
+inline Pool WrapPool(ffi::ThreadPool& pool, bool linger = false) {
   return {pool.num_threads(), [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }, linger};
 }
 
@@ -38,7 +38,7 @@ inline bool HasShape(Dims dims, Dims lead, std::initializer_list<int64_t> tail =
 
 inline Dims AllButLast(Dims dims) { return Dims(dims.begin(), dims.size() - 1); }
 
-inline auto Pooled() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+inline auto BindWithPool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 // An index into kFormats, or -1.
 inline int FindFormat(std::string_view name) {
@@ -52,7 +52,8 @@ inline ffi::Error ReadStack(const std::string& caller, const Geometry& sizes, In
   const Dims lead = exponents.dimensions();
   const int64_t columns = codes.dimensions().size() ? codes.dimensions().back() : 0;
   const bool is_narrow = sizes.panels == 1 && columns >= sizes.outputs && columns < kPanel;
-  if (!(columns == kPanel || is_narrow) || !HasShape(codes.dimensions(), lead, {sizes.panels, sizes.code_rows, columns}) ||
+  if (!(columns == kPanel || is_narrow) ||
+      !HasShape(codes.dimensions(), lead, {sizes.panels, sizes.code_rows, columns}) ||
       !HasShape(scales.dimensions(), lead, {sizes.panels, sizes.scale_rows, columns})) {
     return Invalid(caller + ": the codes and scales are not those of " + kFormats[sizes.format].name + "[" +
                    std::to_string(sizes.inputs) + ", " + std::to_string(sizes.outputs) + "]");
@@ -64,7 +65,7 @@ inline ffi::Error ReadStack(const std::string& caller, const Geometry& sizes, In
 
 inline ffi::Error OpenLayer(const std::string& caller, const Stack& stack, int64_t number, WholeLayer& layer) {
   if (number < 0 || number >= stack.layers) return Invalid(caller + ": the layer index is outside the stack");
-  return Outcome(stack.Open(number, layer));
+  return CheckMemory(stack.Open(number, layer));
 }
 
 constexpr int64_t kWeightBuffers = 4;  // codes, scales, exponent and the layer's index

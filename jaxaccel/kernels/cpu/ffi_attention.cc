@@ -59,7 +59,7 @@ ffi::Error StridedAttentionCall(ffi::ThreadPool pool, Floats q, ffi::AnyBuffer k
   job.bias_after_mask = bias_after_mask;
   job.rounded = rounded;
   const bool linger = job.queries.size <= kLingeringQueries && job.groups.size * job.sharing.size <= kLingeringHeads;
-  return Outcome(RunStridedAttention(Borrow(pool, linger), job));
+  return CheckMemory(RunStridedAttention(WrapPool(pool, linger), job));
 }
 
 }  // namespace
@@ -67,7 +67,7 @@ ffi::Error StridedAttentionCall(ffi::ThreadPool pool, Floats q, ffi::AnyBuffer k
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_strided_attention, StridedAttentionCall,
-                              Pooled().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Floats>()
+                              BindWithPool().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Floats>()
                                   .Arg<ffi::Buffer<ffi::PRED>>().Arg<Ints>().Arg<Scalar>().Arg<Scalar>().Arg<Scalar>()
                                   .Ret<Floats>().Attr<std::string_view>("axes").Attr<Dims>("k_shape")
                                   .Attr<Dims>("v_shape").Attr<bool>("biased")

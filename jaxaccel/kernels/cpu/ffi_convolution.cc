@@ -51,12 +51,12 @@ ffi::Error ConvolutionCall(ffi::ThreadPool pool, Images x, ffi::RemainingArgs bu
   if (!fits) return Invalid("convolution: the windows, groups and shapes do not agree");
 
   const int64_t inputs = job.height.taps * job.width.taps * (job.channels / groups);
-  const int known = FindFormat(format);
+  const int format_index = FindFormat(format);
   job.operand_count = static_cast<int64_t>(buffers.size()) - (format.empty() ? 1 : kWeightBuffers);
-  if (job.operand_count < 0 || job.operand_count > kMostOperands || (known < 0 && !format.empty())) {
+  if (job.operand_count < 0 || job.operand_count > kMaxOperands || (format_index < 0 && !format.empty())) {
     return Invalid("convolution: the format is unknown, or the number of operands is out of range");
   }
-  if (rounds && (format.empty() || inputs > kMostRoundedInputs)) {
+  if (rounds && (format.empty() || inputs > kMaxRoundedInputs)) {
     return Invalid("convolution: only a packed filter of up to 65536 inputs takes rounded images");
   }
   WholeLayer layer;
@@ -67,12 +67,13 @@ ffi::Error ConvolutionCall(ffi::ThreadPool pool, Images x, ffi::RemainingArgs bu
     }
     job.filter.floats = floats->typed_data();
   } else {
-    ffi::Error error = ReadLayer("convolution", buffers, job.operand_count, MakeGeometry(known, inputs, job.outputs), layer);
+    const Geometry sizes = MakeGeometry(format_index, inputs, job.outputs);
+    ffi::Error error = ReadLayer("convolution", buffers, job.operand_count, sizes, layer);
     if (error.failure()) return error;
     job.filter.packed = &layer;
   }
 
-  Operand operands[kMostOperands];
+  Operand operands[kMaxOperands];
   Program after;
   ProgramReader reader(code.begin(), code.size(), operands, job.operand_count);
   if (!ReadOperands(buffers, job.operand_count, out->element_count() / job.outputs, operands) ||
@@ -81,7 +82,7 @@ ffi::Error ConvolutionCall(ffi::ThreadPool pool, Images x, ffi::RemainingArgs bu
   }
   job.after = &after;
   // Helpers wait between the call's phases.
-  return Outcome(RunConvolution(Borrow(pool, true), job));
+  return CheckMemory(RunConvolution(WrapPool(pool, true), job));
 }
 
 }  // namespace
@@ -89,8 +90,9 @@ ffi::Error ConvolutionCall(ffi::ThreadPool pool, Images x, ffi::RemainingArgs bu
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaccel_convolution, ConvolutionCall,
-                              Pooled().Arg<Images>().RemainingArgs().Ret<Images>().Attr<std::string_view>("format")
-                                  .Attr<bool>("rounds").Attr<int64_t>("groups").Attr<int64_t>("channel_step")
+                              BindWithPool().Arg<Images>().RemainingArgs().Ret<Images>()
+                                  .Attr<std::string_view>("format").Attr<bool>("rounds").Attr<int64_t>("groups")
+                                  .Attr<int64_t>("channel_step")
                                   .Attr<ffi::Span<const int64_t>>("windows").Attr<ffi::Span<const int32_t>>("code"));
 
 #pragma GCC visibility pop

@@ -45,7 +45,9 @@ constexpr Format kFormats[] = {
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
 
 // Whether a column is bytes under one scale, so that its products with 8-bit activations can be summed as integers.
-static constexpr bool HasColumnCodes(const Format& format) { return format.bits == 8 && format.scales == Scales::kColumn; }
+static constexpr bool HasColumnCodes(const Format& format) {
+  return format.bits == 8 && format.scales == Scales::kColumn;
+}
 
 // The sizes of one layer.
 struct Geometry {

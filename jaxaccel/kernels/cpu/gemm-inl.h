@@ -31,9 +31,9 @@ void Gemm(Strided a, const float* b, int64_t b_step, float* c, int64_t c_step, i
     WithCount<kTileVectors>(CeilDiv(columns - column, kLanes), [&](auto vectors) {
       for (int64_t row = 0; row < rows; row += kRows) {
         WithCount<kRows>(rows - row, [&](auto height) {
-          const Strided some{a.data + row * a.row_step, a.row_step, a.depth_step};
+          const Strided a_rows{a.data + row * a.row_step, a.row_step, a.depth_step};
           float* tile = c + row * c_step + column;
-          GemmTile<height.value, decltype(vectors)::value>(some, b + column, b_step, tile, c_step, depth);
+          GemmTile<height.value, decltype(vectors)::value>(a_rows, b + column, b_step, tile, c_step, depth);
         });
       }
     });

@@ -55,7 +55,8 @@ bool RunGroupedMatmul(const Pool& pool, MatmulMode mode, const Stack& stack, con
   }
 
   const int64_t block_size = parts.rounds ? run_rows * sizes.groups * kernels.formats[sizes.format].block_bytes : 0;
-  const Memory blocks = Allocate(order.size() * block_size), copies = Allocate(copied * (x_size + out_size) * sizeof(float));
+  const Memory blocks = Allocate(order.size() * block_size);
+  const Memory copies = Allocate(copied * (x_size + out_size) * sizeof(float));
   if (!blocks || !copies) return false;
   char* free_blocks = static_cast<char*>(blocks.get());
   float* free_copies = static_cast<float*>(copies.get());
@@ -72,18 +73,22 @@ bool RunGroupedMatmul(const Pool& pool, MatmulMode mode, const Stack& stack, con
     const int64_t task_rows = RoundUp(CeilDiv(rows, CeilDiv(rows, kMaxTaskRows)), kernels.tile_rows);
     for (int64_t piece = 0; piece * task_rows < rows; ++piece) {
       if (group.is_copied || parts.rounds) preparations.push_back({&group, 0, Piece(piece, task_rows, rows)});
-      for (int64_t part = 0; part < parts.count; ++part) products.push_back({&group, part, Piece(piece, task_rows, rows)});
+      for (int64_t part = 0; part < parts.count; ++part) {
+        products.push_back({&group, part, Piece(piece, task_rows, rows)});
+      }
     }
   }
 
   const int64_t x_width = x_size / run_rows, out_width = out_size / run_rows, prepared_by = preparations.size();
-  const auto own_row = [&](const Group& group, int64_t row) { return group.runs[row / run_rows] * run_rows + row % run_rows; };
+  const auto original_row = [&](const Group& group, int64_t row) {
+    return group.runs[row / run_rows] * run_rows + row % run_rows;
+  };
   const auto run = [&](int64_t number, void* scratch) {
     const auto& [group, part, rows] = number < prepared_by ? preparations[number] : products[number - prepared_by];
     const Matmul& job = group->job;
     if (number < prepared_by) {
       for (int64_t row = rows.begin; group->is_copied && row < rows.end; ++row) {
-        std::copy_n(x + own_row(*group, row) * x_width, x_width, const_cast<float*>(job.x) + row * x_width);
+        std::copy_n(x + original_row(*group, row) * x_width, x_width, const_cast<float*>(job.x) + row * x_width);
       }
       if (parts.rounds) kernels.formats[sizes.format].quantize(job, rows, scratch);
       return;
@@ -91,8 +96,8 @@ bool RunGroupedMatmul(const Pool& pool, MatmulMode mode, const Stack& stack, con
     parts.multiply(job, part, rows, scratch);
     const Range columns = Piece(part, parts.width, out_width);
     for (int64_t row = rows.begin; group->is_copied && row < rows.end; ++row) {
-      const float* own = job.out + row * out_width;
-      std::copy(own + columns.begin, own + columns.end, out + own_row(*group, row) * out_width + columns.begin);
+      const float* from = job.out + row * out_width;
+      std::copy(from + columns.begin, from + columns.end, out + original_row(*group, row) * out_width + columns.begin);
     }
   };
   const int64_t cost = sizes.code_rows * sizes.outputs * 4 * static_cast<int64_t>(order.size()) * run_rows;

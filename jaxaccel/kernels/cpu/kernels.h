@@ -27,13 +27,13 @@ struct Matmul {
   const Program* before = nullptr;  // computes each row, in place of x
   const Program* after = nullptr;   // computes the output from the product
   float* kept_input = nullptr;      // [rows, inputs], for the results of `before`
-  bool rotated = false;             // whether a row, of at most kMostInputs, is rotated before it is rounded
+  bool rotated = false;             // whether a row, of at most kMaxInputs, is rotated before it is rounded
 };
 
 constexpr int kMaxTaskRows = 192;                     // a task's sums then stay in the L2 cache
 constexpr int kTransposedGroups = 8;                  // the groups of inputs that one transposed task produces
 constexpr size_t kMatmulScratchBytes = 384 * 1024;
-static_assert(kMostInputs * sizeof(float) <= kMatmulScratchBytes);
+static_assert(kMaxInputs * sizeof(float) <= kMatmulScratchBytes);
 
 // Attention in our own layouts, which runs as a StridedAttention.
 struct Attention {
@@ -93,7 +93,7 @@ struct Kernels {
   void (*run_on_sums)(const Program&, int64_t rows, Range columns, const float* sums, const float* gains, float* out,
                       int64_t out_step);
   Extremes (*find_extremes)(const float* x, int64_t count);
-  void (*finish_plainly)(const PlainSteps&, int64_t rows, int64_t width, const float* sums, float* out, int64_t step);
+  void (*run_plain_steps)(const PlainSteps&, int64_t rows, int64_t width, const float* sums, float* out, int64_t step);
   // The first two give the same sums. If the first can saturate, it needs one group of whole quads of channels.
   ConvolutionKernels byte_convolution, exact_convolution, float_convolution, depthwise;
 };

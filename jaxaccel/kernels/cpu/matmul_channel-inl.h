@@ -47,7 +47,7 @@ struct ChannelMatmul {
 
   // With AVX-512 VNNI, of 32 registers: 6x4 sums, 4 of weights and one of activations.
   static constexpr bool kTall = kLanes == 16 && sizeof(Weights) == sizeof(Words);
-  static constexpr int kMostRows = kTall ? 6 : kTileRows;
+  static constexpr int kMaxRows = kTall ? 6 : kTileRows;
 
   // A run of this many groups is summed in int32, and the runs in float32. A panel's run fits the L2 cache.
   static constexpr int64_t kRunGroups = 128;
@@ -250,7 +250,7 @@ struct ChannelMatmul {
   }
 
   // The last tiles share what is missing, since one of very few rows would wait for its weights.
-  static JA_INLINE int64_t TileHeight(int64_t rows_left) { return CeilDiv(rows_left, CeilDiv(rows_left, kMostRows)); }
+  static JA_INLINE int64_t TileHeight(int64_t rows_left) { return CeilDiv(rows_left, CeilDiv(rows_left, kMaxRows)); }
 
   static void MultiplyPanel(const Matmul& job, int64_t panel, Range rows, void* memory) {
     Scratch& scratch = *static_cast<Scratch*>(memory);
@@ -269,7 +269,7 @@ struct ChannelMatmul {
       const uint32_t* codes = job.layer.codes + (panel * groups + first) * kGroupWords;
       // After a panel's last chunk comes the next panel, which is most often this thread's next task.
       const uintptr_t next = reinterpret_cast<uintptr_t>(codes) + Max(size, 2 * kChunkGroups) * kGroupWords * 4;
-      const RowPrefetcher<kL2> weights(next, kPanelBytes, size * kQuads, CeilDiv(count, kMostRows) * tile_steps);
+      const RowPrefetcher<kL2> weights(next, kPanelBytes, size * kQuads, CeilDiv(count, kMaxRows) * tile_steps);
       Chunk chunk{{first, first + size}, groups, weights, {0, 0, 0, 1}};
       for (Range tile{rows.begin, rows.begin}; tile.end < rows.end;) {
         tile = {tile.end, tile.end + TileHeight(rows.end - tile.end)};
@@ -280,7 +280,7 @@ struct ChannelMatmul {
           chunk.next_outputs = {out + tile.end * out_bytes, out_bytes, tile.end - tile.begin, tile_steps};
         }
         if constexpr (kSpills) PrepareTile(job, panel, chunk.groups, tile, scratch.partial + at);
-        WithCount<kMostRows>(tile.end - tile.begin, [&](auto height) JA_INLINE_LAMBDA {
+        WithCount<kMaxRows>(tile.end - tile.begin, [&](auto height) JA_INLINE_LAMBDA {
           for (int column = 0; column < gains.columns; column += kStrip) {
             AddTile<height.value>(chunk, codes + column, RowBlocks(job, tile.begin), scratch.partial + at + column,
                                   sums + column);

@@ -14,7 +14,7 @@ __attribute__((noinline)) void Expand(Reader& reader, int64_t group, float* to) 
     } else {
       const Floats minimum = reader.Minimum(group, column);
       JA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        const Floats scale = reader.Scale(group, column, quad * Reader::kParts / kQuads);
+        const Floats scale = reader.Scale(group, column, quad * Reader::kSubgroups / kQuads);
         const Words codes = reader.Codes(group, quad, column);
         JA_UNROLL for (int byte = 0; byte < 4; ++byte) {
           const Floats value = ToFloats((Ints)(codes >> 8 * byte & 255) - Reader::kOffset) * scale;

@@ -7,12 +7,13 @@ struct Int8Matmul {
   using Weights = typename D::Weights;
 
   // Ternary weights have no scale per group, so two groups of activations share one, which halves the float work.
-  static constexpr int kSpan = Reader::kBits == 2 ? 2 : 1, kSpanInputs = kSpan * kGroup, kParts = Reader::kParts;
+  static constexpr int kSpan = Reader::kBits == 2 ? 2 : 1, kSpanInputs = kSpan * kGroup;
+  static constexpr int kSubgroups = Reader::kSubgroups;
 
   // One group of one row. A tile's rows are interleaved group by group, so that it reads one stream.
   struct Block {
     typename D::Activation q[kGroup];
-    int32_t start[kParts];  // the first group of a span holds these three for all of it
+    int32_t start[kSubgroups];  // the first group of a span holds these three for all of it
     float scale;
     float total;  // of the rounded activations, for formats with minima
   };
@@ -48,7 +49,7 @@ struct Int8Matmul {
     const int32_t sum = SumLanes<int32_t>(sums);
     JA_UNROLL for (int i = 0; i < kGroups; ++i) D::StoreActivations(q + i * kGroup / kLanes, blocks[i * block_step].q);
     int32_t last = 0;
-    if constexpr (kParts == 2) {
+    if constexpr (kSubgroups == 2) {
       for (int i = kVectors / 2; i < kVectors; ++i) last += SumLanes<int32_t>(q[i]);
       blocks->start[1] = D::Start(last, Reader::kOffset);
     }
@@ -79,18 +80,20 @@ struct Int8Matmul {
   // The micro-kernel: adds one span's product onto a tile of float sums. `Source` gives the span's weights.
   template <int kRows, int kVectors, int kGroups, int kSumStep, class Source>
   static JA_INLINE void AddSpan(const Source& source, const Block* x, float* sums) {
-    JA_UNROLL for (int part = 0; part < kParts; ++part) AddPart<kRows, kVectors, kGroups, kSumStep>(source, x, sums, part);
+    JA_UNROLL for (int subgroup = 0; subgroup < kSubgroups; ++subgroup) {
+      AddSubgroup<kRows, kVectors, kGroups, kSumStep>(source, x, sums, subgroup);
+    }
   }
 
   template <int kRows, int kVectors, int kGroups, int kSumStep, class Source>
-  static JA_INLINE void AddPart(const Source& source, const Block* x, float* sums, int part) {
-    constexpr int kPartQuads = kGroups * kQuads / kParts;
+  static JA_INLINE void AddSubgroup(const Source& source, const Block* x, float* sums, int subgroup) {
+    constexpr int kSubgroupQuads = kGroups * kQuads / kSubgroups;
     Ints dots[kRows][kVectors];
     JA_UNROLL for (int m = 0; m < kRows; ++m) {
-      JA_UNROLL for (int n = 0; n < kVectors; ++n) dots[m][n] = Reader::kOffset ? Splat(x[m].start[part]) : Ints{};
+      JA_UNROLL for (int n = 0; n < kVectors; ++n) dots[m][n] = Reader::kOffset ? Splat(x[m].start[subgroup]) : Ints{};
     }
-    JA_UNROLL for (int i = 0; i < kPartQuads; ++i) {
-      const int quad = part * kPartQuads + i;
+    JA_UNROLL for (int i = 0; i < kSubgroupQuads; ++i) {
+      const int quad = subgroup * kSubgroupQuads + i;
       Weights w[kVectors];
       JA_UNROLL for (int n = 0; n < kVectors; ++n) w[n] = source.Quad(quad, n);
       JA_UNROLL for (int m = 0; m < kRows; ++m) {
@@ -99,7 +102,10 @@ struct Int8Matmul {
       }
     }
     Floats scale[kVectors], minimum[kVectors];
-    JA_UNROLL for (int n = 0; n < kVectors; ++n) scale[n] = source.Scale(n, part), minimum[n] = source.Minimum(n);
+    JA_UNROLL for (int n = 0; n < kVectors; ++n) {
+      scale[n] = source.Scale(n, subgroup);
+      minimum[n] = source.Minimum(n);
+    }
     JA_UNROLL for (int m = 0; m < kRows; ++m) {
       const float x_scale = x[m].scale, x_total = x[m].total;
       JA_UNROLL for (int n = 0; n < kVectors; ++n) {
@@ -116,15 +122,15 @@ struct Int8Matmul {
     int64_t group;
     int column;
     JA_INLINE Weights Quad(int quad, int n) const { return D::Prepare(reader.Codes(group, quad, column + n * kLanes)); }
-    JA_INLINE Floats Scale(int n, int part) const { return reader.Scale(group, column + n * kLanes, part); }
+    JA_INLINE Floats Scale(int n, int subgroup) const { return reader.Scale(group, column + n * kLanes, subgroup); }
     JA_INLINE Floats Minimum(int n) const { return reader.Minimum(group, column + n * kLanes); }
   };
 
   struct UnpackedSpan {
     Weights quads[kSpan * kQuads][kTileVectors];
-    Floats scale[kParts][kTileVectors], minimum[kTileVectors];
+    Floats scale[kSubgroups][kTileVectors], minimum[kTileVectors];
     JA_INLINE Weights Quad(int quad, int n) const { return quads[quad][n]; }
-    JA_INLINE Floats Scale(int n, int part) const { return Reader::kHasScale ? scale[part][n] : Splat(1.0f); }
+    JA_INLINE Floats Scale(int n, int subgroup) const { return Reader::kHasScale ? scale[subgroup][n] : Splat(1.0f); }
     JA_INLINE Floats Minimum(int n) const { return Reader::kHasMinimum ? minimum[n] : Floats{}; }
   };
 
@@ -187,7 +193,9 @@ struct Int8Matmul {
         UnpackedSpan& to = scratch.chunk[column / kStrip][group / kSpan];
         JA_UNROLL for (int n = 0; n < kTileVectors; ++n) {
           JA_UNROLL for (int quad = 0; quad < span.value * kQuads; ++quad) to.quads[quad][n] = from.Quad(quad, n);
-          JA_UNROLL for (int part = 0; part < kParts * Reader::kHasScale; ++part) to.scale[part][n] = from.Scale(n, part);
+          JA_UNROLL for (int subgroup = 0; subgroup < kSubgroups * Reader::kHasScale; ++subgroup) {
+            to.scale[subgroup][n] = from.Scale(n, subgroup);
+          }
           if constexpr (Reader::kHasMinimum) to.minimum[n] = from.Minimum(n);
         }
       }

@@ -88,28 +88,30 @@ bool RunProgram(const Pool& pool, const Program& program, int64_t rows, int64_t 
 
 namespace {
 
-StridedAttention WithStrides(const Attention& own) {
-  const int64_t size = own.head_size, sharing = own.heads / own.kv_heads;
-  const int64_t query = own.heads * size, sequence = own.queries * query, cache = own.slots * own.kv_heads * size;
-  const int64_t slot = own.by_head ? size : own.kv_heads * size, kv_head = own.by_head ? own.slots * size : size;
+StridedAttention WithStrides(const Attention& dense) {
+  const int64_t size = dense.head_size, sharing = dense.heads / dense.kv_heads;
+  const int64_t query = dense.heads * size, sequence = dense.queries * query;
+  const int64_t cache = dense.slots * dense.kv_heads * size;
+  const int64_t slot = dense.by_head ? size : dense.kv_heads * size;
+  const int64_t kv_head = dense.by_head ? dense.slots * size : size;
   StridedAttention job;
   // The steps are those of q, k, v, the bias, the mask, the result and the lengths.
-  job.AddOuterAxis({own.batch, {sequence, cache, cache, 0, 0, sequence, 1}});
-  job.AddOuterAxis({own.kv_heads, {sharing * size, kv_head, kv_head, 0, 0, sharing * size}});
+  job.AddOuterAxis({dense.batch, {sequence, cache, cache, 0, 0, sequence, 1}});
+  job.AddOuterAxis({dense.kv_heads, {sharing * size, kv_head, kv_head, 0, 0, sharing * size}});
   job.AddOuterAxis({sharing, {size, 0, 0, 0, 0, size}});
-  job.queries = {own.queries, {query, 0, 0, 0, 0, query}};
-  job.keys = {own.slots, {0, slot, slot}};
+  job.queries = {dense.queries, {query, 0, 0, 0, 0, query}};
+  job.keys = {dense.slots, {0, slot, slot}};
   job.key_features = {size, {1, 1}};
   job.value_features = {size, {0, 0, 1, 0, 0, 1}};
-  job.q = own.q;
-  job.k = own.k;
-  job.v = own.v;
-  job.k_element = job.v_element = own.element;
-  job.out = own.out;
-  job.scale = own.scale;
-  job.lengths = own.lengths;
-  job.causal = own.causal;
-  job.window = own.window;
+  job.q = dense.q;
+  job.k = dense.k;
+  job.v = dense.v;
+  job.k_element = job.v_element = dense.element;
+  job.out = dense.out;
+  job.scale = dense.scale;
+  job.lengths = dense.lengths;
+  job.causal = dense.causal;
+  job.window = dense.window;
   return job;
 }
 
@@ -159,8 +161,8 @@ bool RunRmsNorm(const Pool& pool, int64_t rows, int64_t size, const float* x, co
   const Kernels& kernels = ActiveKernels();
   constexpr int64_t kRows = 16;
   return Run(pool, {CeilDiv(rows, kRows), 0, rows * size * 4, 0, [&](int64_t task, void*) {
-                      const Range some = Piece(task, kRows, rows);
-                      for (int64_t row = some.begin; row < some.end; ++row) {
+                      const Range piece = Piece(task, kRows, rows);
+                      for (int64_t row = piece.begin; row < piece.end; ++row) {
                         kernels.rms_norm(x + row * size, weight, out + row * size, size, epsilon);
                       }
                     }});

@@ -10,7 +10,7 @@ class PanelReader {
   static constexpr Element kElement = kFormats[kFormat].element;
   static constexpr bool kHasScale = kScales != Scales::kColumn;
   static constexpr bool kHasMinimum = kScales == Scales::kSuper || kScales == Scales::kPair;
-  static constexpr int kParts = kScales == Scales::kHalves ? 2 : 1;  // of a group, each with a scale
+  static constexpr int kSubgroups = kScales == Scales::kHalves ? 2 : 1;  // the runs of a group with a scale each
 
   PanelReader(const Layer& layer, int64_t panel)
       : columns(static_cast<int>(Min(kPanel, layer.outputs - panel * kPanel))),
@@ -56,14 +56,14 @@ class PanelReader {
     return (Floats)word;
   }
 
-  JA_INLINE Floats Scale(int64_t group, int column, int part) const {
+  JA_INLINE Floats Scale(int64_t group, int column, int subgroup) const {
     if constexpr (kScales == Scales::kColumn) return Splat(1.0f);
-    const uint16_t* own = ScaleRow(ScaleRows(kScales, group)) + column;
-    if constexpr (kScales == Scales::kSuper) return Load<Floats>(d_ + column) * ToFloats((Ints)(LoadWidened(own) & 63));
+    const uint16_t* row = ScaleRow(ScaleRows(kScales, group)) + column;
+    if constexpr (kScales == Scales::kSuper) return Load<Floats>(d_ + column) * ToFloats((Ints)(LoadWidened(row) & 63));
     if constexpr (kScales == Scales::kHalves) {
-      return Load<Floats>(d_ + column) * ToFloats((Ints)(LoadWidened(own) << (24 - 8 * part)) >> 24);
+      return Load<Floats>(d_ + column) * ToFloats((Ints)(LoadWidened(row) << (24 - 8 * subgroup)) >> 24);
     }
-    return LoadHalves(own);
+    return LoadHalves(row);
   }
 
   JA_INLINE Floats Minimum(int64_t group, int column) const {

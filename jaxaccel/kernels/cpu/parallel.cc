@@ -32,22 +32,23 @@ void Schedule(const Pool& pool, std::function<void()> helper) {
   is_scheduling = false;
 }
 
-struct Bytes {
+struct ByteRange {
   uintptr_t begin = 0, end = 0;
 
   // Prefetches the first few, and drops them.
-  void Warm(uintptr_t count) {
+  void Prefetch(uintptr_t count) {
     for (count = std::min(begin + count, end); begin < count; begin += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(begin), 0, 2);
     }
   }
 };
 
-// Shared with the helpers, since one may start only after the caller has returned. It then finds no task left,
-// and never touches `tasks_`.
-class Progress {
+// The progress of one call. Its helpers share the ownership, since one may start only after the caller has returned.
+// That one then finds no task left, and never touches `tasks_`.
+class SharedTasks {
  public:
-  Progress(const Tasks& tasks, int64_t threads) : scratch_bytes(tasks.scratch_bytes), tasks_(tasks), shares_(threads) {
+  SharedTasks(const Tasks& tasks, int64_t threads)
+      : scratch_bytes(tasks.scratch_bytes), tasks_(tasks), shares_(threads) {
     first_.end = tasks.prepared_by;
     const int64_t rest = tasks.count - tasks.prepared_by;
     for (int64_t thread = 0; thread < threads; ++thread) {
@@ -61,7 +62,7 @@ class Progress {
 
   // A thread begins with a run of tasks of its own, so that it reads memory in one stream. Then it helps the others.
   void Work(size_t thread, void* scratch) {
-    Bytes(shares_[thread % shares_.size()].bytes).Warm(4096);
+    ByteRange(shares_[thread % shares_.size()].bytes).Prefetch(4096);
     Drain(first_, scratch);
     WaitFor(first_.end);
     for (size_t i = 0; i < shares_.size(); ++i) Drain(shares_[(thread + i) % shares_.size()], scratch);
@@ -75,7 +76,7 @@ class Progress {
   }
 
   // For any thread but the caller. Returns the memory of its share.
-  Bytes Help() {
+  ByteRange Help() {
     const size_t thread = helpers_.fetch_add(1, std::memory_order_relaxed) + 1;
     if (void* scratch = ThreadScratch(scratch_bytes)) Work(thread, scratch);
     return shares_[thread % shares_.size()].bytes;
@@ -87,7 +88,7 @@ class Progress {
   struct alignas(64) Share {
     std::atomic<int64_t> next{0};
     int64_t end = 0;
-    Bytes bytes;
+    ByteRange bytes;
   };
 
   void Drain(Share& share, void* scratch) {
@@ -106,26 +107,26 @@ class Progress {
 };
 
 // Where helpers wait between the calls of a decoder's step, each of which is about as short as waking a thread.
-class Lobby {
+class WorkerQueue {
  public:
-  static Lobby& Get() {
-    static Lobby* lobby = new Lobby;  // never destroyed, since a helper may be here when the process ends
-    return *lobby;
+  static WorkerQueue& Get() {
+    static WorkerQueue* queue = new WorkerQueue;  // never destroyed, since a helper may be here when the process ends
+    return *queue;
   }
 
   // If a helper is just leaving, this call goes without it and the next one sends for another.
-  void Post(const Pool& pool, const std::shared_ptr<Progress>& progress, int64_t helpers) {
+  void Post(const Pool& pool, const std::shared_ptr<SharedTasks>& shared, int64_t helpers) {
     {
       const std::lock_guard<SpinLock> guard(lock_);
-      latest_ = progress;
+      latest_ = shared;
     }
     posts_.fetch_add(1, std::memory_order_release);
     // Counted once, since a helper may have left again by the time that `schedule` returns.
-    for (int64_t missing = helpers - present_.load(std::memory_order_relaxed); missing > 0; --missing) {
-      ++present_;
+    for (int64_t missing = helpers - workers_.load(std::memory_order_relaxed); missing > 0; --missing) {
+      ++workers_;
       Schedule(pool, [this] {
-        if (!is_scheduling) Stay();
-        --present_;
+        if (!is_scheduling) Serve();
+        --workers_;
       });
     }
   }
@@ -140,37 +141,37 @@ class Lobby {
   };
 
   // Every token makes the same calls, so a waiting helper fetches what it read after this call the last time.
-  void Stay() {
+  void Serve() {
     using Clock = std::chrono::steady_clock;
-    constexpr uintptr_t kMostAhead = 384 * 1024, kPlaces = 4093;
-    thread_local std::vector<Bytes> followers(kPlaces);
-    Bytes* follower = nullptr;
-    Bytes ahead;
+    constexpr uintptr_t kMaxAhead = 384 * 1024, kTableSize = 4093;
+    thread_local std::vector<ByteRange> next_reads(kTableSize);
+    ByteRange* next_read = nullptr;
+    ByteRange ahead;
     uint64_t served = 0;
     for (auto since = Clock::now(); !served || Clock::now() - since < std::chrono::microseconds(100);) {
       const uint64_t posts = posts_.load(std::memory_order_acquire);
       if (posts == served) {
-        ahead.Warm(1024);
+        ahead.Prefetch(1024);
         continue;
       }
       served = posts;
-      if (const Bytes own = Latest()->Help(); own.begin < own.end) {
-        if (follower) *follower = {own.begin, std::min(own.end, own.begin + kMostAhead)};
-        follower = &followers[own.begin / 64 % kPlaces];
-        ahead = *follower;
+      if (const ByteRange read = Latest()->Help(); read.begin < read.end) {
+        if (next_read) *next_read = {read.begin, std::min(read.end, read.begin + kMaxAhead)};
+        next_read = &next_reads[read.begin / 64 % kTableSize];
+        ahead = *next_read;
       }
       since = Clock::now();
     }
   }
 
-  std::shared_ptr<Progress> Latest() {
+  std::shared_ptr<SharedTasks> Latest() {
     const std::lock_guard<SpinLock> guard(lock_);
     return latest_;
   }
 
   SpinLock lock_;
-  std::shared_ptr<Progress> latest_;
-  std::atomic<int64_t> present_{0};
+  std::shared_ptr<SharedTasks> latest_;
+  std::atomic<int64_t> workers_{0};
   alignas(64) std::atomic<uint64_t> posts_{0};
 };
 
@@ -185,18 +186,18 @@ bool Run(const Pool& pool, const Tasks& tasks) {
     for (int64_t task = 0; task < tasks.count; ++task) tasks.run(task, scratch);
     return true;
   }
-  const auto progress = std::make_shared<Progress>(tasks, threads);
+  const auto shared = std::make_shared<SharedTasks>(tasks, threads);
   if (pool.linger) {
-    Lobby::Get().Post(pool, progress, threads - 1);
+    WorkerQueue::Get().Post(pool, shared, threads - 1);
   } else {
     for (int64_t helper = 1; helper < threads; ++helper) {
-      Schedule(pool, [progress] {
-        if (!is_scheduling) progress->Help();
+      Schedule(pool, [shared] {
+        if (!is_scheduling) shared->Help();
       });
     }
   }
-  progress->Work(0, scratch);
-  progress->WaitFor(tasks.count);
+  shared->Work(0, scratch);
+  shared->WaitFor(tasks.count);
   return true;
 }
 

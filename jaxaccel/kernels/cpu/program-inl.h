@@ -234,9 +234,9 @@ class Machine {
   const int64_t out_step_;
   const Sums sums_;
   int row_read_count_ = 0, block_read_count_ = 0;
-  Read row_reads_[kMostPlaces], block_reads_[kMostPlaces];
-  Value values_[kMostPlaces];
-  alignas(64) float storage_[kMostPlaces][kBlockColumns];
+  Read row_reads_[kMaxPlaces], block_reads_[kMaxPlaces];
+  Value values_[kMaxPlaces];
+  alignas(64) float storage_[kMaxPlaces][kBlockColumns];
 };
 
 // Computes the first `columns` outputs of a panel from its sums.

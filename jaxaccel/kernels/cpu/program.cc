@@ -17,7 +17,7 @@ bool ProgramReader::Read(int64_t width, bool after_product, Program& program) {
   if (left_ < 2) return false;
   const int64_t place_count = next_[0], instruction_count = next_[1];
   const int64_t words = 2 + 3 * (place_count + instruction_count);
-  if (place_count < 1 || place_count > kMostPlaces || instruction_count < 2 || words > left_) return false;
+  if (place_count < 1 || place_count > kMaxPlaces || instruction_count < 2 || words > left_) return false;
   const auto* places = reinterpret_cast<const Place*>(next_ + 2);
   const auto* instructions = reinterpret_cast<const Instruction*>(places + place_count);
   program = {operands_, places, static_cast<int>(place_count), instructions, instructions + instruction_count};

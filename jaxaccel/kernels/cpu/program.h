@@ -9,9 +9,9 @@
 
 namespace jaxaccel {
 
-constexpr int kMostPlaces = 100;  // each takes a block on the stack
-constexpr int kMostOperands = 64, kMostWeights = 16;
-constexpr int64_t kMostInputs = 65536;  // a row is kept in the scratch
+constexpr int kMaxPlaces = 100;  // each takes a block on the stack
+constexpr int kMaxOperands = 64, kMaxWeights = 16;
+constexpr int64_t kMaxInputs = 65536;  // a row is kept in the scratch
 
 // In the order of `OPCODES` in `kernels/assembler.py`.
 enum class Op : int32_t {

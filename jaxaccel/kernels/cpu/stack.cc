@@ -25,7 +25,8 @@ bool Stack::Open(int64_t number, WholeLayer& layer) const {
   layer.widened = Allocate(code_bytes + sizes.scale_rows * kPanel * 2);
   if (!layer.widened) return false;
   layer.codes = Widened(layer.codes, sizes.code_rows, stored_columns, layer.widened.get());
-  layer.scales = Widened(layer.scales, sizes.scale_rows, stored_columns, static_cast<char*>(layer.widened.get()) + code_bytes);
+  void* scale_memory = static_cast<char*>(layer.widened.get()) + code_bytes;
+  layer.scales = Widened(layer.scales, sizes.scale_rows, stored_columns, scale_memory);
   return true;
 }
 

@@ -77,8 +77,8 @@ std::string StridedAttention::SetAxes(std::string_view letters,
       } else if (letter == 'q') {
         queries = axis;
         fits = (holders & ~kTerms & ~(1 << kQ)) == 1 << kOut;
-      } else if (++outer_axes > kMostOuterAxes) {
-        return "there are more than " + std::to_string(kMostOuterAxes) + " outer axes";
+      } else if (++outer_axes > kMaxOuterAxes) {
+        return "there are more than " + std::to_string(kMaxOuterAxes) + " outer axes";
       } else if (fits) {
         AddOuterAxis(axis);
       }

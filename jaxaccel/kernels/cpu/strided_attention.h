@@ -12,7 +12,7 @@
 namespace jaxaccel {
 
 struct StridedAttention {
-  static constexpr int kMostOuterAxes = 8;
+  static constexpr int kMaxOuterAxes = 8;
   static constexpr int kKeyBlock = 64;  // the keys that are weighed at once
   enum Array { kQ, kK, kV, kBias, kMask, kOut, kLengths, kArrays };
 
@@ -25,7 +25,7 @@ struct StridedAttention {
   struct Axes {
     int64_t size = 1;
     int count = 0;
-    Axis each[kMostOuterAxes];
+    Axis each[kMaxOuterAxes];
   };
 
   // A group has keys and values of its own. Its rows are the queries, each repeated along the `sharing` axes.

@@ -25,35 +25,41 @@ constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile
 #include "matmul_channel-inl.h"
 #include "matmul_float-inl.h"
 #include "filter-inl.h"
+#include "convolution_arithmetic-inl.h"
+#include "convolution_images-inl.h"
 #include "convolution-inl.h"
+#include "epilogue-inl.h"
 #include "depthwise-inl.h"
 #include "attention-inl.h"
 #include "attention_append-inl.h"
 
 template <class Arithmetic>
 constexpr ConvolutionKernels ConvolutionWith() {
-  using Own = Convolver<Arithmetic>;
-  return {sizeof(typename Arithmetic::Activation), Arithmetic::kSaturates, PadRows<Arithmetic>, Own::ScratchBytes, Own::Convolve};
+  using Kernel = Convolver<Arithmetic>;
+  return {sizeof(typename Arithmetic::Activation), Arithmetic::kSaturates, PadRows<Arithmetic>,
+          Kernel::ScratchBytes, Kernel::Convolve};
 }
 
 template <int kFormat = 0>
 constexpr Kernels MakeKernels() {
   if constexpr (kFormat == kFormatCount) {
     return {kTileRows, {}, kStrip, AttentionScratchBytes, Attend, AppendPosition, RunOnRows, RmsNorm, RunOnSums,
-            FindExtremes, FinishPlainly, ConvolutionWith<ByteArithmetic>(),
+            FindExtremes, RunPlainSteps, ConvolutionWith<ByteArithmetic>(),
             ConvolutionWith<ExactArithmetic>(), ConvolutionWith<FloatArithmetic>(),
             {0, false, nullptr, nullptr, Depthwise::Convolve}};
   } else {
     Kernels kernels = MakeKernels<kFormat + 1>();
-    FormatKernels& own = kernels.formats[kFormat];
-    own.float_panel = MultiplyFloatPanel<kFormat>;
-    own.gains = FilterPanel<kFormat>::Gains;
-    own.to_floats = FilterPanel<kFormat>::ToFloats;
-    own.to_codes = FilterPanel<kFormat>::ToCodes;
-    own.transposed_block = MultiplyTransposed<kFormat>;
+    FormatKernels& format = kernels.formats[kFormat];
+    format.float_panel = MultiplyFloatPanel<kFormat>;
+    format.gains = FilterPanel<kFormat>::Gains;
+    format.to_floats = FilterPanel<kFormat>::ToFloats;
+    format.to_codes = FilterPanel<kFormat>::ToCodes;
+    format.transposed_block = MultiplyTransposed<kFormat>;
     if constexpr (kFormats[kFormat].element == Element::kCode) {
       using Int8 = std::conditional_t<HasColumnCodes(kFormats[kFormat]), ChannelMatmul<kFormat>, Int8Matmul<kFormat>>;
-      own.block_bytes = Int8::kBlockBytes, own.quantize = Int8::Quantize, own.int8_panel = Int8::MultiplyPanel;
+      format.block_bytes = Int8::kBlockBytes;
+      format.quantize = Int8::Quantize;
+      format.int8_panel = Int8::MultiplyPanel;
     }
     return kernels;
   }

@@ -112,16 +112,16 @@ JA_INLINE Floats Exp(Floats x) {
   return x < -87.0f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
-// Calls `f` with a count from 1 to kMost as a compile-time constant.
+// Calls `f` with a count from 1 to kMax as a compile-time constant.
 template <int kValue>
 struct Count {
   static constexpr int value = kValue;
 };
 
-template <int kMost, class F>
+template <int kMax, class F>
 JA_INLINE void WithCount(int64_t count, F&& f) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return WithCount<kMost - 1>(count, f);
+  if constexpr (kMax > 1) {
+    if (count < kMax) return WithCount<kMax - 1>(count, f);
   }
-  f(Count<kMost>{});
+  f(Count<kMax>{});
 }
