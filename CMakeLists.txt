@@ -20,10 +20,20 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/jaxaccel/kernels/cpu)
 
+# The table of formats is made from their descriptions in Python. The file is touched only if its text changes.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+set(formats ${CMAKE_CURRENT_SOURCE_DIR}/jaxaccel/formats)
+file(GLOB fitted CONFIGURE_DEPENDS ${formats}/fitted/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${cpu}/format_table.py ${formats}/spec.py ${fitted})
+execute_process(COMMAND ${Python_EXECUTABLE} ${cpu}/format_table.py OUTPUT_VARIABLE table COMMAND_ERROR_IS_FATAL ANY)
+file(CONFIGURE OUTPUT generated/format_table.inc CONTENT "@table@" @ONLY)
+
 add_library(kernels OBJECT ${cpu}/isa.cc ${cpu}/isa_portable.cc ${cpu}/ops.cc ${cpu}/parallel.cc)
 target_sources(kernels PRIVATE ${cpu}/program.cc ${cpu}/strided_attention.cc)
 target_sources(kernels PRIVATE ${cpu}/convolution.cc ${cpu}/epilogue.cc ${cpu}/grouped.cc ${cpu}/stack.cc)
 target_include_directories(kernels PUBLIC ${cpu})
+# CMake would make an include directory absolute, and ccache would then miss in each new build folder.
+target_compile_options(kernels PUBLIC -Igenerated)
 target_compile_options(kernels PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno)
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PUBLIC Threads::Threads)
@@ -58,7 +68,6 @@ if(JAXACCEL_RUNNER)
   return()
 endif()
 
-find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)

@@ -8,8 +8,10 @@ import numpy as np
 import scipy.linalg
 
 import jaxaccel as ja
+from jaxaccel.formats.spec import FITTED
 
-FORMATS = ["ternary", "int4", "q4_k", "int8", "int8_channel"]
+# To save time, these two are left out: they have the fit of int4, and the codes of GGUF's q5_0 and q6_k.
+FORMATS = [format for format in FITTED if format not in ("int5", "int6")]
 
 
 def rounding_bound(format, by_groups):

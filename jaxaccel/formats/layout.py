@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaccel.formats.spec import GROUP, PANEL, SUPER_BLOCK, Format, Scales
+from jaxaccel.formats.description import GROUP, PANEL, SUPER_BLOCK, Format, Scales
 
 _GROUPS_PER_SUPER = SUPER_BLOCK // GROUP
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxaccel.formats import layout
 from jaxaccel.formats.loops import repeat
-from jaxaccel.formats.spec import FORMATS, GROUP, PANEL, Format
+from jaxaccel.formats.spec import FORMATS, PANEL, Format
 
 _MAX_SUMMED_INPUTS = 1 << 17
 """With more inputs than this, a sum of 8-bit products might not fit an int32."""
@@ -19,7 +19,7 @@ _BLOCK_BYTES = 4 << 20
 def round_activations(spec: Format, x: jax.Array) -> jax.Array:
     """Returns `float32[rows, inputs]` rounded to int8 and back, with the scales that suit this format of weights."""
     rows, inputs = x.shape
-    span = inputs if spec.rounds_whole_rows else 2 * GROUP if spec.bits == 2 else GROUP
+    span = spec.activation_span(inputs)
     spans = jnp.pad(x, ((0, 0), (0, -inputs % span))).reshape(rows, -1, span)
     codes, scale = _to_codes(spans)
     return (codes * scale).reshape(rows, -1)[:, :inputs]

@@ -17,7 +17,7 @@ from tests.oracles import error, normal, weight
 def test_blocks_pack_as_one_program_does(format, shape, seed):
     w = normal(*shape, seed=seed) * np.float32([1e-20, 1, 1e20])[: shape[0], None, None]
     actual, expected = ja.quantize(w, format), jax.jit(lambda w: ja.quantize(w, format))(w)
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
     for layer, ours, theirs in zip(w, ja.dequantize(actual), ja.dequantize(expected), strict=True):
         assert error(ours, theirs) < 0.01 * error(theirs, layer)
 

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 import jaxaccel as ja
 from jaxaccel.formats.array import Split
 from jaxaccel.formats.convert import is_ternary
+from jaxaccel.formats.spec import FORMATS as SPECS
 from tests.oracles import FORMATS, error, normal, weight
 
 # The best uniform quantizers of a Gaussian leave 0.436 with 3 levels and 0.107 with 16 (Max, 1960).
-ERROR_BOUNDS = {"ternary": 0.445, "int4": 0.085, "q4_k": 0.075, "int8": 0.005, "int8_channel": 0.008}
+ERROR_BOUNDS = {format: 1.05 * SPECS[format].typical_error for format in FORMATS}
+ERROR_BOUNDS |= {"ternary": 0.445, "int4": 0.085, "q4_k": 0.075, "int8": 0.005, "int8_channel": 0.008}
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 

@@ -25,11 +25,11 @@ def random_bits(format, inputs, outputs, seed):
 def largest_codes(format, rows, word, inputs=16384):
     """Activations of 127 and -127, codes whose bits are all those of `word` at a scale of 1, and the product."""
     like = jax.eval_shape(lambda: ja.quantize(jnp.zeros((inputs, 3)), format))
-    one = {Scales.COLUMN: [0, 0x3F80], Scales.SUPER: [1, 1, 0xC001, 0x3001, 1, 1, 1, 1], Scales.GROUP: [0x3C00]}
-    column = np.resize(np.uint16(one[like.spec.scales]), like.scales.shape[1])
+    one = {Scales.COLUMN: [0, 0x3F80], Scales.SUPER: [1, 1, 0xC001, 0x3001, 1, 1, 1, 1], Scales.PAIR: [0x3C00, 0]}
+    column = np.resize(np.uint16(one.get(like.spec.scales, [0x3C00])), like.scales.shape[1])
     scales = np.broadcast_to(column[None, :, None], like.scales.shape)
     qw = dataclasses.replace(like, codes=np.full(like.codes.shape, word, np.int32), scales=scales, exponent=np.int32(0))
-    value = {"ternary": (-1, 2), "int4": (-8, 7), "q4_k": (0, 15)}.get(format, (-128, 127))[word]
+    value = word % 2**like.spec.bits - like.spec.offset
     x = np.resize(np.float32([127, -127]), (rows, 1))
     return np.repeat(x, inputs, axis=1), qw, np.repeat(np.float64(x) * inputs * value, 3, axis=1)
 

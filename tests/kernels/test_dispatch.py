@@ -15,6 +15,7 @@ import jaxaccel as ja
 from jaxaccel.formats import cache
 from jaxaccel.kernels import attention, primitive, tuning
 from jaxaccel.kernels.pallas import chips
+from jaxaccel.kernels.pallas.schedule import SERVED
 from tests import oracles
 from tests.oracles import error, normal, weight
 
@@ -161,7 +162,7 @@ def test_presets_fit_everywhere(chip):
         ja.KernelHints.balanced(),
         ja.KernelHints.max_throughput(),
     ):
-        for format in oracles.FORMATS:
+        for format in SERVED:
             for rows in (1, 32, 512):
                 assert hints.summary(format, rows=rows, chip=chip).shared_bytes < chips.named(chip).memory
 

@@ -15,10 +15,11 @@ from jaxaccel.formats import layout
 from jaxaccel.formats.spec import FORMATS as SPECS
 from jaxaccel.formats.spec import Scales
 from jaxaccel.kernels.pallas import chips, unpack
+from jaxaccel.kernels.pallas.schedule import SERVED
 from jaxaccel.kernels.primitive import Kernel
 from tests import oracles
 from tests.kernels.cases import random_bits
-from tests.oracles import FORMATS, error, normal, weight
+from tests.oracles import error, normal, weight
 
 CHIPS = {"tpu": "v5e", "wgmma": "sm_90", "mma": "sm_80", "triton": "sm_80"}
 
@@ -118,7 +119,7 @@ def test_rms_norm(path, shape, dtype, tolerance):
 
 
 @settings(max_examples=12)
-@given(st.sampled_from(FORMATS), st.integers(0, 999), st.sampled_from([layout.half_to_float, unpack.native_half]))
+@given(st.sampled_from(SERVED), st.integers(0, 999), st.sampled_from([layout.half_to_float, unpack.native_half]))
 def test_planes_hold_exactly_the_weights_of_any_bits(format, seed, half):
     spec, qw = SPECS[format], dataclasses.replace(random_bits(format, 512, 128, seed), exponent=np.int32(0))
     rows, values = jnp.int32(qw.scales[0]), np.asarray(ja.dequantize(qw))

@@ -1,9 +1,11 @@
-// The packed formats, as `formats/spec.py` describes them, and a view of one packed layer.
+// The packed formats, as `formats/description.py` describes them, and a view of one packed layer.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+
+#include "sizes.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels read the bytes of a word in this order");
 
@@ -21,27 +23,11 @@ struct Format {
   int bits;
   int offset;
   Scales scales;
-  Element element = Element::kCode;
+  Element element;
 };
 
-constexpr Format kFormats[] = {
-    {"ternary", 2, 1, Scales::kColumn},
-    {"int4", 4, 8, Scales::kGroup},
-    {"q4_k", 4, 0, Scales::kSuper},
-    {"int8", 8, 128, Scales::kGroup},
-    {"q4_1", 4, 0, Scales::kPair},
-    {"q5_0", 5, 16, Scales::kGroup},
-    {"q5_1", 5, 0, Scales::kPair},
-    {"q5_k", 5, 0, Scales::kSuper},
-    {"q6_k", 6, 32, Scales::kHalves},
-    {"tq2_0", 2, 1, Scales::kBlock},
-    {"f16", 16, 0, Scales::kColumn, Element::kFloat16},
-    {"bf16", 16, 0, Scales::kColumn, Element::kBfloat16},
-    {"f32", 32, 0, Scales::kColumn, Element::kFloat32},
-    {"int8_channel", 8, 128, Scales::kColumn},
-    {"int5", 5, 16, Scales::kGroup},
-    {"int6", 6, 32, Scales::kGroup},
-};
+// Defines `kFormats`. The build writes it with `format_table.py`.
+#include "format_table.inc"
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
 
 // Whether a column is bytes under one scale, so that its products with 8-bit activations can be summed as integers.
@@ -62,13 +48,6 @@ struct Layer : Geometry {
   const uint16_t* scales;  // [panels, scale_rows, kPanel]
   float gain;              // two to the layer's exponent
 };
-
-// Static, like every helper that the per-instruction-set files use: the linker must not share one file's copy,
-// which may hold instructions that this CPU lacks, with the others.
-static constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
-static constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
-static constexpr int64_t Max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 // The rows of scales that come before this group's own.
 static constexpr int64_t ScaleRows(Scales scales, int64_t group) {

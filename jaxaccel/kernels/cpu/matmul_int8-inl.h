@@ -6,8 +6,11 @@ struct Int8Matmul {
   using D = Dot<Reader::kBits>;
   using Weights = typename D::Weights;
 
-  // Ternary weights have no scale per group, so two groups of activations share one, which halves the float work.
-  static constexpr int kSpan = Reader::kBits == 2 ? 2 : 1, kSpanInputs = kSpan * kGroup;
+  // Where 2-bit weights have no scale per group, two groups of activations share one, which halves the float work.
+  // `Format.activation_span` is the same in Python.
+  static constexpr bool kHasWideScales = Reader::kScales == Scales::kColumn || Reader::kScales == Scales::kBlock;
+  static constexpr int kSpan = Reader::kBits == 2 && kHasWideScales ? 2 : 1;
+  static constexpr int kSpanInputs = kSpan * kGroup;
   static constexpr int kSubgroups = Reader::kSubgroups;
 
   // One group of one row. A tile's rows are interleaved group by group, so that it reads one stream.

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "format.h"
+#include "sizes.h"
 
 namespace jaxaccel {
 namespace {
