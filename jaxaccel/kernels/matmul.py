@@ -67,8 +67,8 @@ def matmul(
     require_packed("matmul", "the weight", qw)
     checks.check_implementation("matmul", implementation)
     check_hints("matmul", hints)
-    activations = qw.activations if activations is None else activations
-    checks.check_activations("matmul", activations)
+    mode = qw.activations if activations is None else activations
+    checks.check_activations("matmul", mode)
     x = checks.as_floats("matmul", "x", x)
     row_axes = x.ndim - len(qw.in_shape)
     if row_axes < 0 or x.shape[row_axes:] != qw.in_shape:
@@ -83,7 +83,7 @@ def matmul(
     index = checks.as_indices("matmul", "layer", 0 if layer is None else layer, 0, unsharded.matrices[0] - 1)
     if index.shape != x.shape[:row_axes][: index.ndim]:
         raise ValueError(f"matmul: layer {list(index.shape)} must match the leading axes of x {list(x.shape)}")
-    multiply = functools.partial(flat_matmul, mode=activations, implementation=implementation, hints=hints)
+    multiply = functools.partial(flat_matmul, mode=mode, implementation=implementation, hints=hints)
     if qw.shard_axes:
         return _by_shard(multiply, x, qw, index)
     rows = x.reshape(*x.shape[:row_axes], math.prod(qw.in_shape))
