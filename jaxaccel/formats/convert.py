@@ -116,9 +116,7 @@ def is_ternary(w: jax.Array, split: Split) -> bool:
     matrices = blocks.as_matrices(np.asarray(w), split)
     # Most weights fail in their first column.
     magnitudes = (np.abs(sample) for sample in (matrices[:1, :, :1], matrices))
-    return all(
-        ((magnitude == 0) | (magnitude == magnitude.max(axis=1, keepdims=True))).all() for magnitude in magnitudes
-    )
+    return all(((x == 0) | (x == x.max(axis=1, keepdims=True))).all() for x in magnitudes)
 
 
 def _is_small(w: jax.Array) -> bool:

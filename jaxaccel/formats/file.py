@@ -217,9 +217,8 @@ class _Writer:
         for field, tensor in tensors.items():
             if tensor.dtype.name not in _DTYPES:
                 raise TypeError(f"{caller} is {tensor.dtype}, which the file cannot hold")
-            self.tensors[f"{name}:{field}"] = np.asarray(
-                shards.on_host(tensor), jnp.dtype(tensor.dtype.name), order="C"
-            )
+            values = shards.on_host(tensor)
+            self.tensors[f"{name}:{field}"] = np.asarray(values, jnp.dtype(tensor.dtype.name), order="C")
         return entry
 
 
@@ -238,9 +237,8 @@ class _Reader:
         entries = json.loads(self._metadata[_ARRAYS_KEY])
         for name, entry in entries.items():
             first = entry.get("same_as", name)
-            is_shared = first != name and placement.requested_sharding(like.get(name)) == placement.requested_sharding(
-                like.get(first)
-            )
+            sharding = placement.requested_sharding(like.get(name))
+            is_shared = first != name and sharding == placement.requested_sharding(like.get(first))
             arrays[name] = arrays[first] if is_shared else self._array(first, entries[first], like.get(name))
         unsaved: list[UnsavedCode] = []
         tree = rebuild(json.loads(self._metadata[_TREE_KEY]), arrays, unsaved)

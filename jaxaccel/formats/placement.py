@@ -126,8 +126,7 @@ def _cut(qw: QuantizedArray, split: Split, name: str) -> QuantizedArray:
     def assembled(field: str) -> np.ndarray:
         leaf = np.stack([getattr(piece, field) for piece in pieces])
         layer = leaf.shape[1 + len(old.stack_axes) :]
-        return np.moveaxis(
-            leaf.reshape(split.sizes(leading_axes) + layer), np.argsort(leading_axes).tolist(), range(len(leading_axes))
-        )
+        leaf = leaf.reshape(split.sizes(leading_axes) + layer)
+        return np.moveaxis(leaf, np.argsort(leading_axes).tolist(), range(len(leading_axes)))
 
     return _with_split(qw, split, {field: assembled(field) for field in static.leaf_names(QuantizedArray)})

@@ -67,7 +67,7 @@ def test_what_no_kernel_serves_takes_xla_with_one_warning(fn, platform, kind, re
         warnings.simplefilter("always", UserWarning)
         for x in (X, X.astype(jnp.bfloat16)):
             assert targets(fn, x, weight("int4", 600, 65)[0], platform=platform, kind=kind) == ""
-    (warning,) = (w for w in caught if w.category is UserWarning)
+    (warning,) = (w for w in caught if w.category is ja.JaxaccelWarning)
     assert re.search(reason, str(warning.message))
 
 

@@ -230,7 +230,7 @@ class TritonSchedule(Schedule):
 
     @property
     def registers(self) -> int:
-        """About how many a thread needs for its sums, a plane with its scales, and activations."""
+        """A rough count of the registers for its sums, a plane with its scales, and activations."""
         plane = self.tile_columns * DEPTH // THREADS
         scales = {Scales.COLUMN: 0, Scales.GROUP: 1, Scales.SUPER: 2}[self.problem.spec.scales]
         return self.tile_rows * self.tile_columns // THREADS + plane * (4 + scales) + min(self.tile_rows, 64) + 16
@@ -263,7 +263,7 @@ class NarrowSchedule(Schedule):
 
     @property
     def registers(self) -> int:
-        """About how many a thread needs for two steps of codes, and for its activations and sums."""
+        """A rough count of the registers for two steps of codes, and for its activations and sums."""
         words = self.tile_columns // 8 * self.problem.spec.bits
         return 2 * words + self.tile_rows * 3 * self.problem.terms + 44
 
@@ -296,7 +296,7 @@ class WideSchedule(Schedule):
 
     @property
     def registers(self) -> int:
-        """About how many a thread needs for its sums, its codes and their unpacking, and any activations."""
+        """A rough count of the registers for its sums, its codes and their unpacking, and any activations."""
         columns = self.tile_columns // self.warpgroups // 32
         words = columns * self.problem.spec.bits * self.tile_inputs // QUAD_INPUTS
         activations = 0 if self.chip.family == "wgmma" else min(self.tile_rows, 64)
