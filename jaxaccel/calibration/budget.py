@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxaccel.display.units import format_bytes
+from jaxaccel.formats.spec import FITTED, FORMATS
 
-ERRORS = {"int4": 0.081, "q4_k": 0.071, "int5": 0.040, "int6": 0.020, "int8": 0.0048, "int8_channel": 0.0078}
+ERRORS = {name: spec.typical_error for name, spec in FORMATS.items()}
 """The relative error of each format on Gaussian weights."""
-NARROW_FORMATS = ("int4", "q4_k", "int5", "int6")
+NARROW_FORMATS = tuple(name for name in FITTED if FORMATS[name].is_budget_choice)
 """A weight chooses among these, the format of 8 bits that suits its use, and its floats."""
 
 _MOST_PLANS = 8192

@@ -57,7 +57,8 @@ def _round_panel(spec: Format, feedback: Feedback, w: jax.Array) -> tuple[jax.Ar
     if not chooses_scales:
         stored = fit(spec, w)[1]
         scale, minimum = layout.factors(spec.scales, stored.astype(jnp.int32))
-        scales += scale.reshape(-1, PANEL)
+        scale = scale.reshape(-1, PANEL)
+        scales += jnp.repeat(scale, groups // len(scale), axis=0)
         minima += 0 if minimum is None else minimum.reshape(-1, PANEL)
     ordered = (w + jnp.repeat(minima, GROUP, axis=0))[feedback.order]
 
@@ -98,7 +99,7 @@ def _round_group(
       For each column's best try, its codes less the format's offset, and its scale as it will be stored.
     """
     inverses = divide(1.0, scales)
-    highest = 1 if spec.bits == 2 else 2**spec.bits - 1 - spec.offset
+    highest = spec.highest_code - spec.offset
     # An error is `w - scale * step`, so the feedback within the group has a part from `w` and a part from the steps.
     wanted = targets + jnp.dot(gains, w, precision="highest")
 

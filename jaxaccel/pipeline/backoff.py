@@ -12,7 +12,7 @@ from jaxaccel.pipeline.settings import CASTS
 DEFAULT_TOLERANCE = 0.05
 """For the weights whose format nobody named."""
 
-_FINER = {"ternary": "int4", "int4": "int8", "q4_k": "int8", "int5": "int8", "int6": "int8", "int8_channel": "int8"}
+_FINER = {name: spec.finer for name, spec in FORMATS.items()}
 _LARGEST_ERROR = 1e3
 """An infinite error counts as this, so that it can be shared out."""
 _LEAST_SHARE = 0.1
