@@ -15,6 +15,7 @@ import jaxaccel as ja
 from jaxaccel.formats import cache
 from jaxaccel.kernels import attention, primitive, tuning
 from jaxaccel.kernels.pallas import chips
+from jaxaccel.kernels.pallas.schedule import SERVED
 from tests import oracles
 from tests.oracles import error, normal, weight
 
@@ -66,7 +67,7 @@ def test_what_no_kernel_serves_takes_xla_with_one_warning(fn, platform, kind, re
         warnings.simplefilter("always", UserWarning)
         for x in (X, X.astype(jnp.bfloat16)):
             assert targets(fn, x, weight("int4", 600, 65)[0], platform=platform, kind=kind) == ""
-    (warning,) = (w for w in caught if w.category is UserWarning)
+    (warning,) = (w for w in caught if w.category is ja.JaxaccelWarning)
     assert re.search(reason, str(warning.message))
 
 
@@ -161,7 +162,7 @@ def test_presets_fit_everywhere(chip):
         ja.KernelHints.balanced(),
         ja.KernelHints.max_throughput(),
     ):
-        for format in oracles.FORMATS:
+        for format in SERVED:
             for rows in (1, 32, 512):
                 assert hints.summary(format, rows=rows, chip=chip).shared_bytes < chips.named(chip).memory
 
@@ -182,7 +183,7 @@ def test_tiles_come_from_hints_then_from_the_fastest_timing_then_from_the_heuris
     with pytest.raises(ValueError, match="is a CPU"):
         ja.autotune(X, qw)
     monkeypatch.setattr(chips, "present", lambda: chips.named("v5e"))
-    monkeypatch.setattr(tuning, "MOST_LAYERS", 1)
+    monkeypatch.setattr(tuning, "MAX_COPIES", 1)
     monkeypatch.setattr(tuning, "ROUNDS", 1)
     monkeypatch.setattr(tuning.RepeatedCalls, "seconds", lambda calls: next(times))
     assert tiles() == (16, 1024)
