@@ -7,7 +7,8 @@ INSTALL ?= $(@D)/bin/pip install --no-compile
 # Installing writes no bytecode, so the first import has to.
 unexport PYTHONDONTWRITEBYTECODE
 
-NATIVE := CMakeLists.txt $(wildcard jaxaccel/kernels/cpu/*.cc jaxaccel/kernels/cpu/*.h)
+NATIVE := CMakeLists.txt $(wildcard jaxaccel/kernels/cpu/*.cc jaxaccel/kernels/cpu/*.h jaxaccel/formats/fitted/*.py)
+NATIVE += jaxaccel/kernels/cpu/format_table.py jaxaccel/formats/spec.py
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 COMPILER_TESTS := -m pytest -q --noconftest -m compilers tests/compilers
 

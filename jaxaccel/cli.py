@@ -157,7 +157,7 @@ def _classify(args: argparse.Namespace) -> None:
             write("".join(_json_line(text, labels) for text, labels in results))
         else:
             rows = [(best.label, f"{best.score:.4f}", text) for text, (best, *_) in results]
-            table = Table(args.model, columns, rows, numbers=(1,), most_rows=len(rows))
+            table = Table(args.model, columns, rows, numbers=(1,), max_rows=len(rows))
             write(table.text(heading=batch is first) + "\n")
 
 

@@ -12,12 +12,12 @@ import pytest
 from jaxaccel.checkpoints import folder, gguf_file, huggingface, rotary
 from jaxaccel.cli import DEFAULT_CLASSIFIER, DEFAULT_MODEL
 from jaxaccel.command import tables, texts
-from jaxaccel.formats.static import MOST_AXES
-from jaxaccel.kernels.programs import MOST_INPUTS
-from jaxaccel.models.checks import LARGEST_SIZE
+from jaxaccel.formats.static import MAX_AXES
+from jaxaccel.kernels.programs import MAX_INPUTS
+from jaxaccel.models.checks import MAX_SIZE
 from jaxaccel.text import template_process
 from jaxaccel.text.generation import LONGEST_SEQUENCE
-from jaxaccel.training.optimizer import LARGEST_SEED, LONGEST_WARMUP
+from jaxaccel.training.optimizer import MAX_SEED, MAX_WARMUP_STEPS
 from jaxaccel.training.split.values import SMALL
 
 ROOT = Path(__file__).parents[1]
@@ -125,22 +125,22 @@ def test_the_stated_limits_are_those_of_the_code():
     text = (ROOT / "docs" / "limits.md").read_text()
     rows = re.findall(r"^\| .* \| ([\d,]+)( MiB)? \|$", text, re.MULTILINE)
     assert [int(number.replace(",", "")) * (2**20 if unit else 1) for number, unit in rows] == [
-        gguf_file.MOST_ENTRIES,
-        gguf_file.MOST_ITEMS,
-        gguf_file.MOST_HEADER_BYTES,
-        folder.MOST_JSON_BYTES,
-        LARGEST_SIZE,
-        rotary.MOST_FEATURES,
-        huggingface.MOST_LABELS,
-        MOST_AXES,
+        gguf_file.MAX_ENTRIES,
+        gguf_file.MAX_ITEMS,
+        gguf_file.MAX_HEADER_BYTES,
+        folder.MAX_JSON_BYTES,
+        MAX_SIZE,
+        rotary.MAX_FEATURES,
+        huggingface.MAX_LABELS,
+        MAX_AXES,
         LONGEST_SEQUENCE,
-        LARGEST_SEED,
-        LONGEST_WARMUP,
+        MAX_SEED,
+        MAX_WARMUP_STEPS,
         SMALL,
-        tables.MOST_CHARACTERS,
-        texts.MOST_PROMPT_CHARACTERS,
-        template_process.MOST_BYTES,
-        template_process.MOST_ADDED_CHARACTERS,
+        tables.MAX_CHARACTERS,
+        texts.MAX_PROMPT_CHARACTERS,
+        template_process.MAX_BYTES,
+        template_process.MAX_ADDED_CHARACTERS,
     ]
-    assert f"| {template_process.MOST_SECONDS} seconds |" in text
-    assert f"over {MOST_INPUTS:,} inputs" in text
+    assert f"| {template_process.MAX_SECONDS} seconds |" in text
+    assert f"over {MAX_INPUTS:,} inputs" in text

@@ -139,7 +139,7 @@ class TappedModel:
 
     def _trace(self, example: Example) -> tuple[Any, list[Any]]:
         """Returns the jaxpr with taps for this example's shapes, and its inputs."""
-        arrays, frame = calls.take_apart((self._params, *example.args), example.kwargs, self._statics)
+        arrays, frame = calls.flatten_call((self._params, *example.args), example.kwargs, self._statics)
         inputs, structure = jax.tree.flatten(arrays)
 
         def run(*inputs: Any) -> list[Any]:

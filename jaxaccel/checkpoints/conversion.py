@@ -21,7 +21,7 @@ from jaxaccel.pipeline.planning import needs_no_cast
 from jaxaccel.pipeline.report import WeightReport
 from jaxaccel.pipeline.settings import CASTS
 from jaxaccel.runtime.arena import Arena
-from jaxaccel.runtime.shelf import Shelf
+from jaxaccel.runtime.offload import OffloadStore
 
 _MAX_READERS = 4
 """Each reading thread holds a tensor twice, and more threads would only wait for the GIL."""
@@ -35,7 +35,7 @@ class Placer:
       keeps_everything: whether every parameter stays on the device.
     """
 
-    def __init__(self, device: Any, offload: Shelf | None, platform: str | None = None) -> None:
+    def __init__(self, device: Any, offload: OffloadStore | None, platform: str | None = None) -> None:
         self.platform = platform or device.platform
         self.keeps_everything = offload is None
         self._device = device

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxaccel.calibration.examples import Example, hold_out, name_of
 from jaxaccel.checkpoints.source import Checkpoint
-from jaxaccel.formats.sizes import ceil_div, power_of_two_above
+from jaxaccel.formats.sizes import ceil_div, next_power_of_two
 from jaxaccel.models.config import Config, DecoderConfig
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ def _batches(texts: list[list[int]], longest: int) -> list[tuple[np.ndarray, ...
     """Returns the ids and lengths of batches in few shapes. A text is padded with its own tokens, which are typical."""
 
     def padded_length(ids: list[int]) -> int:
-        return min(power_of_two_above(max(len(ids), 16)), longest)
+        return min(next_power_of_two(max(len(ids), 16)), longest)
 
     batches: list[tuple[np.ndarray, ...]] = []
     for length, group in itertools.groupby(sorted(texts, key=padded_length), padded_length):

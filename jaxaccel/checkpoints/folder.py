@@ -16,7 +16,7 @@ from jaxaccel.display.terminal import printable
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-MOST_JSON_BYTES = 1 << 26
+MAX_JSON_BYTES = 1 << 26
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
@@ -51,8 +51,8 @@ def has_safetensors(folder: Path) -> bool:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Returns the JSON object in a file, and raises `ValueError` for anything else."""
-    if (size := path.stat().st_size) > MOST_JSON_BYTES:
-        raise ValueError(f"{path} has {size:,} bytes, and the limit is {MOST_JSON_BYTES:,}")
+    if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, and the limit is {MAX_JSON_BYTES:,}")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -18,9 +18,9 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING = 8
 _ARRAY = 9
 _LENGTH = struct.Struct("<Q")
-MOST_ENTRIES = 1 << 16
-MOST_ITEMS = 1 << 22
-MOST_HEADER_BYTES = 1 << 26
+MAX_ENTRIES = 1 << 16
+MAX_ITEMS = 1 << 22
+MAX_HEADER_BYTES = 1 << 26
 _PART_NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _SPLIT_KINDS = dict.fromkeys(("no", "count", "tensors.count"), int)
 
@@ -180,7 +180,7 @@ class _Part:
     def _read_header(self) -> None:
         if (version := self._number("I")) not in (2, 3):
             raise ValueError(f"it is of version {version}, and only little-endian files of versions 2 and 3 are known")
-        tensors, entries = (self._count(what, MOST_ENTRIES) for what in ("tensors", "settings"))
+        tensors, entries = (self._count(what, MAX_ENTRIES) for what in ("tensors", "settings"))
         self.metadata: dict[str, Any] = {self._string(): self._value(self._number("I")) for _ in range(entries)}
         self.tensors: dict[str, Tensor] = dict(self._tensor() for _ in range(tensors))
         if len(self.tensors) < tensors or len(self.metadata) < entries:
@@ -214,8 +214,8 @@ class _Part:
         self._at = self._at + size
         if self._at > len(self._bytes):
             raise ValueError(f"it is cut short or damaged: its header claims {size:,} bytes at byte {start:,}")
-        if self._at > MOST_HEADER_BYTES:
-            raise ValueError(f"its header is longer than the limit of {MOST_HEADER_BYTES:,} bytes")
+        if self._at > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
         return self._bytes[start : self._at]
 
     def _number(self, code: str) -> Any:
@@ -232,7 +232,7 @@ class _Part:
     def _strings(self, count: int) -> list[str]:
         """Returns a list of strings. A vocabulary has so many that a call of `_string` for each would be felt."""
         data = self._bytes
-        limit = min(len(data), MOST_HEADER_BYTES)
+        limit = min(len(data), MAX_HEADER_BYTES)
         unpack = _LENGTH.unpack_from
         at = self._at
         strings = []
@@ -253,7 +253,7 @@ class _Part:
             return self._string()
         if kind == _ARRAY:
             kind = self._number("I")
-            count = self._count("items in a list", MOST_ITEMS)
+            count = self._count("items in a list", MAX_ITEMS)
             if kind == _STRING:
                 return self._strings(count)
             if kind in _NUMBERS:

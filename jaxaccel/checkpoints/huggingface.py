@@ -17,7 +17,7 @@ from jaxaccel.checkpoints.source import Checkpoint, require
 from jaxaccel.display.terminal import printable
 from jaxaccel.models.config import DecoderConfig
 
-MOST_LABELS = 1 << 20
+MAX_LABELS = 1 << 20
 
 
 class HuggingFace(Checkpoint):
@@ -34,8 +34,8 @@ class HuggingFace(Checkpoint):
         # transformers builds lists of these sizes.
         if isinstance(count := settings.get("num_hidden_layers"), int) and count > len(self._tensors):
             raise ValueError(f"{folder} lacks the tensors for num_hidden_layers={count}")
-        if isinstance(count := settings.get("num_labels"), int) and count > MOST_LABELS:
-            raise ValueError(f"{folder} claims {count:,} labels, and the limit is {MOST_LABELS:,}")
+        if isinstance(count := settings.get("num_labels"), int) and count > MAX_LABELS:
+            raise ValueError(f"{folder} claims {count:,} labels, and the limit is {MAX_LABELS:,}")
         try:
             CONFIG.check(settings)
             self.config = family.convert(require("transformers").CONFIG_MAPPING[kind].from_dict(dict(settings)))

@@ -22,6 +22,7 @@ from jaxaccel.display.progress import progress_bar
 from jaxaccel.display.terminal import warn
 from jaxaccel.formats import trees
 from jaxaccel.formats.spec import FITTED, Activations
+from jaxaccel.kernels.checks import Implementation
 from jaxaccel.kernels.cpu import library
 from jaxaccel.models.config import DecoderConfig
 from jaxaccel.models.decoder import Decoder
@@ -33,7 +34,7 @@ from jaxaccel.pipeline.report import Report, WeightReport
 from jaxaccel.pipeline.settings import Weights
 from jaxaccel.pipeline.without_kernels import with_floats_if_faster
 from jaxaccel.runtime.mesh import AXIS, DeviceGroup
-from jaxaccel.runtime.shelf import Shelf
+from jaxaccel.runtime.offload import OffloadStore
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
@@ -71,14 +72,14 @@ class Loader:
         self.graph, self.settings = run_pipeline(self._model, pipeline)
         self.report = Report((), None)
 
-    def model(self, device: Any, implementation: str | None, offload: Shelf | None = None) -> Any:
+    def model(self, device: Any, implementation: Implementation | None, offload: OffloadStore | None = None) -> Any:
         """Returns the model with its parameters on the device, or with those of its layers in `offload`."""
         self._keep_floats_if_faster(device)
         values = dict(self.values(device, Placer(device, offload)))
         self._model.kernels = _kernels(device.platform, implementation)
         return trees.with_arrays(self._model, values)
 
-    def divided_model(self, group: DeviceGroup, implementation: str | None) -> Decoder:
+    def divided_model(self, group: DeviceGroup, implementation: Implementation | None) -> Decoder:
         """Returns a decoder with a part of each weight on each device. Weights are packed and measured on the host."""
         config = self._checkpoint.config
         assert isinstance(config, DecoderConfig)
@@ -145,7 +146,7 @@ class Loader:
             warn(f"weights that are quantized already stay as they are, and are not made {min(ignored)}")
 
 
-def _kernels(platform: str, implementation: str | None) -> Kernels:
+def _kernels(platform: str, implementation: Implementation | None) -> Kernels:
     is_native = platform == "cpu" and implementation in (None, "cpu") and library.why_unavailable() is None
     return Kernels(implementation, _cache_dtype(platform), is_native)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.convert import dequantize
-from jaxaccel.formats.spec import PANEL
+from jaxaccel.formats.spec import PANEL, Activations
 from jaxaccel.kernels.matmul import matmul
 from jaxaccel.models.decoder import Decoder
 from jaxaccel.models.encoder import Encoder
@@ -128,7 +128,7 @@ class Probe:
 def _local_errors(x: jax.Array | None, exact: Any, packed: Any) -> tuple[jax.Array, jax.Array]:
     """Returns the errors of `x @ w.T` from rounding `w` and from rounding `x`. Without `x`, those of its rows."""
 
-    def product(weight: Any, activations: str) -> jax.Array:
+    def product(weight: Any, activations: Activations) -> jax.Array:
         if isinstance(weight, tuple):
             return jnp.concatenate([product(piece, activations) for piece in weight], axis=-1)
         if x is None:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxaccel.checkpoints.fields import Fields
 from jaxaccel.models.rotary import Rotary
 
-MOST_FEATURES = 4096
+MAX_FEATURES = 4096
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _SHARED = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL_LENGTH)
 # Text has one position on all of M-RoPE's axes.
@@ -27,7 +27,7 @@ def read_rotary(settings: Settings, features: int, max_positions: int | None) ->
       max_positions: its `max_position_embeddings`.
     """
     base = float(settings["rope_theta"])
-    if not 0 <= features <= MOST_FEATURES or features % 2 or not 0 < base < math.inf:
+    if not 0 <= features <= MAX_FEATURES or features % 2 or not 0 < base < math.inf:
         raise ValueError(f"a head cannot rotate {features} features with a base of {base}")
     if (kind := settings["rope_type"]) not in _SCALINGS:
         raise ValueError(f"rope_type={kind!r:.80} is not supported; {', '.join(_SCALINGS)} are")

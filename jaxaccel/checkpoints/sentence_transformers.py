@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxaccel.checkpoints.fields import Fields
 from jaxaccel.checkpoints.folder import read_json
-from jaxaccel.models.checks import LARGEST_SIZE
+from jaxaccel.models.checks import MAX_SIZE
 from jaxaccel.models.pooling import SentenceEmbedding
 
 MODULES = "modules.json"
@@ -70,12 +70,12 @@ def _read(folder: Path) -> SentenceEmbedding:
     if prompt and not pooling.get("include_prompt", True):
         raise ValueError("include_prompt=False is not supported beside a default prompt")
     tokenizer = _optional_settings(folder / "tokenizer_config.json")
-    max_tokens = transformer.get("max_seq_length") or tokenizer.get("model_max_length") or LARGEST_SIZE
+    max_tokens = transformer.get("max_seq_length") or tokenizer.get("model_max_length") or MAX_SIZE
     return SentenceEmbedding(
         modes=(modes,) if isinstance(modes, str) else tuple(modes),
         normalized="Normalize" in kinds,
-        features=model.get("truncate_dim") or LARGEST_SIZE,
-        max_tokens=min(max_tokens, LARGEST_SIZE),
+        features=model.get("truncate_dim") or MAX_SIZE,
+        max_tokens=min(max_tokens, MAX_SIZE),
         prompt=prompt,
         lowercase=transformer.get("do_lower_case") or False,
     )

@@ -41,7 +41,7 @@ def accelerators() -> list[tuple[Any, chips.Chip]]:
         try:
             with jax.default_device(device):
                 chip = chips.present()
-        except chips.Unserved as error:
+        except chips.UnsupportedKernel as error:
             reason = str(error)
             continue
         if chip is not None:
@@ -79,7 +79,7 @@ def report(device: Any, chip: chips.Chip, findings: Sequence[Finding]) -> Table:
     notes += [f"{verdict.title}: {verdict.failure}" for _, verdict in findings if verdict.failure]
     title = f"Pallas kernels on {device.device_kind} ({chip.name}): {len(rows) - faults(findings)} of {len(rows)} right"
     columns = "call", "kernel", "outcome", "error", "Pallas us", "XLA us"
-    return Table(title, columns, rows, notes, numbers=(3, 4, 5), most_rows=len(rows), summary=summary)
+    return Table(title, columns, rows, notes, numbers=(3, 4, 5), max_rows=len(rows), summary=summary)
 
 
 def _calls(chip: chips.Chip) -> Iterator[tuple[str, Call]]:

@@ -8,7 +8,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-MOST_CHARACTERS = 1 << 20
+MAX_CHARACTERS = 1 << 20
 """Of a cell, and of a line."""
 DEFAULT_COLUMN = "text"
 AS_LINES = "--lines to take each line as a text"
@@ -107,7 +107,7 @@ def read_column(lines: Iterable[str], layout: Layout) -> Iterator[tuple[int, str
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Yields each row with the line on which it starts."""
-    csv.field_size_limit(MOST_CHARACTERS)
+    csv.field_size_limit(MAX_CHARACTERS)
     # Without `strict`, a quote that is never closed would make one text of the rest of the file.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != _NO_DELIMITER, strict=True)
     line = 1

@@ -14,7 +14,7 @@ Text = tuple[int, str]
 """The number of the line on which a text starts, and the text."""
 _BATCH_TEXTS = 2048
 _BATCH_CHARACTERS = 1 << 18
-MOST_PROMPT_CHARACTERS = 1 << 24
+MAX_PROMPT_CHARACTERS = 1 << 24
 _HEAD_LINES = 20
 """So many lines show whether a file is a table, and where its header is."""
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -58,8 +58,8 @@ def read_prompt() -> str:
     try:
         for line in _read_lines("-"):
             prompt.write(line)
-            if prompt.tell() > MOST_PROMPT_CHARACTERS:
-                raise ValueError(f"it is over the limit of {MOST_PROMPT_CHARACTERS:,} characters")
+            if prompt.tell() > MAX_PROMPT_CHARACTERS:
+                raise ValueError(f"it is over the limit of {MAX_PROMPT_CHARACTERS:,} characters")
         if not prompt.getvalue().strip():
             raise ValueError("it holds no prompt")
     except ValueError as error:
@@ -91,7 +91,7 @@ def _read_lines(name: str) -> Generator[str, None, None]:
     if name == "-" and sys.stdin is None:
         raise ValueError("it is closed")
     binary = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115 (the wrapper closes it)
-    limit = tables.MOST_CHARACTERS
+    limit = tables.MAX_CHARACTERS
     with io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline="") as file:
         for number, line in enumerate(iter(lambda: file.readline(limit + len("\r\n")), ""), 1):
             if _NOT_UTF8.search(line):

@@ -44,7 +44,7 @@ class Table:
       notes: the lines under the rows.
       numbers: the indices of the columns that are aligned to the right.
       has_total: whether the last row is a total, which is set apart.
-      most_rows: how many rows a long table shows. It keeps the first and the last ones, and counts the rest.
+      max_rows: how many rows a long table shows. It keeps the first and the last ones, and counts the rest.
       summary: the lines between the title and the rows.
     """
 
@@ -54,7 +54,7 @@ class Table:
     notes: Sequence[str] = ()
     numbers: Sequence[int] = ()
     has_total: bool = False
-    most_rows: int = 60
+    max_rows: int = 60
     summary: Sequence[str] = ()
 
     def text(self, heading: bool = True) -> str:
@@ -117,10 +117,10 @@ class Table:
     def _cells(self) -> list[list[str]]:
         """Returns the header and the rows that are shown, as printable text."""
         rows = list(self.rows)
-        if len(rows) > self.most_rows + 1:
-            half = self.most_rows // 2
+        if len(rows) > self.max_rows + 1:
+            half = self.max_rows // 2
             blanks = ["" for _ in self.columns[2:]]
-            rows[half:-half] = [["...", f"{len(rows) - self.most_rows} more", *blanks]]
+            rows[half:-half] = [["...", f"{len(rows) - self.max_rows} more", *blanks]]
         return [[printable(str(cell)) for cell in row] for row in [self.columns, *rows]]
 
 

@@ -6,6 +6,6 @@ def ceil_div(size: int, divisor: int) -> int:
     return -(-size // divisor)
 
 
-def power_of_two_above(size: int) -> int:
+def next_power_of_two(size: int) -> int:
     """Returns the smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()

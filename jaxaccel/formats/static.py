@@ -12,7 +12,7 @@ from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.formats.settings import TreeSettings
 from jaxaccel.formats.spec import FORMATS
 
-MOST_AXES = 64
+MAX_AXES = 64
 """The largest number of axes of a packed weight, which is that of a NumPy array."""
 
 
@@ -43,12 +43,12 @@ class _Codec:
 
 
 def _is_shape(sizes: Any) -> bool:
-    is_short = isinstance(sizes, list) and len(sizes) <= MOST_AXES
+    is_short = isinstance(sizes, list) and len(sizes) <= MAX_AXES
     return is_short and all(type(size) is int and 0 <= size < 1 << 63 for size in sizes)
 
 
 def _are_negative_axes(axes: Any) -> bool:
-    is_list = isinstance(axes, list) and all(type(axis) is int and -MOST_AXES <= axis < 0 for axis in axes)
+    is_list = isinstance(axes, list) and all(type(axis) is int and -MAX_AXES <= axis < 0 for axis in axes)
     return is_list and axes == sorted(set(axes))
 
 

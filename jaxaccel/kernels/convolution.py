@@ -15,7 +15,7 @@ from jaxaccel.kernels.axes import transposed
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.programs import Program, Step
 
-MOST_ROUNDED_INPUTS = 65536
+MAX_ROUNDED_INPUTS = 65536
 """The limit on the inputs of one output. With more, a sum of 8-bit products might not fit an int32."""
 _LARGEST_SETTING = 1 << 24
 _PRODUCT = (Step("product"),)

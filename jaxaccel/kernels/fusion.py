@@ -16,7 +16,7 @@ from jaxaccel.formats.shards import without_explicit_axes
 from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
 from jaxaccel.kernels.exporting import allows_native
-from jaxaccel.kernels.primitive import of_only, unvarying
+from jaxaccel.kernels.primitive import unvarying, with_other_inputs_fixed
 
 Native = Callable[..., Sequence[jax.Array]]
 
@@ -42,13 +42,13 @@ def fused(
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, reference: Any, **_: Any) -> Any:
     differentiated = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    function = of_only(jaxpr_as_fun(reference), primals, differentiated)
+    function = with_other_inputs_fixed(jaxpr_as_fun(reference), primals, differentiated)
     return jax.jvp(function, [primals[i] for i in differentiated], [tangents[i] for i in differentiated])
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, reference: Any, **_: Any) -> list[Any]:
     linear = [position for position, x in enumerate(inputs) if ad.is_undefined_primal(x)]
-    function = of_only(jaxpr_as_fun(reference), inputs, linear)
+    function = with_other_inputs_fixed(jaxpr_as_fun(reference), inputs, linear)
     transposed = jax.linear_transpose(function, *(inputs[i].aval for i in linear))
     gradients = dict(zip(linear, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True))
     return [gradients.get(position) for position in range(len(inputs))]

@@ -32,7 +32,7 @@ class Kernel:
       name: the name of the primitive.
       xla: the reference, which runs on any platform.
       cpu: the same through native code.
-      pallas: the same on a GPU or TPU. It also takes `chip`, `hints` and `interpret`, and may raise `Unserved`.
+      pallas: the same on a GPU or TPU. It also takes `chip`, `hints` and `interpret`, and may raise `UnsupportedKernel`.
       prefers_pallas: whether that is the default there.
       row_axes: from the operands' ranks, how many leading axes each shares with the result. Work on different
         rows is independent, so these axes may be sharded.
@@ -79,7 +79,7 @@ class Kernel:
                 key: value for key, value in params.items() if key not in ("implementation", "partitioned", "hints")
             }
             differentiated = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-            reference = of_only(functools.partial(self._xla, **xla_params), primals, differentiated)
+            reference = with_other_inputs_fixed(functools.partial(self._xla, **xla_params), primals, differentiated)
 
             # The backward pass computes the reference, so the forward pass runs the kernel alone and keeps its inputs.
             _, tangent = jax.jvp(
@@ -151,7 +151,7 @@ class Kernel:
             try:
                 ctx = unvarying(ctx)
                 fn = self._pallas_fn(platform, ctx, can_split, implementation, hints=hints, **params)
-            except chips.Unserved as reason:
+            except chips.UnsupportedKernel as reason:
                 _warn_once(f"{self.primitive.name} runs through XLA, which is slower: {reason}")
         elif implementation is None and platform == "cpu" and (missing := library.why_unavailable()):
             _warn_once(f"{missing}. Until then XLA does their work, and packed weights can be slower than float32.")
@@ -169,13 +169,15 @@ class Kernel:
     ) -> Callable[..., jax.Array]:
         """Returns the Pallas kernel for a lowering, guarded if there is a device to check it on."""
         if platform == "tpu" and not can_split and is_left_to_xla(ctx.module_context.axis_context):
-            raise chips.Unserved("a TPU kernel cannot be partitioned in an export or a partly manual shard_map")
+            raise chips.UnsupportedKernel(
+                "a TPU kernel cannot be partitioned in an export or a partly manual shard_map"
+            )
         if any(jax.export.is_symbolic_dim(size) for aval in ctx.avals_in for size in aval.shape):
-            raise chips.Unserved("a Pallas kernel needs sizes that are not symbolic")
+            raise chips.UnsupportedKernel("a Pallas kernel needs sizes that are not symbolic")
         chip = chips.for_platform(platform)
         if platform == "cuda" and ctx.module_context.lowering_parameters.for_export:
             if chip.family == "triton":
-                raise chips.Unserved("JAX cannot export a Triton kernel")
+                raise chips.UnsupportedKernel("JAX cannot export a Triton kernel")
             if jax.default_backend() != "gpu":
                 _warn_once(f"without a GPU at hand, kernels are exported for {chip.name}, and run on no other chip")
         pallas = functools.partial(self._pallas, chip=chip, interpret=platform == "cpu", **params)
@@ -191,10 +193,12 @@ class Kernel:
             jax.eval_shape(run_pallas, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in))
         except ScheduleError as error:
             if params["hints"] is None:
-                raise chips.Unserved(f"no schedule of these shapes fits {chip.name}") from error
+                raise chips.UnsupportedKernel(f"no schedule of these shapes fits {chip.name}") from error
             raise
         except Exception as error:
-            if device is None or isinstance(error, chips.Unserved):  # The guard meets any other again, and reports it.
+            if device is None or isinstance(
+                error, chips.UnsupportedKernel
+            ):  # The guard meets any other again, and reports it.
                 raise
         if device is None:
             return run_pallas
@@ -202,7 +206,9 @@ class Kernel:
         return guard.Guarded(self.primitive.name, run_pallas, self._xla, params, device, timed=hints is None)
 
 
-def of_only(fn: Callable[..., Any], inputs: Sequence[Any], positions: Sequence[int]) -> Callable[..., Any]:
+def with_other_inputs_fixed(
+    fn: Callable[..., Any], inputs: Sequence[Any], positions: Sequence[int]
+) -> Callable[..., Any]:
     """Returns `fn(*inputs)` as a function of only the inputs at `positions`."""
 
     def run(*values: Any) -> Any:

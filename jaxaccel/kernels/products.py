@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxaccel.kernels.assembler import assemble
 from jaxaccel.kernels.cpu import library
-from jaxaccel.kernels.programs import MOST_INPUTS, MOST_OPERANDS, MOST_WEIGHTS, Program
+from jaxaccel.kernels.programs import MAX_INPUTS, MAX_OPERANDS, MAX_WEIGHTS, Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +65,9 @@ def multiply(
     if reason := library.why_unavailable():
         raise RuntimeError(reason)
     for name, count, least, most in (
-        ("weights", len(products), 0 if keep_input else 1, MOST_WEIGHTS),
-        ("operands", len(operands), 0, MOST_OPERANDS),
-        ("inputs", inputs, 0, MOST_INPUTS),
+        ("weights", len(products), 0 if keep_input else 1, MAX_WEIGHTS),
+        ("operands", len(operands), 0, MAX_OPERANDS),
+        ("inputs", inputs, 0, MAX_INPUTS),
     ):
         if not least <= count <= most:
             raise ValueError(f"multiply: a call takes from {least} to {most} {name}, not {count}")

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-MOST_STEPS = 96
+MAX_STEPS = 96
 """The limit on the steps of one program."""
-MOST_OPERANDS = 64
+MAX_OPERANDS = 64
 """The limit on the operands of one call."""
-MOST_WEIGHTS = 16
+MAX_WEIGHTS = 16
 """The limit on the weights of one call."""
-MOST_INPUTS = 65536
+MAX_INPUTS = 65536
 """The limit on the width of an input row."""
 
 _UNARY = "neg abs sign square sqrt rsqrt exp expm1 log log1p tanh logistic erf erfc not to_bfloat16"
@@ -47,8 +47,8 @@ Program = tuple[Step, ...]
 
 def check_program(program: Program, *, after_product: bool) -> None:
     """Raises `ValueError` unless each step is known, may stand on this side of the product, and has its arguments."""
-    if not 1 <= len(program) <= MOST_STEPS:
-        raise ValueError(f"a program must have from 1 to {MOST_STEPS} steps, not {len(program)}")
+    if not 1 <= len(program) <= MAX_STEPS:
+        raise ValueError(f"a program must have from 1 to {MAX_STEPS} steps, not {len(program)}")
     arities = ARITIES | {"constant": 0} | ({"product": 0} if after_product else dict.fromkeys(REDUCTIONS, 1))
     for number, step in enumerate(program):
         if step.op == "operand":

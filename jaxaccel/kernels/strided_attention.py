@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxaccel.kernels import partitioning
 from jaxaccel.kernels.cpu import library
 
-MOST_OUTER_AXES = 8
+MAX_OUTER_AXES = 8
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,7 +43,7 @@ def autotune(x: ArrayLike, qw: QuantizedArray, *, activations: Activations = "in
     """
     try:
         chip = chips.present()
-    except chips.Unserved as error:
+    except chips.UnsupportedKernel as error:
         raise ValueError(f"autotune: {error}") from None
     if chip is None:
         raise ValueError("autotune: the default device is a CPU, and only kernels for a GPU or TPU take hints")

@@ -88,7 +88,7 @@ def fit_memory(
     params = jnp.asarray(params) if isinstance(params, float) else params
     trees.check_acyclic((params, *args))
     statics = calls.Statics.of(loss_fn, static_argnums, static_argnames)
-    arrays, frame = calls.take_apart((params, *args), kwargs or {}, statics)
+    arrays, frame = calls.flatten_call((params, *args), kwargs or {}, statics)
     return FittedFunction(LossSpec(loss_fn, numbers, has_aux, wrt), statics, frame, arrays, int(max_bytes), verify)
 
 
@@ -151,7 +151,7 @@ class FittedFunction:
         """
         if not args:
             raise TypeError("the parameters must be the first positional argument")
-        arrays, frame = calls.take_apart(args, kwargs, self._statics)
+        arrays, frame = calls.flatten_call(args, kwargs, self._statics)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
             return self._loss.fn(*args, **kwargs)  # no backward pass can follow
         result, changes = self._jitted(frame, arrays)

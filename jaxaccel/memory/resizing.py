@@ -126,7 +126,7 @@ class _Slicer:
     def step(self, eqn: Equation, inputs: list[_SlicedValue]) -> Sequence[_SlicedValue]:
         flow = jaxprs.control_flow(eqn)
         is_custom = eqn.primitive.name == "custom_jvp_call"
-        if isinstance(flow, jaxprs.Call) and (is_custom or (flow.kind == "jit" and not jaxprs.is_placed(eqn))):
+        if isinstance(flow, jaxprs.Call) and (is_custom or (flow.kind == "jit" and not jaxprs.is_sharded_jit(eqn))):
             if is_custom and self.computes:
                 return self._with_rule(eqn, flow.body, inputs)
             return self.walk(flow.body, inputs)

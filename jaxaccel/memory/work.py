@@ -21,7 +21,7 @@ def is_collective(eqn: Equation) -> bool:
 
 
 def _flops_of(eqn: Equation) -> int:
-    match flow := jaxprs.as_it_runs(eqn):
+    match flow := jaxprs.executed_flow(eqn):
         case jaxprs.Inline() | jaxprs.While():
             return flops(jaxprs.opened(flow.body).eqns)
         case jaxprs.Scan():

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-LARGEST_SIZE = (1 << 24) - 1
+MAX_SIZE = (1 << 24) - 1
 
 
 def check(config: Any, name: str, holds: object, rule: str) -> None:
@@ -15,11 +15,11 @@ def check(config: Any, name: str, holds: object, rule: str) -> None:
 
 
 def check_sizes(config: Any, *names: str, least: int = 1) -> None:
-    """Raises unless each of these fields is a whole number from `least` to `LARGEST_SIZE`."""
+    """Raises unless each of these fields is a whole number from `least` to `MAX_SIZE`."""
     for name in names:
         size = getattr(config, name)
-        fits = type(size) is int and least <= size <= LARGEST_SIZE
-        check(config, name, fits, f"a whole number from {least} to {LARGEST_SIZE}")
+        fits = type(size) is int and least <= size <= MAX_SIZE
+        check(config, name, fits, f"a whole number from {least} to {MAX_SIZE}")
 
 
 def check_positive(config: Any, *names: str) -> None:

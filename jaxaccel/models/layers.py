@@ -15,6 +15,7 @@ from flax import nnx
 from jax import lax
 
 from jaxaccel.formats.array import QuantizedArray, is_packed
+from jaxaccel.kernels.checks import Implementation
 from jaxaccel.kernels.lookup import lookup
 from jaxaccel.kernels.matmul import matmul
 from jaxaccel.kernels.norm import rms_norm
@@ -44,7 +45,7 @@ class Kernels:
         set wherever the native kernels run.
     """
 
-    implementation: str | None = None
+    implementation: Implementation | None = None
     cache: str = "float32"
     caches_by_head: bool = False
 

@@ -97,7 +97,7 @@ class Accelerated:
           The result, with a `jax.ShapeDtypeStruct` for each array.
         """
         prepare_for_tracing(self, params, args, kwargs)
-        arrays, frame = calls.take_apart((params, *args), kwargs, self.graph.program.statics)
+        arrays, frame = calls.flatten_call((params, *args), kwargs, self.graph.program.statics)
         return jax.eval_shape(lambda arrays: calls.run_pure(self, frame, *arrays)[0], arrays)
 
 

@@ -13,7 +13,7 @@ from jaxaccel.pipeline import batch_arrays
 from jaxaccel.pipeline.graph import Program
 from jaxaccel.pipeline.report import output_error
 from jaxaccel.tracing import jaxprs
-from jaxaccel.tracing.calls import Frame, take_apart, variable_values
+from jaxaccel.tracing.calls import Frame, flatten_call, variable_values
 from jaxaccel.tracing.function import PackedFunction
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -104,7 +104,7 @@ class Batcher:
 
     def _take_apart(self, params: Any, arguments: Arguments) -> tuple[list[Any], Frame]:
         args, kwargs = arguments
-        return take_apart((params, *args), kwargs, self._statics)
+        return flatten_call((params, *args), kwargs, self._statics)
 
     def _checked_out_axes(self, params: Any, arguments: Arguments) -> Any:
         """Returns the batch axes of the result. New static values make a new function, which is tested first."""

@@ -8,12 +8,12 @@ from typing import Any, Literal, ParamSpec, TypeVar, cast
 from jaxaccel.formats.spec import Activations
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.graph import Graph
-from jaxaccel.tracing.fusion.replace import Pattern
-from jaxaccel.training.precision import HalfPrecision
 from jaxaccel.pipeline.settings import Weights
 from jaxaccel.pipeline.stages import Stage
 from jaxaccel.tracing.function import patterns_for
-from jaxaccel.training.exchange import Method, check_share
+from jaxaccel.tracing.fusion.replace import Pattern
+from jaxaccel.training.exchange import Method, check_fraction
+from jaxaccel.training.precision import HalfPrecision
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -173,7 +173,7 @@ def training_pipeline(
     Raises:
       ValueError: if a setting is out of its range.
     """
-    check_share("ratio", ratio)
+    check_fraction("ratio", ratio)
     chosen = {"method": method, "local_steps": local_steps, "catch_up": catch_up}
     given: dict[str, Any] = {name: value for name, value in chosen.items() if value != "auto"}
     recipe = {} if given.keys() & {"method", "local_steps"} else _recipe(ratio)

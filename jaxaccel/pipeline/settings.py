@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from jaxaccel.formats.spec import Activations, FittedFormat
 from jaxaccel.kernels.checks import check_activations, check_count
 from jaxaccel.tracing.fusion.replace import PATTERNS
-from jaxaccel.training.exchange import Method, check_share, compressor_for
+from jaxaccel.training.exchange import Method, check_fraction, compressor_for
 from jaxaccel.training.precision import DTYPES
 
 Cast = Literal["float32", "bfloat16", "float16"]
@@ -131,7 +131,7 @@ class Training:
     max_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        check_share("ratio", self.ratio)
+        check_fraction("ratio", self.ratio)
         compressor_for(self.method)
         check_count("warmup_steps", self.warmup_steps, least=0)
         if self.local_steps is not None:

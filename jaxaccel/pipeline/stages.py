@@ -24,11 +24,11 @@ from jaxaccel.pipeline.graph import (
     as_json,
     with_events,
 )
-from jaxaccel.tracing.fusion.replace import Pattern
-from jaxaccel.training.precision import HalfPrecision
 from jaxaccel.pipeline.settings import Calibrate, Fuse, Inference, Training, Weights, as_entry
 from jaxaccel.tape.record import totals_of
+from jaxaccel.tracing.fusion.replace import Pattern
 from jaxaccel.training.exchange import Method, name_of
+from jaxaccel.training.precision import HalfPrecision
 
 __all__ = ["audit", "calibrate", "cost", "fingerprint", "fuse", "inference", "training", "validate"]
 

@@ -60,8 +60,8 @@ def trace_graph(
     program = Program(fn, example_args, dict(kwargs or {}), calls.Statics.of(fn, static_argnums, static_argnames))
     params = with_float_weights(params)
     by_path = trees.arrays_by_path(params)
-    arrays, frame = calls.take_apart((params, *example_args), program.kwargs, program.statics)
-    jaxpr, result = meshes.with_mesh_in_reach(
+    arrays, frame = calls.flatten_call((params, *example_args), program.kwargs, program.statics)
+    jaxpr, result = meshes.trace_with_mesh(
         lambda context: rewrite.trace(functools.partial(context.run_pure, fn, frame), arrays), arrays, one_worker=True
     )
 

@@ -118,7 +118,7 @@ class TrainStep:
 
     def _take_apart(self, params: Any, args: Any, kwargs: Any) -> tuple[calls.Frame, list[Any], list[Any]]:
         """Returns the frame, the arrays of the parameters, and those of the other arguments."""
-        arrays, frame = calls.take_apart((params, *args), kwargs, self._statics)
+        arrays, frame = calls.flatten_call((params, *args), kwargs, self._statics)
         count = sum(map(trees.is_array, trees.flatten(params)[0]))
         return frame, list(map(self._workers.placed, arrays[:count])), arrays[count:]
 

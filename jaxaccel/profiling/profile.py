@@ -136,7 +136,7 @@ def tape_for_profile(
         donated_inputs = [number for number, owner in enumerate(owners) if owner in passes.donated]
         return TapedCall(entries, labels, jax.tree.leaves(arrays), donated_inputs)
 
-    return meshes.with_mesh_in_reach(record, (args, kwargs))
+    return meshes.trace_with_mesh(record, (args, kwargs))
 
 
 def _find_statics(

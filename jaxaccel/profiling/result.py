@@ -111,7 +111,7 @@ class Profile(Tabular):
         rows += [row(_IDLE, [], self.idle_seconds), row("total", groups, self.idle_seconds)]
         columns = [by, *phases, "time", "share", "FLOPs", "moved", "roofline", ""]
         numbers = range(1, len(columns) - 1)
-        return Table(self._title(), columns, rows, self._notes(), numbers, has_total=True, most_rows=len(rows))
+        return Table(self._title(), columns, rows, self._notes(), numbers, has_total=True, max_rows=len(rows))
 
     def plot(self, by: Grouping = "scope", *, depth: int | None = None, axes: Any = None) -> Any:
         """Draws the rows of `table` as bars, each with a mark at its time on the roofline.

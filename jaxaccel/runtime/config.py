@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxaccel.kernels.checks import check_count
 from jaxaccel.runtime import devices
-from jaxaccel.runtime.mesh import WHOLE, DeviceGroup, check_mesh, replicated
+from jaxaccel.runtime.mesh import REPLICATED_SPEC, DeviceGroup, check_mesh, replicated
 
 Placement = Literal["device", "host", "disk"]
 PLACEMENTS = get_args(Placement)
@@ -162,7 +162,7 @@ class Executor:
         static_argnums: tuple[int, ...] = (),
         donate_argnums: tuple[int, ...] = (),
         in_specs: Mapping[int, Any] | None = None,
-        out_specs: Any = WHOLE,
+        out_specs: Any = REPLICATED_SPEC,
     ) -> Callable[..., Any]:
         """Returns `fn` jitted. On a mesh each device runs it, with specs as for `DeviceGroup.shard_map`."""
         group = self.group

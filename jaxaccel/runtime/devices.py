@@ -129,7 +129,7 @@ def _accelerator_kernels(name: str, device: Any) -> str:
     try:
         with jax.default_device(device):
             chip = chips.for_platform(name.partition(":")[0])
-    except chips.Unserved:
+    except chips.UnsupportedKernel:
         return "xla"
     return f"pallas {chip.family} {chip.name}"
 

@@ -10,10 +10,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 AXIS = "devices"
 
-WHOLE = jax.P()
+REPLICATED_SPEC = jax.P()
 """The spec of an array that every device holds in full."""
 
-DIVIDED = jax.P(AXIS)
+SHARDED_SPEC = jax.P(AXIS)
 """The spec of one shard of the same shape on each device. Outside a program, they are joined along their first axis."""
 
 
@@ -43,10 +43,10 @@ class DeviceGroup:
             raise ValueError(f"mesh has no device of this process, which is number {jax.process_index()}")
 
     def divided(self, shards: Sequence[np.ndarray]) -> jax.Array:
-        """Returns a `DIVIDED` array, from a shard for each of the `local` devices."""
+        """Returns a `SHARDED_SPEC` array, from a shard for each of the `local` devices."""
         rows, *rest = shards[0].shape
         arrays = [jax.device_put(shard, device) for shard, device in zip(shards, self.local.values(), strict=True)]
-        sharding = NamedSharding(self.mesh, DIVIDED)
+        sharding = NamedSharding(self.mesh, SHARDED_SPEC)
         return jax.make_array_from_single_device_arrays((self.mesh.size * rows, *rest), sharding, arrays)
 
     def shard_map(
@@ -56,7 +56,7 @@ class DeviceGroup:
 
         Args:
           fn: a function that takes and returns one device's shards.
-          in_specs: the spec of each argument that is not `WHOLE`, by its position.
+          in_specs: the spec of each argument that is not `REPLICATED_SPEC`, by its position.
           out_specs: the specs of the results, as for `jax.shard_map`.
           static: the positions of the arguments that are not arrays.
         """
@@ -68,7 +68,7 @@ class DeviceGroup:
             def body(shards: dict[int, Any]) -> Any:
                 return fn(*(shards.get(position, arg) for position, arg in enumerate(args)))
 
-            specs = {position: in_specs.get(position, WHOLE) for position in traced}
+            specs = {position: in_specs.get(position, REPLICATED_SPEC) for position in traced}
             # `check_vma` would take the result of an all-gather to vary between devices.
             return jax.shard_map(body, mesh=self.mesh, in_specs=(specs,), out_specs=out_specs, check_vma=False)(traced)
 
@@ -77,7 +77,7 @@ class DeviceGroup:
 
 def replicated(x: np.ndarray, mesh: Mesh) -> jax.Array:
     """Returns `x` on every device of a mesh. Each process supplies its own copy, and nothing is sent between them."""
-    return jax.make_array_from_callback(x.shape, NamedSharding(mesh, WHOLE), lambda _: x)
+    return jax.make_array_from_callback(x.shape, NamedSharding(mesh, REPLICATED_SPEC), lambda _: x)
 
 
 def from_first_device(x: jax.Array) -> jax.Array:

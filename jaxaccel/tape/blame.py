@@ -51,7 +51,7 @@ class _Finder(Walker[bool]):
         return False
 
     def enters(self, site: Site[bool]) -> bool:
-        return not site.has_own_rule
+        return not site.has_custom_derivative
 
     def scan(self, site: Site[bool], step: ScanStep[bool], carry: list[bool], stacks: list[bool]) -> list[bool]:
         carry, results = step([_is_float(var.aval) for var in site.eqn.outvars[: len(carry)]], stacks)

@@ -71,7 +71,7 @@ class Labels:
         self.equations.append(eqn)
         bodies = {name: x for name, x in eqn.params.items() if _holds_jaxprs(x)}
         params = eqn.params
-        if bodies and jaxprs.as_it_runs(eqn):
+        if bodies and jaxprs.executed_flow(eqn):
             params = {**params, **{name: self._labelled_bodies(x, path) for name, x in bodies.items()}}
         names = eqn.source_info.name_stack.extend(f"{_PREFIX}{label}")
         return eqn.replace(params=params, source_info=eqn.source_info.replace(name_stack=names))

@@ -231,7 +231,7 @@ class Passes:
     def _take_apart(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], calls.Frame]:
         trees.check_acyclic(args)
         is_number = isinstance(args[0], int | float | complex) and not isinstance(args[0], bool)
-        return calls.take_apart([jnp.asarray(args[0]) if is_number else args[0], *args[1:]], kwargs, self._statics)
+        return calls.flatten_call([jnp.asarray(args[0]) if is_number else args[0], *args[1:]], kwargs, self._statics)
 
 
 def apply_pullback(pullback: Any, cotangents: list[Any]) -> Any:

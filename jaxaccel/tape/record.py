@@ -169,7 +169,7 @@ class Recorder(Walker[RecordedValue | None]):
 
     def flow(self, eqn: Equation) -> Any:
         """Returns the control flow that an equation runs, or None if it is a plain primitive."""
-        return jaxprs.as_it_runs(eqn)
+        return jaxprs.executed_flow(eqn)
 
     def scan(self, site: Site[Any], step: ScanStep[Any], carry: list[Any], stacks: list[Any]) -> list[RecordedValue]:
         """Records the body once, with the loop's length in its repeats."""

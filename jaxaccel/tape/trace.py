@@ -89,7 +89,7 @@ def trace_tape(
             )
         return _make_tape(passes, has_aux, backward, max_entries)
 
-    return meshes.with_mesh_in_reach(trace, (args, kwargs))
+    return meshes.trace_with_mesh(trace, (args, kwargs))
 
 
 def record_labelled(passes: Passes) -> tuple[list[Entry], Labels]:

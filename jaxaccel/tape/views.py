@@ -74,7 +74,7 @@ def cost_table(aggregates: Aggregates, by: str, depth: int | None, extra_notes: 
     flops = _format_flops(total.flops, "FLOP")
     title = f"{flops} in {aggregates.entry_count:,} operations, {share:.1%} of it in matmuls"
     notes = _cost_notes(aggregates, extra_notes)
-    return Table(title, columns, rows, notes, numbers=range(1, len(columns) - 1), has_total=True, most_rows=len(rows))
+    return Table(title, columns, rows, notes, numbers=range(1, len(columns) - 1), has_total=True, max_rows=len(rows))
 
 
 def residual_table(residuals: Sequence[Residual], aggregates: Aggregates, depth: int | None) -> Table:

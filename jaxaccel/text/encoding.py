@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxaccel.checkpoints.loading import Loader, open_checkpoint
 from jaxaccel.checkpoints.source import Checkpoint
-from jaxaccel.formats.sizes import ceil_div, power_of_two_above
+from jaxaccel.formats.sizes import ceil_div, next_power_of_two
 from jaxaccel.models.config import EncoderConfig
 from jaxaccel.models.encoder import Encoder
 from jaxaccel.runtime.config import Executor
@@ -94,7 +94,7 @@ class Encoding(Tokenizing):
 
     def _batch_shape(self, length: int, waiting: int) -> tuple[int, int]:
         """Returns the rows and tokens of the next batch. There are few such shapes, so new texts seldom compile."""
-        step = max(8, power_of_two_above(length) // 8)
+        step = max(8, next_power_of_two(length) // 8)
         count = ceil_div(length, step) * step
         rows = self._executor.runtime.max_batch or DEFAULT_BATCH
         if self._executor.device.platform == "cpu":

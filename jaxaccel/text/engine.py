@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxaccel.formats.sizes import ceil_div, power_of_two_above
+from jaxaccel.formats.sizes import ceil_div, next_power_of_two
 from jaxaccel.models.decoder import Decoder
 from jaxaccel.runtime.config import Executor
-from jaxaccel.runtime.mesh import DIVIDED, from_first_device
+from jaxaccel.runtime.mesh import SHARDED_SPEC, from_first_device
 from jaxaccel.text.cache import LONGEST_CHUNK, Cache, CachePool
 from jaxaccel.text.constraints import Constraints
 from jaxaccel.text.passes import Passes, State
@@ -20,7 +20,7 @@ from jaxaccel.text.sampling import Sampling
 
 # Prompts go through in chunks of these sizes, so that few programs serve every length.
 _CHUNKS = (LONGEST_CHUNK, 64, 16)
-_MOST_PADDING = 64
+_MAX_PADDING = 64
 DEFAULT_BATCH = 8
 
 Receiver = Callable[[int, float], bool]
@@ -70,8 +70,8 @@ class Engine:
         self._passes = passes
         self._executor = executor
         self._rereading_length = model.config.rotary.rereading_length
-        self._slots = slots = ceil_div(max_seq_len, _MOST_PADDING) * _MOST_PADDING + _MOST_PADDING
-        empty_cache = executor.jit(model.empty_cache, static_argnums=(0, 1, 2), out_specs=DIVIDED)
+        self._slots = slots = ceil_div(max_seq_len, _MAX_PADDING) * _MAX_PADDING + _MAX_PADDING
+        empty_cache = executor.jit(model.empty_cache, static_argnums=(0, 1, 2), out_specs=SHARDED_SPEC)
 
         def new_layers(rows: int) -> Any:
             if not keeps_cache:
@@ -80,7 +80,9 @@ class Engine:
             return layers if executor.group else jax.device_put(layers, executor.device)
 
         self._caches = CachePool(model.config, new_layers)
-        self._adopt = executor.jit(_with_row, donate_argnums=(0,), in_specs={0: DIVIDED, 1: DIVIDED}, out_specs=DIVIDED)
+        self._adopt = executor.jit(
+            _with_row, donate_argnums=(0,), in_specs={0: SHARDED_SPEC, 1: SHARDED_SPEC}, out_specs=SHARDED_SPEC
+        )
         self._from_first = executor.jit(from_first_device)
         self.max_batch = executor.runtime.max_batch or DEFAULT_BATCH
 
@@ -91,7 +93,7 @@ class Engine:
         live = [row for row, count in enumerate(counts) if count]
         if not live:
             return
-        rows = min(power_of_two_above(len(prompts)), self.max_batch)
+        rows = min(next_power_of_two(len(prompts)), self.max_batch)
         counts = [*counts, *[0] * (rows - len(prompts))]
         prompts = [*prompts, *[prompts[0][:1]] * (rows - len(prompts))]
         is_reread = any(self._is_reread(len(prompts[row]), len(prompts[row]) + counts[row] - 1) for row in live)
@@ -208,7 +210,7 @@ class Engine:
         lengths = np.array([len(prompt)], np.int32)
         while left := len(prompt) - start:
             if cache.layers is None:
-                size = max(power_of_two_above(left), _CHUNKS[-1])
+                size = max(next_power_of_two(left), _CHUNKS[-1])
             else:
                 size = next((size for size in _CHUNKS if left > 0.75 * size), _CHUNKS[-1])
             chunk = prompt[start : start + size]

@@ -19,7 +19,7 @@ from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.settings import Weights
 from jaxaccel.pipeline.stages import Stage
 from jaxaccel.runtime.config import Executor, Runtime
-from jaxaccel.runtime.shelf import Shelf
+from jaxaccel.runtime.offload import OffloadStore
 from jaxaccel.text import passes
 from jaxaccel.text.chat import Chat, Tool, encode_chat, is_chat, is_continued, template_arguments, turn_ends
 from jaxaccel.text.constraints import Constraints
@@ -128,7 +128,12 @@ class TextGenerator(Tokenizing):
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, loader: Loader, executor: Executor, max_seq_len: int, implementation: str | None
+        self,
+        checkpoint: Checkpoint,
+        loader: Loader,
+        executor: Executor,
+        max_seq_len: int,
+        implementation: Implementation | None,
     ) -> None:
         super().__init__(checkpoint)
         self._decoding = checkpoint.decoding
@@ -139,11 +144,11 @@ class TextGenerator(Tokenizing):
             if self._tokenizer.chat_template:
                 RENDERER.start()  # It gets ready while the weights load.
         placement = executor.runtime.placement
-        shelf = None if placement == "device" else Shelf(placement == "disk", executor.device)
+        offload = None if placement == "device" else OffloadStore(placement == "disk", executor.device)
         if executor.group:
             model = loader.divided_model(executor.group, implementation)
         else:
-            model = loader.model(executor.device, implementation, shelf)
+            model = loader.model(executor.device, implementation, offload)
         self.graph = loader.graph
         self.report = loader.report
         config = model.config
@@ -153,7 +158,7 @@ class TextGenerator(Tokenizing):
             "that is a sliding window, and the checkpoint does not say which layers have it": config.token_limit,
         }
         self.max_seq_len, self._advice = min((limit, advice) for advice, limit in limits.items() if limit)
-        run = passes.Streamed(model, executor, shelf) if shelf else passes.Resident(model, executor)
+        run = passes.Streamed(model, executor, offload) if offload else passes.Resident(model, executor)
         self._engine = Engine(model, run, self.max_seq_len, loader.settings.kv_cache is not False, executor)
 
     @overload

@@ -1,4 +1,4 @@
-"""The compiled passes of a decoder, whether its layers are on one device, divided among several or on a shelf."""
+"""The compiled passes of a decoder, whether its layers are on one device, divided among several or offloaded."""
 
 import contextlib
 import copy
@@ -11,9 +11,9 @@ from flax import nnx
 
 from jaxaccel.models.decoder import Decoder, run_layer
 from jaxaccel.runtime.config import Executor
-from jaxaccel.runtime.mesh import DIVIDED, WHOLE
+from jaxaccel.runtime.mesh import REPLICATED_SPEC, SHARDED_SPEC
+from jaxaccel.runtime.offload import OffloadStore
 from jaxaccel.runtime.prefetch import prefetch
-from jaxaccel.runtime.shelf import Shelf
 from jaxaccel.text.sampling import choose
 from jaxaccel.tracing.fusion.replace import with_fusions
 
@@ -67,19 +67,19 @@ class Resident(Passes):
         self._leaves, tree = jax.tree.flatten(model)
         device_bytes = sum(leaf.addressable_data(0).nbytes for leaf in self._leaves)
         self.burst = min(round(_BURST_BYTES / device_bytes) or 1, _LONGEST_BURST)
-        weights = [leaf.sharding.spec for leaf in self._leaves] if executor.group else WHOLE
+        weights = [leaf.sharding.spec for leaf in self._leaves] if executor.group else REPLICATED_SPEC
         self._read = executor.jit(
             functools.partial(_read, tree),
             donate_argnums=(1,),
-            in_specs={0: weights, 1: DIVIDED},
-            out_specs=(WHOLE, DIVIDED),
+            in_specs={0: weights, 1: SHARDED_SPEC},
+            out_specs=(REPLICATED_SPEC, SHARDED_SPEC),
         )
         self._advance = executor.jit(
             functools.partial(_advance, tree),
             static_argnums=(1,),
             donate_argnums=(2,),
-            in_specs={0: weights, 2: DIVIDED},
-            out_specs=(State(DIVIDED, WHOLE, WHOLE), WHOLE, WHOLE),
+            in_specs={0: weights, 2: SHARDED_SPEC},
+            out_specs=(State(SHARDED_SPEC, REPLICATED_SPEC, REPLICATED_SPEC), REPLICATED_SPEC, REPLICATED_SPEC),
         )
 
     def read(self, *args: Any) -> tuple[jax.Array, Any]:
@@ -120,9 +120,9 @@ def _advance(tree: Any, leaves: Any, steps: frozenset[str], cache: Any, tokens: 
 class Streamed(Passes):
     """Passes of a decoder whose layers are moved to the device one at a time."""
 
-    def __init__(self, model: Decoder, executor: Executor, shelf: Shelf) -> None:
+    def __init__(self, model: Decoder, executor: Executor, offload: OffloadStore) -> None:
         super().__init__(executor)
-        self._shelf = shelf
+        self._offload = offload
         self._device = executor.device
         self._layers = list(model.layers)
         self._rest = copy.copy(model)
@@ -135,7 +135,7 @@ class Streamed(Passes):
         """Runs each layer while the next one is being moved."""
         x, rotary = self._embed(self._rest, ids, start, lengths)
         written = []
-        with contextlib.closing(prefetch(map(self._shelf.fetch, self._layers), self._device, depth=1)) as arriving:
+        with contextlib.closing(prefetch(map(self._offload.fetch, self._layers), self._device, depth=1)) as arriving:
             for number in range(len(self._layers)):
                 x, own = self._step(next(arriving), x, cache and cache[number], start, rotary, self._rest.kernels)
                 x.block_until_ready()  # which is what bounds the layers in memory

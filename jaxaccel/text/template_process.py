@@ -13,25 +13,25 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-MOST_SECONDS = 5
-MOST_BYTES = 256 << 20
-MOST_ADDED_CHARACTERS = 1 << 20
+MAX_SECONDS = 5
+MAX_BYTES = 256 << 20
+MAX_ADDED_CHARACTERS = 1 << 20
 TIMED_OUT = 1
 """The exit status that `faulthandler` gives."""
 
 
 @contextlib.contextmanager
 def _limited() -> Iterator[None]:
-    """Ends the process after `MOST_SECONDS`, and on Linux lets it grow by no more than `MOST_BYTES`."""
+    """Ends the process after `MAX_SECONDS`, and on Linux lets it grow by no more than `MAX_BYTES`."""
     with contextlib.ExitStack() as stack:
         # Its timer is a native thread, so it also ends a single long operation such as a huge power.
-        faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+        faulthandler.dump_traceback_later(MAX_SECONDS, exit=True)
         stack.callback(faulthandler.cancel_dump_traceback_later)
         if sys.platform == "linux":
             import resource
 
             with open("/proc/self/statm") as sizes:
-                limit = int(sizes.read().split()[0]) * resource.getpagesize() + MOST_BYTES
+                limit = int(sizes.read().split()[0]) * resource.getpagesize() + MAX_BYTES
             soft, hard = resource.getrlimit(resource.RLIMIT_AS)
             if soft == resource.RLIM_INFINITY or limit < soft:
                 resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
@@ -43,11 +43,11 @@ def _answer(tokenizer: Any, messages: str, options: dict[str, Any]) -> dict[str,
     try:
         prompt = tokenizer.apply_chat_template(json.loads(messages), **options)
     except MemoryError:
-        return {"error": f"needs more memory than the limit of {MOST_BYTES >> 20} MiB"}
+        return {"error": f"needs more memory than the limit of {MAX_BYTES >> 20} MiB"}
     except Exception as error:  # A template is a program, and may raise anything.
         return {"error": f"refuses these messages: {error!s:.500}"}
-    if len(prompt) > len(messages) + MOST_ADDED_CHARACTERS:
-        return {"error": f"adds more than the limit of {MOST_ADDED_CHARACTERS:,} characters to the messages"}
+    if len(prompt) > len(messages) + MAX_ADDED_CHARACTERS:
+        return {"error": f"adds more than the limit of {MAX_ADDED_CHARACTERS:,} characters to the messages"}
     return {"prompt": prompt}
 
 

@@ -82,7 +82,7 @@ class _Renderer:
         if line := process.stdout.readline():
             return json.loads(line)
         if process.wait() == template_process.TIMED_OUT:
-            return {"error": f"runs for longer than the limit of {template_process.MOST_SECONDS} seconds"}
+            return {"error": f"runs for longer than the limit of {template_process.MAX_SECONDS} seconds"}
         return {"error": f"ended its process with status {process.returncode}"}
 
 

@@ -93,7 +93,7 @@ class Frame:
         return self.structure.unflatten([next(remaining) if leaf is None else leaf.value for leaf in self.leaves])
 
 
-def take_apart(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics | None) -> tuple[list[Any], Frame]:
+def flatten_call(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics | None) -> tuple[list[Any], Frame]:
     """Flattens a call into its arrays and its `Frame`.
 
     Given `statics`, Python numbers after the first argument count as arrays, as for `jit`. Otherwise they are static.

@@ -12,7 +12,7 @@ from jax import lax
 from jaxaccel.formats.array import QuantizedArray, Split
 from jaxaccel.formats.convert import dequantize
 from jaxaccel.kernels import convolution, fusion
-from jaxaccel.kernels.convolution import MOST_ROUNDED_INPUTS, Convolution
+from jaxaccel.kernels.convolution import MAX_ROUNDED_INPUTS, Convolution
 from jaxaccel.tracing import jaxprs, packed_ops, uses
 from jaxaccel.tracing.jaxprs import Equation
 from jaxaccel.tracing.packed_ops import SwitchedWeight
@@ -48,7 +48,7 @@ def convolve(eqn: Equation, view: View, use: uses.Filter, x: jax.Array, activati
         return lax.transpose(y, (result_axes[0], *result_axes[2:], result_axes[1])).astype(jnp.float32)
 
     images = convolution.channels_last(x, image_axes)
-    may_round = not (native.is_depthwise or weight.spec.floats) and native.inputs <= MOST_ROUNDED_INPUTS
+    may_round = not (native.is_depthwise or weight.spec.floats) and native.inputs <= MAX_ROUNDED_INPUTS
 
     def run(rounds: bool) -> jax.Array:
         call = dataclasses.replace(native, format=weight.format, rounds=rounds and may_round)

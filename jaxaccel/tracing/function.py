@@ -47,7 +47,7 @@ class PackedFunction:
     Args:
       fn: the function, written for floats.
       activations: as for `matmul`.
-      statics: the static arguments, as for `calls.take_apart`.
+      statics: the static arguments, as for `calls.flatten_call`.
       prepare: takes the call's `args` and `kwargs`, and returns arrays to put into the first argument, by path.
       products: the dtype that the operands of float32 matmuls are narrowed to.
       patterns: the names of the patterns to fuse.
@@ -105,7 +105,7 @@ class PackedFunction:
         """Returns the function's result, and applies its changes to the caller's NNX variables."""
         if self._is_direct and (result := self._directly(self._donating_direct_jit, args, kwargs)) is not _NotDirect:
             return result
-        arrays, frame, variables = self._snapshots.take_apart(args, kwargs)
+        arrays, frame, variables = self._snapshots.flatten_call(args, kwargs)
         result, changes = self._with_frame(self._flat_jit, arrays, frame, donate=True)
         calls.set_variables((args, kwargs), changes, variables)
         return result
@@ -123,7 +123,7 @@ class PackedFunction:
         """Returns the result and the changes of state, which are not applied. Nothing is donated."""
         if self._is_direct and (result := self._directly(self._direct_jit, args, kwargs)) is not _NotDirect:
             return result, {}
-        arrays, frame, _ = self._snapshots.take_apart(args, kwargs)
+        arrays, frame, _ = self._snapshots.flatten_call(args, kwargs)
         result, changes = self._with_frame(self._flat_jit, arrays, frame, donate=False)
         return result, changes
 
@@ -135,13 +135,13 @@ class PackedFunction:
         if directly and (traced := self._directly(self._donating_direct_jit.trace, args, kwargs)) is not _NotDirect:
             adapter = ahead.without_statics(self._statics or Statics(), args, kwargs)
             return ahead.Traced(traced, adapter) if adapter else traced
-        arrays, frame, _ = self._snapshots.take_apart(args, kwargs)
+        arrays, frame, _ = self._snapshots.flatten_call(args, kwargs)
         traced = self._with_frame(self._flat_jit.trace, arrays, frame, donate=True)
         return ahead.Rearranged(traced, functools.partial(self._call_compiled, frame))
 
     def trace_pure(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns the `jax.stages.Traced` of `pure`."""
-        arrays, frame, _ = self._snapshots.take_apart(args, kwargs)
+        arrays, frame, _ = self._snapshots.flatten_call(args, kwargs)
         return self._with_frame(self._flat_jit.trace, arrays, frame, donate=False)
 
     def fusions(self, /, *args: Any, **kwargs: Any) -> tuple[Fusion, ...]:
@@ -152,7 +152,7 @@ class PackedFunction:
         return self._fusions[key]
 
     def _call_compiled(self, expected: Frame, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arrays, frame, variables = self._snapshots.take_apart(args, kwargs)
+        arrays, frame, variables = self._snapshots.flatten_call(args, kwargs)
         if frame != expected:
             raise ahead.mismatch_error()
         result, changes = self._with_frame(lambda _, __, *given: compiled(*given), arrays, frame, donate=True)
@@ -176,7 +176,7 @@ class PackedFunction:
 
     def _suits_jit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether every leaf is an array or a static argument, and `jax.jit` is the quickest to find them."""
-        arrays, frame = calls.take_apart(args, kwargs, self._statics)
+        arrays, frame = calls.flatten_call(args, kwargs, self._statics)
         leaves = frame.leaves
         # `jit` would run the program for such a scalar also on a Python value, which is static here.
         without_numbers = jax.tree.leaves(args[:1]) if self._statics else arrays
@@ -192,7 +192,7 @@ class PackedFunction:
         def accelerated(*args: Any, **kwargs: Any) -> Any:
             if not self._suits_jit(*_untraced.get()):
                 raise _NotDirect
-            arrays, frame = calls.take_apart(args, kwargs, self._statics)
+            arrays, frame = calls.flatten_call(args, kwargs, self._statics)
             asked = _arrays_of(self._donate, frame)
             self._donations.setdefault(frame, asked)
             result, changes = self._with_frame(self._run, arrays, frame, donate=True)

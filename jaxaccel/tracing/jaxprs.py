@@ -232,13 +232,13 @@ def plain_body(eqn: Equation) -> tuple[Any, bool]:
     """Returns the jaxpr that a call does nothing but run, or None, and whether the call has a custom derivative."""
     flow = control_flow(eqn)
     if flow is None and eqn.primitive.name == _HIGH_LEVEL:
-        return getattr(as_it_runs(eqn), "body", None), True
-    if not isinstance(flow, Call) or flow.kind == "checkpoint" or is_placed(eqn):
+        return getattr(executed_flow(eqn), "body", None), True
+    if not isinstance(flow, Call) or flow.kind == "checkpoint" or is_sharded_jit(eqn):
         return None, False
     return flow.body, flow.kind != "jit"
 
 
-def is_placed(eqn: Equation) -> bool:
+def is_sharded_jit(eqn: Equation) -> bool:
     """Whether an equation is a `jit` with `in_shardings` or `out_shardings`."""
     return any(sharding is not None for side in shardings(eqn) for sharding in side)
 
@@ -252,7 +252,7 @@ class Inline:
     copies: int = 1
 
 
-def as_it_runs(eqn: Equation) -> Inline | Scan | While | Cond | None:
+def executed_flow(eqn: Equation) -> Inline | Scan | While | Cond | None:
     """Like `control_flow`, but also opens the bodies that a rewrite has to leave alone, to show what will run."""
     name = eqn.primitive.name
     params = eqn.params

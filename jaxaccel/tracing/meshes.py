@@ -38,7 +38,7 @@ class MeshContext:
             return calls.run_pure(fn, frame, *arrays)
 
 
-def with_mesh_in_reach(trace: Callable[[MeshContext], Result], arguments: Any, one_worker: bool = False) -> Result:
+def trace_with_mesh(trace: Callable[[MeshContext], Result], arguments: Any, one_worker: bool = False) -> Result:
     """Returns the result of `trace` in the first context where it succeeds, starting with the caller's own.
 
     Args:

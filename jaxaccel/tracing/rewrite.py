@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxaccel.formats.array import is_packed
 from jaxaccel.formats.floats import FloatWeight
 from jaxaccel.formats.shards import with_sharding, without_explicit_axes
-from jaxaccel.kernels.primitive import of_only
+from jaxaccel.kernels.primitive import with_other_inputs_fixed
 from jaxaccel.tracing import derived, experts, jaxprs, narrow, packed_ops, sharded, uses
 from jaxaccel.tracing.contractions import Contractor
 from jaxaccel.tracing.derived import Derived
@@ -109,7 +109,7 @@ class _Rewriter(Rebuilder):
     def enters(self, site: Site[Any]) -> bool:
         if any(map(derived.is_weight, site.inputs)):
             return True
-        keeps_precision = site.has_own_rule or isinstance(site.flow, jaxprs.ShardMap)
+        keeps_precision = site.has_custom_derivative or isinstance(site.flow, jaxprs.ShardMap)
         return (
             self._products is not None and not keeps_precision and any(map(narrow.applies_to, jaxprs.within(site.eqn)))
         )
@@ -206,7 +206,7 @@ class _Rewriter(Rebuilder):
             ]
 
             def output_tangents(*flat: Any) -> list[Any]:
-                original = of_only(lambda *x: jaxprs.bind(eqn, x), flat[: len(inputs)], differentiated)
+                original = with_other_inputs_fixed(lambda *x: jaxprs.bind(eqn, x), flat[: len(inputs)], differentiated)
                 return list(jax.jvp(original, [flat[i] for i in differentiated], list(flat[len(inputs) :]))[1])
 
             return function(inputs), self._retrace(output_tangents, [*inputs, *(given[i] for i in differentiated)])
@@ -229,7 +229,7 @@ class _Rewriter(Rebuilder):
             given = {i: c for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero) and _has_tangent(c)}
 
             def input_cotangents(*flat: Any) -> list[Any]:
-                original = of_only(lambda *x: jaxprs.bind(eqn, x), flat[: len(inputs)], differentiated)
+                original = with_other_inputs_fixed(lambda *x: jaxprs.bind(eqn, x), flat[: len(inputs)], differentiated)
                 _, pullback = jax.vjp(
                     lambda *x: [y for i, y in enumerate(original(*x)) if i in given], *(flat[i] for i in differentiated)
                 )

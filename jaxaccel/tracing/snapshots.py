@@ -79,18 +79,18 @@ class Snapshots:
         self._last: list[Any] = []
         self._frames: dict[Frame, Frame] = {}
 
-    def take_apart(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Frame, Variables | None]:
-        """Returns what `calls.take_apart` does, and the call's variables if they are known."""
+    def flatten_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Frame, Variables | None]:
+        """Returns what `calls.flatten_call` does, and the call's variables if they are known."""
         if not (args and applies_to(args[0])):
-            return *calls.take_apart(args, kwargs, self._statics), None
+            return *calls.flatten_call(args, kwargs, self._statics), None
         reference, snapshot = tuple(self._last) or (None, None)  # Another thread may clear the list.
         is_same = reference is not None and reference() is args[0]
-        other_arrays, other_frame = calls.take_apart((None, *args[1:]), kwargs, self._statics)
+        other_arrays, other_frame = calls.flatten_call((None, *args[1:]), kwargs, self._statics)
         module_arrays = snapshot.arrays() if is_same and snapshot else None
         if snapshot and module_arrays is not None and (known_frame := snapshot.frames.get(other_frame)):
             return module_arrays + other_arrays, known_frame, snapshot.variables
 
-        arrays, frame = calls.take_apart(args, kwargs, self._statics)
+        arrays, frame = calls.flatten_call(args, kwargs, self._statics)
         # `jit` finds its program quickest by the very frame that it first saw.
         frame = self._frames.setdefault(frame, frame)
         is_unwatchable = is_same and snapshot and not snapshot.is_usable

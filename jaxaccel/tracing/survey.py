@@ -158,7 +158,7 @@ class _Surveyor(Walker[_Value]):
         return [_Value(site.inputs[0].steps.union(*(x.steps for x in same))) for same in zip(*results, strict=True)]
 
     def call(self, site: Site[_Value], body: Body[_Value], operands: list[_Value]) -> list[_Value]:
-        return body(list(map(self._materialized, operands)) if site.has_own_rule else operands)
+        return body(list(map(self._materialized, operands)) if site.has_custom_derivative else operands)
 
     def _inside(self, eqn: Equation, branch: int, body: Callable[[], list[_Value]]) -> list[_Value]:
         outer = self._around

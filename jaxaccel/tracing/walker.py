@@ -35,7 +35,7 @@ class Site(Generic[V]):
     inputs: list[V]
 
     @property
-    def has_own_rule(self) -> bool:
+    def has_custom_derivative(self) -> bool:
         """Whether it is a function with a custom derivative."""
         return isinstance(self.flow, jaxprs.Call) and self.flow.kind.startswith("custom")
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxaccel.formats import trees
 from jaxaccel.training import chains, optimizer, resizing
 from jaxaccel.training.compressor import Round
-from jaxaccel.training.exchange import Budget, Exchange, Method, Values, check_share, compressor_for
+from jaxaccel.training.exchange import Budget, Exchange, Method, Values, check_fraction, compressor_for
 from jaxaccel.training.sites import Site
 from jaxaccel.training.wire import phases
 from jaxaccel.training.workers import Workers, all_finite, select
@@ -116,7 +116,7 @@ def compress_gradients(
     workers = Workers.of(mesh, axis_name)
     optimizer.check_schedule(seed, warmup_steps)
     feedback = compressor_for(method).default_feedback(float(ratio)) if error_feedback is None else error_feedback
-    check_share("error_feedback", feedback, zero=True)
+    check_fraction("error_feedback", feedback, zero=True)
 
     def init(params: Any) -> CompressionState:
         if optimizer.is_placeholder(params):

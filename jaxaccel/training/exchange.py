@@ -33,7 +33,7 @@ _PACKET = 256
 """So many words fit one packet of any network, so compressing them saves nothing."""
 
 
-def check_share(name: str, value: Any, *, zero: bool = False) -> None:
+def check_fraction(name: str, value: Any, *, zero: bool = False) -> None:
     """Raises unless `value` is a static number in (0, 1], or in [0, 1] with `zero`."""
     if isinstance(value, jax.Array):
         raise TypeError(f"{name} shapes the program, so it must be a static number and no array; {STATIC_ARGS_HINT}")
@@ -73,7 +73,7 @@ class Budget:
     steps: int = 1
 
     def __post_init__(self) -> None:
-        check_share("ratio", self.ratio)
+        check_fraction("ratio", self.ratio)
         compressor_for(self.method)
 
     def fit(self, values: Values, site: Site, workers: int) -> "Exchange":

@@ -101,7 +101,7 @@ def value_and_grad_of_arrays(
         drift = resizing.resize_worker_axis(periods.drift_in(opt_state), workers)
 
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-            arrays, frame = calls.take_apart((params, *args), kwargs, None)
+            arrays, frame = calls.flatten_call((params, *args), kwargs, None)
             return program(frame)(arrays, drift)
 
         value, grads, changes = numbers.call(call, args, kwargs)

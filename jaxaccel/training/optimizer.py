@@ -19,9 +19,9 @@ from jaxaccel.training.compressor import Shape
 from jaxaccel.training.exchange import Budget, Exchange, Values, full_precision
 from jaxaccel.training.workers import Workers, all_finite
 
-LARGEST_SEED = 2**32 - 1
+MAX_SEED = 2**32 - 1
 """By default, `jax.random.key` drops the bits above these."""
-LONGEST_WARMUP = 2**31 - 1
+MAX_WARMUP_STEPS = 2**31 - 1
 """Steps are counted in an int32."""
 NOT_PARAMS: Any = 0
 """For `optax.tree.map_params`, stands for a part of a state that does not have the parameters' structure."""
@@ -29,7 +29,7 @@ NOT_PARAMS: Any = 0
 
 def check_schedule(seed: Any, warmup_steps: Any) -> None:
     """Checks `seed` and `warmup_steps`. Either may be an array, as `optax.inject_hyperparams` makes them."""
-    for name, value, most in (("seed", seed, LARGEST_SEED), ("warmup_steps", warmup_steps, LONGEST_WARMUP)):
+    for name, value, most in (("seed", seed, MAX_SEED), ("warmup_steps", warmup_steps, MAX_WARMUP_STEPS)):
         if not isinstance(value, jax.Array):
             check_count(name, value, least=0, most=most)
 

@@ -106,7 +106,7 @@ class _Relocator(Rebuilder):
             return dataclasses.replace(
                 mapped, options={**mapped.options, "mesh": self._as_inside(mapped.options["mesh"])}
             )
-        return jaxprs.control_flow(eqn) if jaxprs.is_placed(eqn) else jaxprs.as_it_runs(eqn)
+        return jaxprs.control_flow(eqn) if jaxprs.is_sharded_jit(eqn) else jaxprs.executed_flow(eqn)
 
     def call(self, site: Site[Any], body: Body[Any], operands: list[Any]) -> Sequence[Any]:
         return body(behind_barrier(site.eqn, operands))

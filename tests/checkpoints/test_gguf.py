@@ -11,7 +11,7 @@ from benchmarks.gguf_files import Type
 from jaxaccel.checkpoints import gguf_tokenizer
 from jaxaccel.checkpoints.folder import locate, read_tokenizer
 from jaxaccel.checkpoints.gguf import GGUF
-from jaxaccel.checkpoints.gguf_file import MOST_HEADER_BYTES
+from jaxaccel.checkpoints.gguf_file import MAX_HEADER_BYTES
 from jaxaccel.cli import main
 from tests import families, raw_gguf, tiny_llama
 from tests.make_reference import CHAT, PATH, POSITION_STEP
@@ -145,7 +145,7 @@ def test_a_setting_that_stands_twice_and_a_header_past_the_limit_are_refused(tmp
     raw_gguf.write(file, [*settings.items(), ("llama.rope.freq_base", 5.0)], tensors)
     with pytest.raises(ValueError, match="two of its settings have one name"):
         GGUF(file)
-    raw_gguf.write(file, [*settings.items(), *((key, "x" * (MOST_HEADER_BYTES // 2)) for key in "ab")], tensors)
+    raw_gguf.write(file, [*settings.items(), *((key, "x" * (MAX_HEADER_BYTES // 2)) for key in "ab")], tensors)
     with pytest.raises(ValueError, match="header is longer than the limit"):
         GGUF(file)
 

@@ -107,6 +107,6 @@ def test_a_list_of_strings_stays_within_the_file_and_the_limit(tmp_path, monkeyp
         with pytest.raises(ValueError, match="cut short or damaged"):
             GGUFFile(file)
     file.write_bytes(data)
-    monkeypatch.setattr(gguf_file, "MOST_HEADER_BYTES", length - 1)
+    monkeypatch.setattr(gguf_file, "MAX_HEADER_BYTES", length - 1)
     with pytest.raises(ValueError, match="longer than the limit"):
         GGUFFile(file)

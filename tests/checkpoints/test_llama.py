@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxaccel as ja
-from jaxaccel.checkpoints.folder import MOST_JSON_BYTES, Tensors
+from jaxaccel.checkpoints.folder import MAX_JSON_BYTES, Tensors
 from tests.tiny_llama import IDS, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -95,7 +95,7 @@ def test_a_tied_table_may_go_by_either_name_and_a_head_that_differs_is_used(tmp_
 
 
 def test_a_json_file_past_the_limit_is_refused(tmp_path):
-    os.truncate(write_checkpoint(tmp_path, "tied") / "config.json", MOST_JSON_BYTES + 1)
+    os.truncate(write_checkpoint(tmp_path, "tied") / "config.json", MAX_JSON_BYTES + 1)
     with pytest.raises(ValueError, match=r"config\.json has 67,108,865 bytes, and the limit"):
         ja.text_generation(tmp_path)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxaccel.command.tables import MOST_CHARACTERS
+from jaxaccel.command.tables import MAX_CHARACTERS
 from jaxaccel.command.texts import batches, read_texts
 
 
@@ -112,7 +112,7 @@ def test_an_empty_cell_is_a_text_so_that_results_line_up_with_rows(tmp_path, oth
 
 
 def test_a_line_or_cell_has_a_limit(tmp_path):
-    longest = "a" * MOST_CHARACTERS
+    longest = "a" * MAX_CHARACTERS
     assert read(tmp_path, "t.csv", f"text\r\n{longest}\r\nb") == [longest, "b"]
     with pytest.raises(ValueError, match="line 2 is over the limit of 1,048,576"):
         read(tmp_path, "t.txt", f"b\n{longest}a\n")

@@ -17,7 +17,7 @@ from tests.fuzz.mutations import FLOATS
 
 SMALL, HUGE = [1, 1, 2, 3, 7, 16, 33, 64, 129, 257], [2**16 + 1, 2**20, 2**31, 2**32 + 1, 2**40, 2**56]
 DTYPES = ["float32", "float16", "bfloat16", "int32", "uint16", "int8", "bool"]
-MOST_ELEMENTS = 1 << 22
+MAX_ELEMENTS = 1 << 22
 
 jax.devices()  # Its threads are not counted against the first case's memory.
 
@@ -177,7 +177,7 @@ def _guarded(random, dtype, shape, value=None):
 
 def _is_cheap(name, shapes):
     """Leaves out calls that are slow by right, and empty arrays so wide that XLA takes minutes to compile any call."""
-    if any(math.prod(shape) > MOST_ELEMENTS or math.prod(filter(None, shape)) >= 2**60 for shape in shapes):
+    if any(math.prod(shape) > MAX_ELEMENTS or math.prod(filter(None, shape)) >= 2**60 for shape in shapes):
         return False
     if any(0 in shape and shape.index(0) > 1 and math.prod(shape[: shape.index(0)]) > 2**28 for shape in shapes):
         return False
@@ -187,7 +187,7 @@ def _is_cheap(name, shapes):
         return math.prod(shapes[-1]) * max(size for shape in shapes for size in [1, *shape]) < 2**28
     longest = max(size for shape in shapes[1:] for size in [1, *shape])
     caches = shapes[-2:] if "cached" in name else []
-    return math.prod(shapes[0]) * longest < 2**28 and all(math.prod(filter(None, s)) <= MOST_ELEMENTS for s in caches)
+    return math.prod(shapes[0]) * longest < 2**28 and all(math.prod(filter(None, s)) <= MAX_ELEMENTS for s in caches)
 
 
 def native_call(random, folder):

@@ -91,13 +91,13 @@ def test_no_rows_give_no_rows():
 
 
 def test_a_call_may_reach_every_limit():
-    rows, inputs, count = 2, limits.MOST_INPUTS, limits.MOST_OPERANDS
+    rows, inputs, count = 2, limits.MAX_INPUTS, limits.MAX_OPERANDS
     operands = [normal(rows, 1, seed=seed) for seed in range(count)]
     before = [*FIRST, Step("operand", (count - 1,)), Step("add", (0, 1))]
-    while len(before) < limits.MOST_STEPS:  # Each step has a place of its own.
+    while len(before) < limits.MAX_STEPS:  # Each step has a place of its own.
         before.append(Step("reduce_max" if len(before) % 2 else "neg", (len(before) - 1,)))
     qw = random_bits("int8", inputs, 1, seed=0)
-    products = [product(qw)] * limits.MOST_WEIGHTS
+    products = [product(qw)] * limits.MAX_WEIGHTS
     *results, kept = multiply(
         operands, tuple(before), products, format="int8", rows=rows, inputs=inputs, keep_input=True
     )

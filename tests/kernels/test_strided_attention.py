@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxaccel.kernels.cpu import library
-from jaxaccel.kernels.strided_attention import MOST_OUTER_AXES, Axes, attend
+from jaxaccel.kernels.strided_attention import MAX_OUTER_AXES, Axes, attend
 from tests.kernels.strided_cases import HIDING, LOWEST, assert_close, random_call, reference
 from tests.oracles import error, normal, temporary_bytes
 
@@ -158,7 +158,7 @@ def test_the_scalars_may_be_traced_and_nothing_is_copied():
 
 
 def test_the_most_outer_axes_and_empty_axes():
-    outer = "ABCDEFGHIJKL"[:MOST_OUTER_AXES]
+    outer = "ABCDEFGHIJKL"[:MAX_OUTER_AXES]
     axes = Axes(outer + "d", outer[::2] + "kd", "ke", "", "", outer[::-1] + "e")
     arrays = normal(*[2] * len(outer), 4), normal(*[2] * len(outer[::2]), 5, 4), normal(5, 3), None, None
     assert error(attend(*arrays, axes=axes, scale=1), reference(*arrays, axes=axes, scale=1)) < 2e-6

@@ -11,7 +11,7 @@ import pytest
 import jaxaccel as ja
 from jaxaccel.runtime import devices
 from jaxaccel.runtime.config import Executor
-from jaxaccel.runtime.shelf import Shelf
+from jaxaccel.runtime.offload import OffloadStore
 from tests.oracles import normal, weight
 from tests.tiny_llama import IDS
 
@@ -40,11 +40,11 @@ def test_layers_from_disk_give_the_same_tokens_and_are_not_kept(tiny_model):
 
 
 def test_a_tree_in_host_memory_comes_back_unchanged():
-    shelf = Shelf(False, jax.devices()[1])
+    offload = OffloadStore(False, jax.devices()[1])
     tree = weight("int4", 33, 7)[0], np.float32(2)
-    stored = shelf.store(tree)
+    stored = offload.store(tree)
     assert not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(stored))
-    fetched = shelf.fetch(stored)
+    fetched = offload.fetch(stored)
     chex.assert_trees_all_equal_shapes(fetched, tree)
     chex.assert_trees_all_equal(fetched, tree)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaccel.kernels.pallas.chips import Chip, Unserved
+from jaxaccel.kernels.pallas.chips import Chip, UnsupportedKernel
 from jaxaccel.kernels.pallas.hints import KernelHints
 
 
@@ -28,7 +28,7 @@ def attention(
     if q.size == 0 or slots == 0:
         return jnp.zeros_like(q)
     if chip.family == "triton":
-        raise Unserved("the GPU kernel needs jax 0.11.2 or later, and its chip at hand")
+        raise UnsupportedKernel("the GPU kernel needs jax 0.11.2 or later, and its chip at hand")
     group_size = heads // kv_heads
     live = jnp.clip(lengths, 0, slots)
     hidden = jnp.arange(queries - 1, -1, -1, dtype=jnp.int32) if causal else jnp.zeros(queries, jnp.int32)

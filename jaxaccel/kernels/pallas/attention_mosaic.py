@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaccel.formats.sizes import ceil_div
 from jaxaccel.kernels.pallas import mosaic, unpack
-from jaxaccel.kernels.pallas.chips import KIB, Chip, Unserved
+from jaxaccel.kernels.pallas.chips import KIB, Chip, UnsupportedKernel
 from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.pallas.limits import require, require_memory
 from jaxaccel.kernels.pallas.mosaic import RIGHT, SUMS, divide
@@ -40,7 +40,9 @@ def attend(
     batch, kv_heads, rows, head = q.shape
     warps = mosaic.Warpgroup(chip, bool(interpret))
     if head > LARGEST_HEAD or max(k.size, 3 * q.size) >= 1 << 31:
-        raise Unserved(f"the GPU kernel takes heads of up to {LARGEST_HEAD}, and arrays of under 2**31 elements")
+        raise UnsupportedKernel(
+            f"the GPU kernel takes heads of up to {LARGEST_HEAD}, and arrays of under 2**31 elements"
+        )
     q_terms = unpack.terms_of(q.dtype)
     kv_terms = unpack.terms_of(k.dtype)
     itemsize = k.dtype.itemsize

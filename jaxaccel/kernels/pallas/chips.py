@@ -10,7 +10,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 
-class Unserved(Exception):
+class UnsupportedKernel(Exception):
     """A kernel cannot serve this chip or these shapes, so XLA has to."""
 
 
@@ -55,11 +55,11 @@ HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 
 
 def named(name: str) -> Chip:
-    """Returns the chip of this name, and raises `Unserved` if there is no kernel for it."""
+    """Returns the chip of this name, and raises `UnsupportedKernel` if there is no kernel for it."""
     if name in _TPUS:
         return Chip(name, "tpu", _TPUS[name] * MIB)
     if name not in _GPUS:
-        raise Unserved(f"there is no kernel for the chip {name!r}, only for {', '.join([*_GPUS, *_TPUS])}")
+        raise UnsupportedKernel(f"there is no kernel for the chip {name!r}, only for {', '.join([*_GPUS, *_TPUS])}")
     memory, cores = _GPUS[name]
     mosaic_family = "wgmma" if name == "sm_90" else "mma"
     return Chip(name, mosaic_family if HAS_MOSAIC else "triton", memory * KIB, cores)
@@ -74,7 +74,7 @@ def for_platform(platform: str) -> Chip:
         version = kind.removeprefix("TPU").strip() if kind.startswith("TPU") else "v5e"
         return named(_TPU_KINDS.get(version, version))
     if platform != "cuda":
-        raise Unserved("there is no kernel for this platform")
+        raise UnsupportedKernel("there is no kernel for this platform")
     if kind == device.device_kind and (capability := getattr(device, "compute_capability", None)):
         chip = named(f"sm_{capability.replace('.', '')}")
         return dataclasses.replace(chip, cores=getattr(device, "core_count", chip.cores))

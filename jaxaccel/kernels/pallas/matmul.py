@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxaccel.formats import layout
 from jaxaccel.formats.spec import FORMATS, PANEL, Scales
 from jaxaccel.kernels.pallas import planner, unpack
-from jaxaccel.kernels.pallas.chips import Chip, Unserved
+from jaxaccel.kernels.pallas.chips import Chip, UnsupportedKernel
 from jaxaccel.kernels.pallas.hints import KernelHints, as_dict
 from jaxaccel.kernels.pallas.schedule import SERVED, MatmulCall, Problem
 
@@ -35,18 +35,18 @@ def matmul(
     hints: KernelHints | None,
     interpret: Any,
 ) -> jax.Array:
-    """Runs the kernel that suits this chip and these shapes, and raises `Unserved` if there is none."""
+    """Runs the kernel that suits this chip and these shapes, and raises `UnsupportedKernel` if there is none."""
     shape = (*x.shape[:-1], width)
     if x.size == 0 or codes.size == 0:
         return jnp.zeros_like(x, shape=shape)
     if mode == "transposed":
-        raise Unserved("there is no kernel for a weight that is used transposed, as in a gradient")
+        raise UnsupportedKernel("there is no kernel for a weight that is used transposed, as in a gradient")
     if format not in SERVED:
-        raise Unserved(f"there is no kernel for the format {format}")
+        raise UnsupportedKernel(f"there is no kernel for the format {format}")
     problem = problem_of(x, layer, format, mode, width)
     schedule = planner.choose(chip, problem, as_dict(hints))
     if chip.family != "tpu" and max(codes.size // codes.shape[-1] * PANEL, schedule.largest_array) >= 1 << 31:
-        raise Unserved("the GPU kernel cannot index an array of 2**31 elements")
+        raise UnsupportedKernel("the GPU kernel cannot index an array of 2**31 elements")
 
     # A code is exact in bfloat16, but not once it is multiplied by its group's scale.
     splits_weights = mode == "float" and problem.spec.scales is not Scales.COLUMN

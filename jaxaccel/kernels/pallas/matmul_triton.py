@@ -10,7 +10,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from jaxaccel.formats.spec import GROUP, PANEL
 from jaxaccel.kernels.pallas import planes, unpack
-from jaxaccel.kernels.pallas.chips import Unserved
+from jaxaccel.kernels.pallas.chips import UnsupportedKernel
 from jaxaccel.kernels.pallas.results import varying_as
 from jaxaccel.kernels.pallas.schedule import DEPTH, SPAN, MatmulCall
 
@@ -30,7 +30,7 @@ def product(call: MatmulCall) -> jax.Array:
     tiles_per_panel = PANEL // width
     words = spec.bits // per_span
     if max(batch * splits, schedule.column_tiles) > 65535:
-        raise Unserved("the grid would be too large for the Triton kernel")
+        raise UnsupportedKernel("the grid would be too large for the Triton kernel")
 
     def kernel(layers_ref: Any, x_ref: Any, codes_ref: Any, *refs: Any) -> None:
         *scales_refs, out_ref = refs

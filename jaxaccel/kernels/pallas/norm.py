@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxaccel.formats.sizes import ceil_div
-from jaxaccel.kernels.pallas.chips import MIB, Chip, Unserved
+from jaxaccel.kernels.pallas.chips import MIB, Chip, UnsupportedKernel
 from jaxaccel.kernels.pallas.hints import KernelHints
 from jaxaccel.kernels.pallas.limits import require, require_memory
 from jaxaccel.kernels.pallas.results import varying_as
@@ -21,14 +21,14 @@ MAX_FEATURES = 16384
 def rms_norm(
     x: jax.Array, weight: jax.Array, *, epsilon: float, chip: Chip, hints: KernelHints | None, interpret: Any
 ) -> jax.Array:
-    """Runs the kernel for this chip, and raises `Unserved` if there is none or the rows are too wide."""
+    """Runs the kernel for this chip, and raises `UnsupportedKernel` if there is none or the rows are too wide."""
     features = x.shape[-1]
     if x.size == 0:
         return x
     if chip.family == "triton":
-        raise Unserved("the GPU kernel needs jax 0.11.2 or later, and its chip at hand")
+        raise UnsupportedKernel("the GPU kernel needs jax 0.11.2 or later, and its chip at hand")
     if features > MAX_FEATURES or x.size >= 1 << 31:
-        raise Unserved(f"the kernel takes up to {MAX_FEATURES} features, and arrays of under 2**31 elements")
+        raise UnsupportedKernel(f"the kernel takes up to {MAX_FEATURES} features, and arrays of under 2**31 elements")
 
     def inverse(squares: jax.Array) -> jax.Array:
         return lax.rsqrt(squares / features + epsilon)

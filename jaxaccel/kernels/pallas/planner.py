@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from jaxaccel.formats.sizes import ceil_div, power_of_two_above
+from jaxaccel.formats.sizes import ceil_div, next_power_of_two
 from jaxaccel.formats.spec import FORMATS, PANEL
 from jaxaccel.kernels import checks
 from jaxaccel.kernels.pallas import cache, chips
@@ -68,7 +68,7 @@ def summary(
     checks.check_activations("summary", activations)
     try:
         target = chips.named(chip) if chip else chips.present() or chips.named("sm_90")
-    except chips.Unserved as error:
+    except chips.UnsupportedKernel as error:
         raise ValueError(f"summary: {error}") from None
     terms = 3 if activations == "float" else 1
     return choose(target, Problem(FORMATS[format], rows, inputs, outputs, terms), hints)
@@ -100,7 +100,7 @@ def _preferred(chip: Chip, problem: Problem) -> Iterator[Schedule]:
 
 
 def _tile_rows(problem: Problem, least: int, most: int) -> int:
-    return min(max(power_of_two_above(problem.rows), least), most)
+    return min(max(next_power_of_two(problem.rows), least), most)
 
 
 def _for_tpu(chip: Chip, problem: Problem) -> Iterator[Schedule]:
@@ -123,7 +123,7 @@ def _for_triton(chip: Chip, problem: Problem) -> Iterator[Schedule]:
 
 def _narrow(chip: Chip, problem: Problem) -> Iterator[Schedule]:
     blocks = problem.batch * problem.columns // 32
-    warpgroups = min(power_of_two_above(ceil_div(3 * chip.cores, blocks)), power_of_two_above(problem.spans))
+    warpgroups = min(next_power_of_two(ceil_div(3 * chip.cores, blocks)), next_power_of_two(problem.spans))
     for most in (4, 2, 1):
         yield NarrowSchedule(chip, problem, _tile_rows(problem, 8, 16), 32, min(warpgroups, most) * SPAN, 2)
 

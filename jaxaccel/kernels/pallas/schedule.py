@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxaccel.display.table import Table, Tabular
 from jaxaccel.display.units import format_bytes
-from jaxaccel.formats.sizes import ceil_div, power_of_two_above
+from jaxaccel.formats.sizes import ceil_div, next_power_of_two
 from jaxaccel.formats.spec import GROUP, PANEL, Format, Scales, panel_count
 from jaxaccel.kernels.pallas.chips import KIB, Chip
 from jaxaccel.kernels.pallas.limits import Hints, ScheduleError, require, require_memory
@@ -62,7 +62,7 @@ class Problem:
 
     def key(self, chip: Chip) -> str:
         """Returns the name under which the tuning cache keeps hints for problems like this one on a chip."""
-        sizes = power_of_two_above(self.batch), self.terms, power_of_two_above(self.rows), self.inputs, self.outputs
+        sizes = next_power_of_two(self.batch), self.terms, next_power_of_two(self.rows), self.inputs, self.outputs
         return f"{chip.name}-{chip.cores}-{chip.family}-{self.spec.name}-{'x'.join(map(str, sizes))}"
 
 
@@ -173,7 +173,7 @@ class Schedule(Tabular):
     def _require_power_of_two(self, field: str, least: int, most: int) -> None:
         value = getattr(self, field)
         require(self.chip.name, field, value, multiple=least, most=most)
-        if value != power_of_two_above(value):
+        if value != next_power_of_two(value):
             raise ScheduleError(f"KernelHints: {field} must be a power of two on {self.chip.name}, not {value}")
 
     def _pressures(self) -> list[str]:

@@ -297,7 +297,7 @@ def _names(letters: Letters, known: dict[int, str], sources: Sequence[Source], o
     if queries := [letter for letter in out if letter in q and letter not in k and letter not in v]:
         known = known | {max(queries, key=letters.size): "q"}
     outer = [letter for letter in out if letter not in known]
-    if len(outer) > strided_attention.MOST_OUTER_AXES:
+    if len(outer) > strided_attention.MAX_OUTER_AXES:
         raise _NotAttention("it has too many axes")
     return known | dict(zip(outer, string.ascii_uppercase, strict=False))
 

@@ -25,7 +25,7 @@ def find(graph: Graph) -> Iterator[Match | NearMiss]:
             yield NearMiss(reason)
         else:
             groups[node.inputs[0], node.params["format"], node.params["rotated"]].append(node)
-    limit = programs.MOST_WEIGHTS
+    limit = programs.MAX_WEIGHTS
     batches = [group[first : first + limit] for group in groups.values() for first in range(0, len(group), limit)]
     for siblings in sorted(batches, key=lambda batch: batch[0].number):
         if found := _match(graph, siblings, latest):
@@ -44,8 +44,8 @@ def _obstacle(product: Node) -> str | None:
     pairing = product.params["pairing"]
     if layer.shape and not (pairing.has_shards and len(pairing.axes) == len(layer.shape) and None not in pairing.axes):
         return "its rows use different layers of a stack"
-    if not (x.size and 1 < x.shape[-1] <= programs.MOST_INPUTS and product.params["width"] > 1):
-        return f"it has no rows, one column, or over {programs.MOST_INPUTS} inputs"
+    if not (x.size and 1 < x.shape[-1] <= programs.MAX_INPUTS and product.params["width"] > 1):
+        return f"it has no rows, one column, or over {programs.MAX_INPUTS} inputs"
     return None
 
 

@@ -70,7 +70,7 @@ class Fuser(Rebuilder):
     def enters(self, site: Site[Any]) -> bool:
         """Whether a construct may hold a pattern. Custom derivatives and sharded `jit`s are left whole."""
         eqn = site.eqn
-        if site.has_own_rule or eqn.primitive is fusion.primitive or jaxprs.is_placed(eqn):
+        if site.has_custom_derivative or eqn.primitive is fusion.primitive or jaxprs.is_sharded_jit(eqn):
             return False
         return any(inner.primitive.name in _ANCHORS for inner in jaxprs.within(eqn))
 

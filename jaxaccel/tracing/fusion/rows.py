@@ -17,7 +17,7 @@ from jaxaccel.kernels import programs
 from jaxaccel.tracing.fusion.flat import Node, Value
 from jaxaccel.tracing.fusion.labels import Labels, Letters
 
-MAX_NODES = programs.MOST_STEPS // 2
+MAX_NODES = programs.MAX_STEPS // 2
 """The longest chain. A typical node takes one step of a program, and one more for a constant or an operand."""
 
 FLOATS = ("float32", "bfloat16")
@@ -204,7 +204,7 @@ def before(end: Value, matrix: Matrix, labels: Labels, taken: Collection[Node]) 
 
 def ending_in(end: Value, taken: Collection[Node]) -> Chain | None:
     """Returns the chain `before` a value, with rows along its last axis, or None if the kernel cannot take its rows."""
-    if not end.shape or not end.size or end.shape[-1] > programs.MOST_INPUTS:
+    if not end.shape or not end.size or end.shape[-1] > programs.MAX_INPUTS:
         return None
     matrix = Matrix(end.shape)
     return before(end, matrix, matrix.labels(end.shape), taken)

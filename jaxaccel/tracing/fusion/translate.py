@@ -54,7 +54,7 @@ class Translator:
     @property
     def fits(self) -> bool:
         """Whether the programs so far are within the limits of a call."""
-        return len(self._operands) <= programs.MOST_OPERANDS and self._longest <= programs.MOST_STEPS
+        return len(self._operands) <= programs.MAX_OPERANDS and self._longest <= programs.MAX_STEPS
 
     def arrays(self, arrays: Sequence[Any]) -> list[Any]:
         """Returns the arrays of `operands`, each with the axes of its program's matrix."""

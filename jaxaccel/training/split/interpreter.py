@@ -129,7 +129,7 @@ class Interpreter:
         name = eqn.primitive.name
         layouts = {value.layout for value in inputs}
         needs_rule = bool(layouts - {Whole.REPLICATED, Whole.VARYING})
-        flow = jaxprs.as_it_runs(eqn) if needs_rule and name not in _OPAQUE else jaxprs.control_flow(eqn)
+        flow = jaxprs.executed_flow(eqn) if needs_rule and name not in _OPAQUE else jaxprs.control_flow(eqn)
         if isinstance(flow, jaxprs.Call):
             return self.run(flow.body, _behind_barrier(eqn, inputs))
         if isinstance(flow, jaxprs.Inline):

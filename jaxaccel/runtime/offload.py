@@ -31,7 +31,7 @@ def _discard(file: IO[bytes]) -> None:
         file.close()
 
 
-class Shelf:
+class OffloadStore:
     """Keeps pytrees off the device until they are needed.
 
     Args:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxaccel.runtime.shelf import Shelf
+from jaxaccel.runtime.offload import OffloadStore
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_layers_on_disk_are_in_a_private_folder(folder):
-    Shelf(on_disk=True, device=jax.devices()[0])
+    OffloadStore(on_disk=True, device=jax.devices()[0])
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
@@ -26,8 +26,8 @@ def test_layers_on_disk_are_in_a_private_folder(folder):
 def test_a_full_disk_is_named_at_once_and_only_once(folder, monkeypatch, size):
     with open("/dev/full", "r+b") as full, monkeypatch.context() as patch:
         patch.setattr(tempfile, "TemporaryFile", lambda dir: full)
-        shelf = Shelf(on_disk=True, device=jax.devices()[0])
+        offload = OffloadStore(on_disk=True, device=jax.devices()[0])
         with pytest.raises(OSError, match=f"{folder}: No space left on device; set JAXACCEL_CACHE_DIR"):
-            shelf.store(np.ones(size, np.float32))
-        del shelf
+            offload.store(np.ones(size, np.float32))
+        del offload
         assert full.closed
