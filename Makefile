@@ -18,12 +18,15 @@ COMPILER_TESTS := -m pytest -q --noconftest -m compilers tests/compilers
 demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
 
-# These programs are small, so compiling them takes longer than running them. The slow tests keep LLVM's optimizations.
+# The tests' programs are small, so compiling them takes longer than running them. The manual's examples and the
+# notebooks keep LLVM's optimizations.
+UNOPTIMIZED := XLA_FLAGS="$$XLA_FLAGS --xla_backend_optimization_level=0"
+
 test: install
-	XLA_FLAGS="$$XLA_FLAGS --xla_backend_optimization_level=0" $(VENV)/bin/python -m pytest -q $(PARALLEL) $(PYTEST)
+	$(UNOPTIMIZED) $(VENV)/bin/python -m pytest -q $(PARALLEL) $(PYTEST)
 
 test-slow: install
-	$(VENV)/bin/python -m pytest -q -m slow $(PARALLEL) $(PYTEST)
+	$(UNOPTIMIZED) $(VENV)/bin/python -m pytest -q -m slow $(PARALLEL) $(PYTEST)
 
 test-notebooks: install
 	$(VENV)/bin/python -m pytest -q --noconftest -m notebooks --numprocesses 2 tests/test_notebooks.py $(PYTEST)

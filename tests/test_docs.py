@@ -56,7 +56,8 @@ def each(pages):
 def environment(tmp_path_factory):
     """The pages share compiled programs, which saves time and changes no result."""
     cache = tmp_path_factory.mktemp("cache")
-    return os.environ | {
+    inherited = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    return inherited | {
         "PYTHONPATH": str(ROOT),
         "JAXACCEL_CACHE_DIR": str(cache),
         "JAX_COMPILATION_CACHE_DIR": str(cache / "programs"),

@@ -32,7 +32,7 @@ class Kernel:
       name: the name of the primitive.
       xla: the reference, which runs on any platform.
       cpu: the same through native code.
-      pallas: the same on a GPU or TPU. It also takes `chip`, `hints` and `interpret`, and may raise `UnsupportedKernel`.
+      pallas: for a GPU or TPU. It takes `chip`, `hints` and `interpret` too, and may raise `UnsupportedKernel`.
       prefers_pallas: whether that is the default there.
       row_axes: from the operands' ranks, how many leading axes each shares with the result. Work on different
         rows is independent, so these axes may be sharded.

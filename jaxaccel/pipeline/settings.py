@@ -9,7 +9,7 @@ from jaxaccel.formats.spec import Activations, FittedFormat
 from jaxaccel.kernels.checks import check_activations, check_count
 from jaxaccel.tracing.fusion.replace import PATTERNS
 from jaxaccel.training.exchange import Method, check_fraction, compressor_for
-from jaxaccel.training.precision import DTYPES
+from jaxaccel.training.precision import DTYPES, HalfPrecision
 
 Cast = Literal["float32", "bfloat16", "float16"]
 Weights = Literal["auto", FittedFormat, Cast]
