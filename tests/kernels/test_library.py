@@ -28,7 +28,7 @@ def test_without_the_library_xla_runs_and_warns_once():
     hide = "import sys; sys.modules['jaxaccel.kernels.cpu._native'] = None; "
     result = python(hide + PRODUCT + "print(ja.matmul(x, w).item(), ja.matmul(x[None], w).item())")
     assert [float(word) for word in result.stdout.split()] == pytest.approx([64, 64])
-    assert result.stderr.count("UserWarning: jaxaccel was installed without its native kernels") == 1
+    assert result.stderr.count("JaxaccelWarning: jaxaccel was installed without its native kernels") == 1
 
 
 def test_calls_from_many_threads_give_the_same_bits():
