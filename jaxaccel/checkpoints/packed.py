@@ -56,7 +56,7 @@ def _config(index: dict[str, Any]) -> Config:
     if len(kinds) != 1:
         raise ValueError("it must describe one decoder or one encoder")
     fields = dict(index[kinds[0]])
-    if kinds == ["decoder"] and index["version"] < 3:
+    if "rotary_frequencies" in fields:  # as in versions 1 and 2
         fields["rotary"] = {"frequencies": fields.pop("rotary_frequencies")}
         fields["token_limit"] = fields.pop("window", None)  # Those versions do not say which layers slide.
     config: Config = _from_json(_CONFIGS[kinds[0]], fields)

@@ -229,4 +229,4 @@ def test_templates_run_after_the_working_folder_is_gone(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", ["", *sys.path])
     shutil.rmtree(tmp_path / "gone")
     RENDERER.stop()
-    assert encode_chat(tokenizer, [QUESTION], starts_with_bos=False) == [7, 8]
+    assert encode_chat(tokenizer, [QUESTION], False, {}) == [7, 8]
