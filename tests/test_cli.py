@@ -28,6 +28,7 @@ def classify(classifier, monkeypatch):
     return lambda *arguments: main(["classify", "-m", "tiny", *map(str, arguments)])
 
 
+@pytest.mark.slow
 def test_generate_answers_on_stdout_and_reports_on_stderr(hub_model):
     command = [sys.executable, "-m", "jaxaccel", "generate", "What is the capital of France?", "--max-new-tokens", "7"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

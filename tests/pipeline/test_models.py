@@ -40,9 +40,8 @@ def as_floats(packed):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(
-    ("weights", "weight_error"), [("auto", 0.0048), pytest.param("int4", 0.081, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("weights", "weight_error"), [("auto", 0.0048), ("int4", 0.081)])
+@pytest.mark.slow
 def test_a_model_comes_out_packed_and_within_the_error_of_its_format(name, weights, weight_error):
     fn, params, x = CASES[name]()
     fast, packed = ja.accelerate(fn, params, x, weights=weights)

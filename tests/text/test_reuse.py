@@ -69,6 +69,7 @@ def test_any_edits_of_a_conversation_give_what_a_fresh_generator_does(generator,
     assert [fresh_answer(generate, prompt) for prompt, _ in seen] == [pairs for _, pairs in seen]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_moe"])
 def test_the_place_where_two_prompts_part_changes_no_bit(generator, name):
     generate = generator(name)
