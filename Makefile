@@ -52,7 +52,7 @@ JAX := $(shell grep -o '"jax>=[^"]*' pyproject.toml | cut -c5-)
 .venv-tpu/.installed: COMPILER = 'jax[tpu]$(JAX)'
 .venv-cuda/.installed .venv-tpu/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) $(COMPILER) flax optax safetensors rich pytest
+	$(INSTALL) $(COMPILER) chex flax optax safetensors rich pytest
 	touch $@
 
 notebooks: install
