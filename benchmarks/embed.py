@@ -35,11 +35,12 @@ def main() -> None:
     parser.set_defaults(rounds=5)
     parser.add_argument("sentences", type=Path, help="after a header, lines of a label, a tab and a sentence")
     parser.add_argument("passages", type=Path, help="a text with a paragraph on each line")
+    parser.add_argument("--weights", nargs="+", default=["int8"])
     args = parser.parse_args()
     sentences = [line.split("\t")[1] for line in args.sentences.read_text("utf-8-sig").splitlines()[1:]]
     passages = [line for line in args.passages.read_text("utf-8-sig").splitlines() if len(line) > 200][:128]
     peer = sentence_transformers.SentenceTransformer(MODEL, device="cpu")
-    ours = {weights: ja.text_embedding(MODEL, weights) for weights in ("int8", "int8_channel")}
+    ours = {weights: ja.text_embedding(MODEL, weights) for weights in args.weights}
     rows = compare("sentences", sentences, peer, ours, args.rounds)
     harness.report("Embeddings", rows + compare("passages", passages, peer, ours, args.rounds), args.json)
 

@@ -98,8 +98,8 @@ struct Kernels {
   ConvolutionKernels byte_convolution, exact_convolution, float_convolution, depthwise;
 };
 
-// Whether a stream that is read once should be prefetched into the L1 cache. That is a tenth faster on a Zen 5. Other
-// CPUs fetch into the L2 cache, which can wait for many more lines at once.
+// Whether a stream that is read once should be prefetched into the L1 cache. On a Zen 5 the loops by themselves are a
+// tenth faster that way. Other CPUs fetch into the L2 cache, which can wait for many more lines at once.
 extern const bool kStreamsToL1;
 
 extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kNeon;
