@@ -44,6 +44,9 @@ class _Request:
     end_tokens: frozenset[int] | None
     template_arguments: dict[str, Any]
 
+    def end_tokens_or(self, default: frozenset[int]) -> frozenset[int]:
+        return default if self.end_tokens is None else self.end_tokens
+
 
 def text_generation(
     model: str | os.PathLike[str],
@@ -355,7 +358,7 @@ class TextGenerator(Tokenizing):
         ids = listed(ids, "token ids must be a sequence of integers, or several")
         several = len(ids) > 0 and _is_sequence(ids[0])
         prompts = [token_ids("generate", one, self._vocabulary) for one in (ids if several else [ids])]
-        ends = () if ignore_eos else self._end_tokens if request.end_tokens is None else request.end_tokens
+        ends = () if ignore_eos else request.end_tokens_or(self._end_tokens)
         if stops and self._tokenizer is None:
             raise ValueError(f"the checkpoint's stop_strings need a tokenizer ({self._failure}); pass ignore_eos=True")
         if stops:
@@ -408,15 +411,14 @@ class TextGenerator(Tokenizing):
                 if request.template_arguments:
                     raise ValueError(f"{min(request.template_arguments)} is for a chat, and this prompt is plain text")
                 ids = context = list(self.tokenizer(valid_text(prompt, "the prompt"), verbose=False)["input_ids"])
-                ends = self._end_tokens
+                ends = request.end_tokens_or(self._end_tokens)
             else:
                 ids = encode_chat(
                     self.tokenizer, prompt, self._decoding.chat_starts_with_bos, request.template_arguments
                 )
                 # A new answer is a text of its own, where one that is continued goes on from its last word.
                 context = ids if is_continued(prompt) and prompt[-1].get("content") else []
-                ends = self._end_tokens.union(turn_ends(self.tokenizer))
-            ends = ends if request.end_tokens is None else request.end_tokens
+                ends = request.end_tokens_or(self._end_tokens.union(turn_ends(self.tokenizer)))
             # Some models mark a call of a tool with special tokens.
             writer = self._writer(context, ends, request.stops, shows_special="tools" in request.template_arguments)
         if not ids:
