@@ -13,6 +13,7 @@ from jaxaccel.kernels.lookup import lookup
 from jaxaccel.kernels.matmul import matmul
 from jaxaccel.kernels.norm import rms_norm
 from jaxaccel.kernels.pallas.hints import KernelHints
+from jaxaccel.kernels.pallas.schedule import Schedule
 from jaxaccel.kernels.tuning import autotune
 from jaxaccel.memory.fit import FittedFunction, fit_memory
 from jaxaccel.memory.report import MemoryReport
@@ -49,7 +50,7 @@ from jaxaccel.text.streaming import Generation, TextStream
 from jaxaccel.tracing.function import with_packed_weights
 from jaxaccel.tracing.fusion.replace import Fusion
 from jaxaccel.training.compress import compress_gradients
-from jaxaccel.training.compressor import Compressor
+from jaxaccel.training.compressor import Compressor, Round
 from jaxaccel.training.gradients import worker_value_and_grad
 from jaxaccel.training.linear import TernaryLinear
 from jaxaccel.training.local import local_steps
@@ -88,7 +89,9 @@ __all__ = [
     "Report",
     "Residual",
     "Roofline",
+    "Round",
     "Runtime",
+    "Schedule",
     "Source",
     "Table",
     "Tape",

@@ -29,8 +29,9 @@ from jaxaccel.display.terminal import JaxaccelWarning, printable, printable_pros
 from jaxaccel.display.units import format_bytes, parse_bytes
 from jaxaccel.pipeline.settings import WEIGHTS
 from jaxaccel.pipeline.without_kernels import lacks_kernels
-from jaxaccel.runtime.config import PLACEMENTS, Executor, Runtime
+from jaxaccel.runtime.config import PLACEMENTS, Runtime
 from jaxaccel.runtime.devices import devices
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.text.classification import Label, TextClassifier, text_classification
 from jaxaccel.text.generation import text_generation
 from jaxaccel.text.sampling import Sampling

@@ -62,7 +62,7 @@ def _window(c: Any) -> dict[str, Any]:
     return {"token_limit": window}  # Past it, transformers' cache and its mask disagree.
 
 
-def _rotary_decoder(c: Any, activation: str = "hidden_act", **own: Any) -> DecoderConfig:
+def _rotary_decoder(c: Any, activation: str = "hidden_act", **overrides: Any) -> DecoderConfig:
     _expect(c, is_causal=True)
     c.standardize_rope_params()  # Its model does so too, and only then do the fields outside `rope_parameters` count.
     head_size = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
@@ -74,7 +74,7 @@ def _rotary_decoder(c: Any, activation: str = "hidden_act", **own: Any) -> Decod
         return read_rotary(settings, int(head_size * share), c.max_position_embeddings)
 
     if "sliding_attention" in c.rope_parameters:
-        own["sliding_rotary"] = rotary(c.rope_parameters["sliding_attention"])
+        overrides["sliding_rotary"] = rotary(c.rope_parameters["sliding_attention"])
     biases: tuple[str, ...] = ("qkv", "out") if getattr(c, "attention_bias", False) else ()
     biases += ("up", "down") if getattr(c, "mlp_bias", False) else ()
     return DecoderConfig(
@@ -86,10 +86,10 @@ def _rotary_decoder(c: Any, activation: str = "hidden_act", **own: Any) -> Decod
         kv_heads=c.num_key_value_heads,
         head_size=head_size,
         rotary=rotary(c.rope_parameters.get("full_attention", c.rope_parameters)),
-        norm_epsilon=c.layer_norm_eps if own.get("layer_norm") else c.rms_norm_eps,
+        norm_epsilon=c.layer_norm_eps if overrides.get("layer_norm") else c.rms_norm_eps,
         tied=c.tie_word_embeddings,
         activation=_activation(c, activation),
-        **{"biases": biases, **_window(c), **own},
+        **{"biases": biases, **_window(c), **overrides},
     )
 
 

@@ -46,12 +46,12 @@ class Tensor:
 
 def settings(metadata: dict[str, Any], prefix: str, kinds: dict[str, Any]) -> dict[str, Any]:
     """The settings under `prefix`, without it. Those in `kinds` must have that type; `[str]` is a list of strings."""
-    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    selected = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     for key, kind in kinds.items():
-        if key in own and not _is_of(own[key], kind):
+        if key in selected and not _is_of(selected[key], kind):
             name = f"a list of {kind[0].__name__}" if isinstance(kind, list) else f"one {kind.__name__}"
-            raise ValueError(f"{prefix}{key} must be {name}, not {own[key]!r:.80}")
-    return own
+            raise ValueError(f"{prefix}{key} must be {name}, not {selected[key]!r:.80}")
+    return selected
 
 
 def _is_of(value: Any, kind: Any) -> bool:

@@ -32,24 +32,24 @@ KINDS = {
 
 
 def _settings(metadata: dict[str, Any]) -> dict[str, Any]:
-    own = settings(metadata, "tokenizer.ggml.", KINDS)
-    return _SENTENCE_PIECE_IDS | own if own.get("model") == "llama" else own
+    fields = settings(metadata, "tokenizer.ggml.", KINDS)
+    return _SENTENCE_PIECE_IDS | fields if fields.get("model") == "llama" else fields
 
 
-def adds_bos(own: dict[str, Any]) -> bool:
+def adds_bos(fields: dict[str, Any]) -> bool:
     """Returns whether every text begins with the BOS token, from the settings under `tokenizer.ggml.`."""
-    kind = PRE_TOKENIZERS.get(own.get("pre", ""))
-    by_default = own.get("model") == "llama" or (kind is not None and kind.adds_bos)
-    return bool(own.get("add_bos_token", by_default))
+    kind = PRE_TOKENIZERS.get(fields.get("pre", ""))
+    by_default = fields.get("model") == "llama" or (kind is not None and kind.adds_bos)
+    return bool(fields.get("add_bos_token", by_default))
 
 
 def end_tokens(metadata: dict[str, Any]) -> frozenset[int]:
     """Returns those that the file names and those known by their text, since a template often uses another."""
-    own = _settings(metadata)
-    tokens = own.get("tokens", ())
-    texts = end_texts(tokens).union(*(known for role, known in CODE_ENDS.items() if f"{role}_token_id" not in own))
-    named = {own[f"{role}_token_id"] for role in _END_ROLES if f"{role}_token_id" in own}
-    named.update(own.get("eos_token_ids", ()))
+    fields = _settings(metadata)
+    tokens = fields.get("tokens", ())
+    texts = end_texts(tokens).union(*(known for role, known in CODE_ENDS.items() if f"{role}_token_id" not in fields))
+    named = {fields[f"{role}_token_id"] for role in _END_ROLES if f"{role}_token_id" in fields}
+    named.update(fields.get("eos_token_ids", ()))
     return frozenset(named | {id for id, text in enumerate(tokens) if text in texts})
 
 
@@ -66,23 +66,23 @@ def build(path: Path, metadata: dict[str, Any]) -> Any:
     Raises:
       ValueError: if the tokenizer is damaged or of an unsupported kind.
     """
-    own = _settings(metadata)
+    fields = _settings(metadata)
     template = settings(metadata, "tokenizer.", {"chat_template": str}).get("chat_template")
-    if not own.get("tokens") or own.get("model") in ("none", "no_vocab"):
+    if not fields.get("tokens") or fields.get("model") in ("none", "no_vocab"):
         return None
     if metadata.get("general.architecture") in _QWEN_ARCHITECTURES:
-        own.setdefault("pre", "qwen2")
+        fields.setdefault("pre", "qwen2")
     library = require("tokenizers")
     # transformers copies the tokenizer that it is given through JSON, which takes longer than building it. So it is
     # given an empty one, and its copy is filled.
     empty = library.Tokenizer(library.models.BPE())
     tokenizer = require("transformers").PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=template)
     try:
-        _fill(library, tokenizer.backend_tokenizer, own, _is_phi3(metadata))
+        _fill(library, tokenizer.backend_tokenizer, fields, _is_phi3(metadata))
     except Exception as error:  # tokenizers raises plain exceptions.
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"the tokenizer of {path} cannot be used: {printable(str(reason))}") from error
-    for role, text in _role_tokens(own).items():
+    for role, text in _role_tokens(fields).items():
         setattr(tokenizer, f"{role}_token", text)
     return tokenizer
 
@@ -98,21 +98,23 @@ def _is_phi3(metadata: dict[str, Any]) -> bool:
     return is_phi and metadata.get("tokenizer.ggml.model") == "llama"
 
 
-def _role_tokens(own: dict[str, Any]) -> dict[str, str]:
+def _role_tokens(fields: dict[str, Any]) -> dict[str, str]:
     """Returns the texts of the BOS and EOS tokens, where the file has them."""
-    return {role: own["tokens"][own[f"{role}_token_id"]] for role in ("bos", "eos") if f"{role}_token_id" in own}
+    return {
+        role: fields["tokens"][fields[f"{role}_token_id"]] for role in ("bos", "eos") if f"{role}_token_id" in fields
+    }
 
 
-def _fill(library: Any, backend: Any, own: dict[str, Any], is_phi3: bool) -> None:
+def _fill(library: Any, backend: Any, fields: dict[str, Any], is_phi3: bool) -> None:
     """Makes an empty tokenizer of the `tokenizers` library the one that the settings describe."""
     fillers = {"gpt2": _fill_byte_pairs, "llama": _fill_sentence_pieces}
-    if own["model"] not in fillers:
-        raise ValueError(f"its model is {own['model']!r}, and the supported are {', '.join(fillers)}")
-    tokens = own["tokens"]
+    if fields["model"] not in fillers:
+        raise ValueError(f"its model is {fields['model']!r}, and the supported are {', '.join(fillers)}")
+    tokens = fields["tokens"]
     for key in ("bos_token_id", "eos_token_id", "unknown_token_id"):
-        if not 0 <= own.get(key, 0) < len(tokens):
-            raise ValueError(f"its {key} is {own[key]}, and it has {len(tokens)} tokens")
-    fillers[own["model"]](library, backend, own, {text: id for id, text in enumerate(tokens)})
+        if not 0 <= fields.get(key, 0) < len(tokens):
+            raise ValueError(f"its {key} is {fields[key]}, and it has {len(tokens)} tokens")
+    fillers[fields["model"]](library, backend, fields, {text: id for id, text in enumerate(tokens)})
     backend.add_tokens(
         [
             library.AddedToken(
@@ -121,33 +123,33 @@ def _fill(library: Any, backend: Any, own: dict[str, Any], is_phi3: bool) -> Non
                 normalized=False,
                 rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACE_AFTER,
             )
-            for text, kind in _added_tokens(own).items()
+            for text, kind in _added_tokens(fields).items()
         ]
     )
-    before = ["bos"] * adds_bos(own)
-    after = ["eos"] * own.get("add_eos_token", False)
-    ids = {role: own[f"{role}_token_id"] for role in before + after}
+    before = ["bos"] * adds_bos(fields)
+    after = ["eos"] * fields.get("add_eos_token", False)
+    ids = {role: fields[f"{role}_token_id"] for role in before + after}
     specials = [{"id": role, "ids": [id], "tokens": [tokens[id]]} for role, id in ids.items()]
     backend.post_processor = library.processors.TemplateProcessing([*before, "$A", *after], special_tokens=specials)
 
 
-def _added_tokens(own: dict[str, Any]) -> dict[str, int]:
+def _added_tokens(fields: dict[str, Any]) -> dict[str, int]:
     """Returns the type of each token that is found in a text before the rest is cut."""
-    typed = zip(own["tokens"], own.get("token_type", ()), strict=False)
+    typed = zip(fields["tokens"], fields.get("token_type", ()), strict=False)
     kinds = {text: kind for text, kind in typed if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
     # Converters have marked such tokens as plain text, and the template's end of a turn would then be cut into pieces.
     # `</s>` is left as it is marked, since it is also an HTML tag.
-    kinds |= dict.fromkeys(sorted(end_texts(own["tokens"]) - {"</s>"}), _CONTROL)
-    return dict.fromkeys(_role_tokens(own).values(), _CONTROL) | kinds
+    kinds |= dict.fromkeys(sorted(end_texts(fields["tokens"]) - {"</s>"}), _CONTROL)
+    return dict.fromkeys(_role_tokens(fields).values(), _CONTROL) | kinds
 
 
-def _fill_byte_pairs(library: Any, backend: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> None:
-    if "pre" not in own:
+def _fill_byte_pairs(library: Any, backend: Any, fields: dict[str, Any], vocabulary: dict[str, int]) -> None:
+    if "pre" not in fields:
         raise ValueError("the file is too old to say how words are cut (tokenizer.ggml.pre); convert the model again")
-    kind = pre_tokenizer(own["pre"])
-    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
+    kind = pre_tokenizer(fields["pre"])
+    merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
     backend.model = library.models.BPE(vocabulary, merges, ignore_merges=kind.ignore_merges)
-    if own.get("normalizer.nfc", kind.nfc):
+    if fields.get("normalizer.nfc", kind.nfc):
         backend.normalizer = library.normalizers.NFC()
     steps = library.pre_tokenizers
     splits = [steps.Split(library.Regex(pattern), "isolated") for pattern in kind.patterns]
@@ -155,13 +157,13 @@ def _fill_byte_pairs(library: Any, backend: Any, own: dict[str, Any], vocabulary
     backend.decoder = library.decoders.ByteLevel()
 
 
-def _fill_sentence_pieces(library: Any, backend: Any, own: dict[str, Any], vocabulary: dict[str, int]) -> None:
-    unknown = own["tokens"][own.get("unknown_token_id", 0)]
-    merges = _sentence_piece_merges(own["tokens"], own["scores"])
+def _fill_sentence_pieces(library: Any, backend: Any, fields: dict[str, Any], vocabulary: dict[str, int]) -> None:
+    unknown = fields["tokens"][fields.get("unknown_token_id", 0)]
+    merges = _sentence_piece_merges(fields["tokens"], fields["scores"])
     backend.model = library.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
     normalizers = [library.normalizers.Replace(" ", _SPACE)]
     decoders = [library.decoders.Replace(_SPACE, " "), library.decoders.ByteFallback(), library.decoders.Fuse()]
-    if own.get("add_space_prefix", True):
+    if fields.get("add_space_prefix", True):
         normalizers.insert(0, library.normalizers.Prepend(_SPACE))
         decoders.append(library.decoders.Strip(" ", 1, 0))
     backend.normalizer = library.normalizers.Sequence(normalizers)

@@ -29,7 +29,7 @@ class HuggingFace(Checkpoint):
         if not isinstance(kind := settings.get("model_type"), str) or kind not in FAMILIES:
             raise ValueError(f"the architecture {kind!r} is not supported; {', '.join(FAMILIES)} are")
         self._family = family = FAMILIES[kind]
-        self._bitnet = BitNet.of(own) if (own := settings.pop("quantization_config", None)) else None
+        self._bitnet = BitNet.of(quantization) if (quantization := settings.pop("quantization_config", None)) else None
         self._tensors = Tensors(folder, family.prefix, settings.get("transformers_weights"))
         # transformers builds lists of these sizes.
         if isinstance(count := settings.get("num_hidden_layers"), int) and count > len(self._tensors):

@@ -16,7 +16,7 @@ EXPERT = "#"
 
 @dataclasses.dataclass(frozen=True)
 class Names:
-    """From each of our modules to the checkpoint's modules that are joined to make it, separated by spaces.
+    """Maps each of our modules to the checkpoint's modules that are joined to make it, separated by spaces.
 
     Attributes:
       outer: for the modules outside the layers.
@@ -80,9 +80,9 @@ def check_pieces(shape: tuple[int, ...], pieces: Mapping[str, tuple[int, ...]]) 
     """Raises unless pieces of these shapes make up `shape` along its outputs."""
     axis = output_axis(len(shape))
 
-    def fits(own: tuple[int, ...]) -> bool:
-        return len(own) == len(shape) and own[:axis] == shape[:axis] and own[axis + 1 :] == shape[axis + 1 :]
+    def fits(piece: tuple[int, ...]) -> bool:
+        return len(piece) == len(shape) and piece[:axis] == shape[:axis] and piece[axis + 1 :] == shape[axis + 1 :]
 
-    if not all(map(fits, pieces.values())) or sum(own[axis] for own in pieces.values()) != shape[axis]:
-        found = ", ".join(f"{name} {list(own)}" for name, own in pieces.items())
+    if not all(map(fits, pieces.values())) or sum(piece[axis] for piece in pieces.values()) != shape[axis]:
+        found = ", ".join(f"{name} {list(piece)}" for name, piece in pieces.items())
         raise ValueError(f"the configuration calls for {list(shape)} in all, but the checkpoint has {found}")

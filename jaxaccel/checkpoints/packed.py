@@ -1,4 +1,4 @@
-"""The folder that `jaxaccel quantize` writes. `docs/saving.md` describes it."""
+"""The folder that `jaxaccel quantize` writes. `docs/file-formats.md` describes it."""
 
 import dataclasses
 import itertools

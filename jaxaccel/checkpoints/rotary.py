@@ -74,7 +74,7 @@ def _llama3(frequencies: np.ndarray, settings: Settings) -> Rotary:
 
 
 def _yarn(frequencies: np.ndarray, settings: Settings) -> Rotary:
-    """As Llama 3's, with a ramp that is linear in the number of the pair (Peng et al., 2023)."""
+    """Applies YaRN (Peng et al., 2023), which scales low frequencies, keeps high ones, and ramps between them."""
     factor = _factor(settings)
     pairs = len(frequencies)
     if settings["rope_theta"] <= 1:

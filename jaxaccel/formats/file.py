@@ -1,4 +1,4 @@
-"""Parameters in one safetensors file. `docs/saving.md` describes the format."""
+"""Parameters in one safetensors file. `docs/file-formats.md` describes the format."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""A tree's containers, and its leaves that are no arrays, as JSON and back. `docs/saving.md` describes the JSON."""
+"""A tree's containers and non-array leaves, as JSON and back. `docs/file-formats.md` describes the JSON."""
 
 import base64
 import collections

@@ -11,7 +11,7 @@ _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 def copy_permissions(original: Path, path: Path) -> None:
-    """Gives `path` the owner, group, access lists and mode of `original`, as far as this user may."""
+    """Copies the owner, group, access lists and mode of `original` to `path`, as far as this user may."""
     wanted = original.stat()
     mode = stat.S_IMODE(wanted.st_mode)
     if sys.platform != "win32":

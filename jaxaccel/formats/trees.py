@@ -148,7 +148,7 @@ def matching(pattern: str, paths: Sequence[str]) -> list[str]:
     if found := [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]:
         return found
     near = difflib.get_close_matches(pattern, paths, cutoff=0)
-    raise ValueError(f"the rule {pattern!r} matches no parameter; the nearest paths are {near}")
+    raise ValueError(f"the glob {pattern!r} matches no parameter; the nearest paths are {near}")
 
 
 def check_shapes(problem: str, given: Mapping[str, Any], expected: Mapping[str, Any]) -> None:

@@ -26,11 +26,16 @@ def check_activations(caller: str, activations: str) -> None:
         raise ValueError(f"{caller}: activations must be 'int8' or 'float', not {activations!r}")
 
 
+def check_float_dtype(caller: str, name: str, dtype: np.dtype[Any]) -> None:
+    """Raises `TypeError` unless the kernels take this dtype."""
+    if dtype.name not in FLOAT_DTYPES:
+        raise TypeError(f"{caller}: {name} must be float32, bfloat16 or float16, not {dtype}")
+
+
 def as_floats(caller: str, name: str, value: ArrayLike) -> jax.Array:
     """Returns `value` as an array, and raises `TypeError` unless the kernels take its dtype."""
     array = jnp.asarray(value)
-    if array.dtype.name not in FLOAT_DTYPES:
-        raise TypeError(f"{caller}: {name} must be float32, bfloat16 or float16, not {array.dtype}")
+    check_float_dtype(caller, name, array.dtype)
     return array
 
 

@@ -44,8 +44,17 @@ class KVCache:
 
         Returns:
           The new cache.
+
+        Raises:
+          ValueError: if a size is negative or not a whole number.
+          TypeError: if the dtype is not one of those three.
         """
-        shape = (batch, slots, kv_heads, head_size)
+        sizes = {"batch": batch, "slots": slots, "kv_heads": kv_heads, "head_size": head_size}
+        for name, size in sizes.items():
+            if not jax.export.is_symbolic_dim(size):
+                checks.check_count(f"KVCache.empty: {name}", size, least=0)
+        checks.check_float_dtype("KVCache.empty", "dtype", jnp.dtype(dtype))
+        shape = tuple(sizes.values())
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def write(self, k: ArrayLike, v: ArrayLike, start: ArrayLike) -> "KVCache":

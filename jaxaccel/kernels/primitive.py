@@ -72,7 +72,7 @@ class Kernel:
         return self.primitive.bind(*operands, implementation=implementation, partitioned=partitioned, **params)
 
     def differentiate_through_xla(self) -> None:
-        """Gives the primitive the derivative of its reference."""
+        """Registers the derivative of the XLA reference as the primitive's own."""
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
             xla_params = {

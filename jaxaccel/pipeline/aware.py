@@ -21,7 +21,7 @@ def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) 
       exclude: globs of the paths of weights that are not to be rounded.
 
     Returns:
-      A function with the signature of `fn`.
+      A function with the signature of `fn`. It raises `ValueError` if a glob in `exclude` matches no parameter.
 
     Examples:
       >>> import jax, jax.numpy as jnp, jaxaccel as ja
@@ -48,7 +48,7 @@ def quantization_aware(
       exclude: globs of the paths of weights that are not to be rounded.
 
     Returns:
-      A function with the signature of `fn`.
+      A function with the signature of `fn`. It raises `ValueError` if a glob in `exclude` matches no parameter.
 
     Raises:
       ValueError: if the format is unknown.

@@ -91,8 +91,10 @@ class Fitter:
             with progress_bar("Weighing the layers", len(some), show=self._progress) as advance:
                 gains = sensitivities(self._tapped(canonical), some, metric, is_calibrated, advance)
         options = {
-            path: [budget.Option(f, size, gains[path] * budget.ERRORS.get(f or "", 0) ** 2) for f, size in own.items()]
-            for path, own in sizes.items()
+            path: [
+                budget.Option(f, size, gains[path] * budget.ERRORS.get(f or "", 0) ** 2) for f, size in choices.items()
+            ]
+            for path, choices in sizes.items()
         }
         formats = budget.allocate(options, max_bytes - fixed)
         self._set_formats({path: formats[first] for path, first in canonical.items()})

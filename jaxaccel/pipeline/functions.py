@@ -81,7 +81,7 @@ def accelerate(
       `(fast, packed)`: the function, and the packed parameters to call it with.
 
     Raises:
-      TypeError: if `fn` is a model rather than a function, or a keyword is no setting.
+      TypeError: if `fn` is a model rather than a function, a keyword is not a setting, or a setting has the wrong type.
       ValueError: if a setting is invalid or contradicts another, a glob matches no parameter, `tolerance` or
         `max_bytes` cannot be met, or the rows of a batch affect each other under `batch_size`.
 

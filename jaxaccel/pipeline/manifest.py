@@ -1,4 +1,4 @@
-"""What an exported file holds beside its parameters. `docs/saving.md` describes the format."""
+"""What an exported file holds beside its parameters. `docs/shipping.md` describes the format."""
 
 import dataclasses
 import json

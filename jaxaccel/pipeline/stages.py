@@ -272,7 +272,8 @@ def cost() -> Stage:
 
     Returns:
       The stage. It writes `"cost.flops"` and `"cost.bytes"` in each node's metadata, and `"cost.exact"`, which is False
-      where some of the cost is unknown.
+      where some of the cost is unknown. It raises `ValueError` for the graph of a pickled function, which has no
+      equations.
     """
 
     def stage(graph: Graph) -> Graph:

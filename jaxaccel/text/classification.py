@@ -11,7 +11,8 @@ from jaxaccel.checkpoints.loading import Loader
 from jaxaccel.formats.spec import Activations
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.settings import Weights
-from jaxaccel.runtime.config import Executor, Runtime
+from jaxaccel.runtime.config import Runtime
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.text.encoding import Encoding, Sequences, open_encoder
 from jaxaccel.text.inputs import listed, valid_text
 
@@ -73,7 +74,7 @@ class Label:
 
 
 class TextClassifier(Encoding):
-    """Gives each text all of the model's labels, the best first. Make one with `text_classification`.
+    """Scores each text with all of the model's labels, the best first. Make one with `text_classification`.
 
     Attributes:
       report: each weight's format, size and error.

@@ -9,7 +9,8 @@ from jaxaccel.checkpoints.loading import Loader
 from jaxaccel.formats.spec import Activations
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.settings import Weights
-from jaxaccel.runtime.config import Executor, Runtime
+from jaxaccel.runtime.config import Runtime
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.text.encoding import Encoding, open_encoder
 from jaxaccel.text.inputs import listed, valid_text
 
@@ -56,7 +57,7 @@ def text_embedding(
 
 
 class TextEmbedder(Encoding):
-    """Gives each text a vector. Make one with `text_embedding`.
+    """Turns each text into a vector. Make one with `text_embedding`.
 
     Attributes:
       report: each weight's format, size and error.

@@ -12,7 +12,7 @@ from jaxaccel.checkpoints.source import Checkpoint
 from jaxaccel.formats.sizes import ceil_div, next_power_of_two
 from jaxaccel.models.config import EncoderConfig
 from jaxaccel.models.encoder import Encoder
-from jaxaccel.runtime.config import Executor
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.text.inputs import Tokenizing, listed, token_ids
 
 DEFAULT_BATCH = 32

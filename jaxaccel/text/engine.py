@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxaccel.formats.sizes import ceil_div, next_power_of_two
 from jaxaccel.models.decoder import Decoder
-from jaxaccel.runtime.config import Executor
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.runtime.mesh import SHARDED_SPEC, from_first_device
 from jaxaccel.text.cache import LONGEST_CHUNK, Cache, CachePool
 from jaxaccel.text.constraints import Constraints
@@ -142,10 +142,10 @@ class Engine:
         starts = np.minimum(np.add.outer(np.arange(-1, len(draws)), list(map(len, prompts))), self._slots - 1)
         state = State(cache.layers, tokens, seen)
         for step in range(1, steps, passes.burst):
-            own = slice(step, step + passes.burst)
+            burst = slice(step, step + passes.burst)
             count = min(passes.burst, steps - step)
             state, tokens, logprobs = passes.advance(
-                kind, state, starts[own].astype(np.int32), numbers, draws[own], np.int32(count)
+                kind, state, starts[burst].astype(np.int32), numbers, draws[burst], np.int32(count)
             )
             cache.layers = state.cache
             cache.mark_written(len(prompts[0]) + step + count - 1)
@@ -181,8 +181,8 @@ class Engine:
         """Returns `Sampling.draws`. Without a seed, the processes of a mesh first agree on one."""
         if sampling.seed is not None or "draw" not in sampling.steps or not self._executor.is_distributed:
             return sampling.draws(steps, rows)
-        own = np.random.default_rng().integers(1 << 32, size=4, dtype=np.uint32)
-        return np.random.default_rng(np.asarray(self._from_first(own))).random((steps, rows), np.float32)
+        local_seed = np.random.default_rng().integers(1 << 32, size=4, dtype=np.uint32)
+        return np.random.default_rng(np.asarray(self._from_first(local_seed))).random((steps, rows), np.float32)
 
     def _prefill(self, prompts: Sequence[np.ndarray], cache: Cache, rows: Sequence[int], others: Any = None) -> Any:
         """Reads the prompts of some rows, each alone so that it meets no padding of another's.

@@ -18,7 +18,8 @@ from jaxaccel.models.config import DecoderConfig
 from jaxaccel.pipeline.presets import inference_pipeline
 from jaxaccel.pipeline.settings import Weights
 from jaxaccel.pipeline.stages import Stage
-from jaxaccel.runtime.config import Executor, Runtime
+from jaxaccel.runtime.config import Runtime
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.runtime.offload import OffloadStore
 from jaxaccel.text import passes
 from jaxaccel.text.chat import Chat, Tool, encode_chat, is_chat, is_continued, template_arguments, turn_ends
@@ -26,7 +27,7 @@ from jaxaccel.text.constraints import Constraints
 from jaxaccel.text.engine import Engine, TokenChoice
 from jaxaccel.text.inputs import Tokenizing, listed, token_ids, valid_text
 from jaxaccel.text.sampling import Sampling
-from jaxaccel.text.streaming import Generation, TextStream, Writer
+from jaxaccel.text.streaming import FinishReason, Generation, TextStream, Writer
 from jaxaccel.text.templates import RENDERER
 
 LONGEST_SEQUENCE = 1 << 24
@@ -255,7 +256,8 @@ class TextGenerator(Tokenizing):
         for _ in self._steps([ids for ids, _ in started], writers, max_new_tokens, request.choice):
             pass
         answers = [writer.finish() for writer in writers]
-        silent = (one for one, own in zip(prompts, answers, strict=True) if own.finish_reason == "end" and not own.text)
+        pairs = zip(prompts, answers, strict=True)
+        silent = (prompt for prompt, answer in pairs if answer.finish_reason == "end" and not answer.text)
         if any(isinstance(one, str) for one in silent) and self.tokenizer.chat_template:
             warn(
                 "the model added nothing to this plain text; to ask it something, give chat messages such as "
@@ -433,8 +435,9 @@ class TextGenerator(Tokenizing):
         )
         # A special token has no text in which to find a stop string.
         added = self.tokenizer.added_tokens_decoder if stops else {}
-        ends = {id: "stop" for id, token in added.items() if token.content in stops}
-        return Writer(context, decode, ends | dict.fromkeys(end_tokens, "end"), stops)
+        ends: dict[int, FinishReason] = {id: "stop" for id, token in added.items() if token.content in stops}
+        ends |= dict.fromkeys(end_tokens, "end")
+        return Writer(context, decode, ends, stops)
 
     def _steps(
         self, prompts: list[Any], writers: list[Writer], max_new_tokens: int | None, choice: TokenChoice

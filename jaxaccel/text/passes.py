@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxaccel.models.decoder import Decoder, run_layer
-from jaxaccel.runtime.config import Executor
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.runtime.mesh import REPLICATED_SPEC, SHARDED_SPEC
 from jaxaccel.runtime.offload import OffloadStore
 from jaxaccel.runtime.prefetch import prefetch
@@ -98,8 +98,8 @@ def _read(
     x, rotary = model.embed(ids, start, lengths)
     written = []
     for number, layer in enumerate(model.layers):
-        x, own = run_layer(layer, x, cache and cache[number], start, rotary, model.kernels)
-        written.append(own)
+        x, layer_cache = run_layer(layer, x, cache and cache[number], start, rotary, model.kernels)
+        written.append(layer_cache)
     return _logits(model, x, last), cache and written
 
 
@@ -137,7 +137,9 @@ class Streamed(Passes):
         written = []
         with contextlib.closing(prefetch(map(self._offload.fetch, self._layers), self._device, depth=1)) as arriving:
             for number in range(len(self._layers)):
-                x, own = self._step(next(arriving), x, cache and cache[number], start, rotary, self._rest.kernels)
+                x, layer_cache = self._step(
+                    next(arriving), x, cache and cache[number], start, rotary, self._rest.kernels
+                )
                 x.block_until_ready()  # which is what bounds the layers in memory
-                written.append(own)
+                written.append(layer_cache)
         return self._logits(self._rest, x, last), cache and written

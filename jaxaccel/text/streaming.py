@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Literal
 
+FinishReason = Literal["end", "stop", "length"]
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -21,7 +23,7 @@ class Generation:
     text: str
     tokens: list[int]
     logprobs: list[float]
-    finish_reason: str
+    finish_reason: FinishReason
 
 
 class Writer:
@@ -31,7 +33,11 @@ class Writer:
     """
 
     def __init__(
-        self, prompt: list[int], decode: Callable[[list[int]], str], ends: Mapping[int, str], stops: Sequence[str]
+        self,
+        prompt: list[int],
+        decode: Callable[[list[int]], str],
+        ends: Mapping[int, FinishReason],
+        stops: Sequence[str],
     ) -> None:
         self._decode = decode
         self._ends = ends
@@ -45,7 +51,7 @@ class Writer:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.pieces: list[str] = []
-        self._reason = "length"
+        self._reason: FinishReason = "length"
         self._cut = False
 
     def add(self, token: int, logprob: float) -> bool:

@@ -42,7 +42,14 @@ class Round:
         return Site.of(self.workers)
 
     def gain(self, parts: int) -> float:
-        """Returns the factor that makes sending one of so many parts unbiased, given what error feedback restores."""
+        """Computes the scale for a method that sends only one part of its values in each round.
+
+        Args:
+          parts: the number of equal parts.
+
+        Returns:
+          The factor that makes the result unbiased, given what error feedback restores.
+        """
         return parts * (1 - self.feedback) + self.feedback
 
 

@@ -21,7 +21,8 @@ def inputs(batch, queries, slots, kv_heads, sharing, size, dtype=np.float32):
 @pytest.mark.parametrize("queries", [1, 2, 70])
 @pytest.mark.parametrize(("size", "dtype"), [(64, np.float32), (13, np.float32), (80, jnp.bfloat16), (21, np.float16)])
 def test_live_positions_alone_decide_the_result(implementation, causal, queries, size, dtype):
-    (q, k, v), lengths = inputs(4, queries, 150, 2, 3, size, dtype), [150, 71, 1, 0]
+    q, k, v = inputs(4, queries, 150, 2, 3, size, dtype)
+    lengths = [150, 71, 1, 0]
     for row, length in enumerate(lengths):
         k[row, length:] = v[row, length:] = np.nan
     out = ja.attention(q, k, v, causal=causal, lengths=lengths, implementation=implementation)
@@ -30,7 +31,8 @@ def test_live_positions_alone_decide_the_result(implementation, causal, queries,
 
 @given(st.integers(1, 20), st.integers(1, 140), st.integers(1, 3), st.integers(1, 9), st.integers(1, 70), st.booleans())
 def test_any_sizes_match_float64(queries, slots, kv_heads, sharing, size, causal):
-    (q, k, v), lengths = inputs(2, queries, slots, kv_heads, sharing, size), [slots, slots // 2]
+    q, k, v = inputs(2, queries, slots, kv_heads, sharing, size)
+    lengths = [slots, slots // 2]
     out = ja.attention(q, k, v, causal=causal, lengths=lengths, scale=0.3)
     assert error(out, oracles.attention(q, k, v, lengths, causal, 0.3)) < 3e-6
 
@@ -47,10 +49,8 @@ def test_huge_scores_do_not_overflow_and_nan_stays_in_its_query(implementation, 
 
 def test_values_gradients_and_vmap_match_jax():
     q, k, v = inputs(2, 9, 9, 2, 2, 8)
-    ours, theirs = (
-        functools.partial(ja.attention, causal=True),
-        functools.partial(jax.nn.dot_product_attention, is_causal=True),
-    )
+    ours = functools.partial(ja.attention, causal=True)
+    theirs = functools.partial(jax.nn.dot_product_attention, is_causal=True)
 
     def gradients(fn):
         return jax.grad(lambda *qkv: jnp.sin(fn(*qkv)).sum(), (0, 1, 2))(q, k, v)
@@ -67,7 +67,8 @@ def step(cache, q, k, v, start):
 
 def test_decoding_through_a_cache_equals_one_causal_pass():
     q, k, v = inputs(2, 6, 6, 2, 2, 8)
-    cache, outs = ja.KVCache.empty(2, 10, 2, 8), []
+    cache = ja.KVCache.empty(2, 10, 2, 8)
+    outs = []
     for span in (slice(0, 4), slice(4, 5), slice(5, 6)):
         out, cache = jax.jit(step, donate_argnums=0)(cache, q[:, span], k[:, span], v[:, span], span.start)
         outs.append(out)
@@ -86,8 +87,21 @@ def test_a_donated_cache_is_written_in_place_at_each_rows_position(dtype):
     assert np.argwhere(np.asarray(cache.keys).any((2, 3))).tolist() == [[0, 7], [1, 300]]
 
 
+def test_a_cache_of_an_impossible_size_or_dtype_is_refused():
+    with pytest.raises(ValueError, match="slots must be a whole number, 0 or more, not -1"):
+        ja.KVCache.empty(1, -1, 1, 4)
+    with pytest.raises(TypeError, match="not int8"):
+        ja.KVCache.empty(1, 8, 1, 4, "int8")
+
+
+def test_a_cache_may_have_a_symbolic_batch():
+    (batch,) = jax.export.symbolic_shape("batch")
+    assert jax.eval_shape(lambda: ja.KVCache.empty(batch, 8, 1, 4)).keys.shape == (batch, 8, 1, 4)
+
+
 def test_outgrowing_the_cache_is_an_error():
-    cache, (q, k, v) = ja.KVCache.empty(1, 8, 1, 4), inputs(1, 3, 3, 1, 1, 4)
+    cache = ja.KVCache.empty(1, 8, 1, 4)
+    q, k, v = inputs(1, 3, 3, 1, 1, 4)
     with pytest.raises(ValueError, match="3 positions in a cache of 8 must lie from 0 to 5, and 6 does not"):
         step(cache, q, k, v, 6)
     with pytest.raises(jax.errors.JaxRuntimeError, match="a length of 9 does not fit a cache of 8"):
@@ -114,7 +128,8 @@ def test_bad_arguments_are_named(arguments, kind, message):
 
 def test_vmap_over_queries_shares_the_cache_and_over_keys_does_not():
     q, k, v = inputs(1, 2, 4096, 2, 2, 8)
-    many, attend = np.stack([q, -q, 2 * q]), functools.partial(ja.attention, causal=True, lengths=5)
+    many = np.stack([q, -q, 2 * q])
+    attend = functools.partial(ja.attention, causal=True, lengths=5)
     assert temporary_bytes(jax.vmap(attend, (0, None, None)), many, k, v) < k.nbytes
     mapped = jax.vmap(attend, (None, 0, None))(q, np.stack([k, -k]), v)
     assert error(mapped[1], oracles.attention(q, -k, v, [5], True)) < 1e-6

@@ -50,7 +50,8 @@ def test_weights_sets_the_format_and_the_report_tells_the_truth(params, weights,
     y = fast(packed, X)
     assert formats(packed) == [weights] * 3 and y.dtype == jnp.float32 and low < error(y, mlp(params, X)) < high
     assert fast.report.output_error == pytest.approx(error(y, mlp(params, X)), rel=1e-2)
-    row, w = next(row for row in fast.report.weights if row.path == "1/w"), packed[1]["w"]
+    row = next(row for row in fast.report.weights if row.path == "1/w")
+    w = packed[1]["w"]
     values = ja.dequantize(w) if isinstance(w, ja.QuantizedArray) else w
     assert (row.format, row.bytes_before, row.bytes_after) == (weights, 4 * 256 * 256, w.nbytes)
     assert row.error == pytest.approx(error(values, params[1]["w"]), rel=1e-3)
@@ -87,7 +88,7 @@ def test_rules_and_exclude_pick_parameters_by_path(params):
     )
     assert formats(packed) == ["int8", "float16", "float32"] and packed[2]["w"] is params[2]["w"]
     assert fast.lower(packed, X).as_text().count("@jaxaccel_products") == 1
-    with pytest.raises(ValueError, match=r"the rule '0\.w' matches no parameter.*'0/w'"):
+    with pytest.raises(ValueError, match=r"the glob '0\.w' matches no parameter.*'0/w'"):
         ja.accelerate(mlp, params, X, rules={"0.w": None})
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxaccel as ja
 from jaxaccel.runtime import devices
-from jaxaccel.runtime.config import Executor
+from jaxaccel.runtime.executor import Executor
 from jaxaccel.runtime.offload import OffloadStore
 from tests.oracles import normal, weight
 from tests.tiny_llama import IDS
@@ -58,6 +58,10 @@ def test_fast_math_and_the_optimization_level_reach_the_compiler(monkeypatch):
     monkeypatch.setattr(jax, "jit", jit)
     assert not sums(optimization_level=0).any()
     assert jit.call_args.kwargs["compiler_options"] == {"xla_backend_optimization_level": 0}
+
+
+def test_the_preset_for_a_mac_runs_on_the_cpu():
+    assert Executor(ja.Runtime.apple_silicon()).device == jax.devices("cpu")[0]
 
 
 def test_a_profile_directory_gets_a_trace(tiny_model, tmp_path):

@@ -68,7 +68,21 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Schedule(Tabular):
-    """A matmul on a chip, with each hint that its kernel follows settled. The others are None."""
+    """How a `matmul` is tiled on a GPU or TPU. `KernelHints.summary` returns one, and it prints as a table.
+
+    Besides these attributes, you can rely on `registers`, `shared_bytes` and `high_pressure`. The other members serve
+    the kernels, and may change.
+
+    Attributes:
+      chip: the chip, with its limits.
+      problem: the format and the sizes of the matmul.
+      tile_rows: the rows of one block.
+      tile_columns: the outputs of one block.
+      tile_inputs: the inputs of one step of the pipeline.
+      stages: the depth of the pipeline.
+      swizzle: the shared-memory swizzle in bytes, or None if the kernel has none.
+      occupancy: the blocks per multiprocessor to aim for, or None if the kernel does not follow that hint.
+    """
 
     kernel: ClassVar[str]
     chip: Chip
@@ -115,7 +129,14 @@ class Schedule(Tabular):
         return ceil_div(ceil_div(self.problem.spans, self.splits) * SPAN, self.tile_inputs)
 
     def padded(self, x: jax.Array) -> jax.Array:
-        """Returns `x[batch, rows, inputs]` in whole tiles."""
+        """Pads activations with zeros.
+
+        Args:
+          x: `[batch, rows, inputs]`.
+
+        Returns:
+          `x` in whole tiles.
+        """
         rows = self.row_tiles * self.tile_rows
         inputs = self.splits * self.steps * self.tile_inputs
         return jnp.pad(x, ((0, 0), (0, rows - x.shape[1]), (0, inputs - x.shape[2])))

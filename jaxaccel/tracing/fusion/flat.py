@@ -199,7 +199,7 @@ class Graph:
 
     @functools.cached_property
     def latest_products(self) -> dict[Value, int]:
-        """For each value, the number of the last node that `is_product` and that it depends on, or -1."""
+        """Maps each value to the index of the last product node that it depends on, or to -1 if there is none."""
         latest: dict[Value, int] = collections.defaultdict(lambda: -1)
         for node in self.nodes:
             number = node.number if node.is_product else max(map(latest.__getitem__, node.inputs), default=-1)
