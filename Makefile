@@ -19,14 +19,14 @@ demo: install
 	$(VENV)/bin/jaxaccel generate "$(PROMPT)"
 
 # The tests' programs are small, so compiling them takes longer than running them. The manual's examples and the
-# notebooks keep LLVM's optimizations.
-UNOPTIMIZED := XLA_FLAGS="$$XLA_FLAGS --xla_backend_optimization_level=0"
+# notebooks keep LLVM's optimizations. The workers take all cores, so NumPy's own threads would only spin.
+QUICK := OPENBLAS_NUM_THREADS=1 XLA_FLAGS="$$XLA_FLAGS --xla_backend_optimization_level=0"
 
 test: install
-	$(UNOPTIMIZED) $(VENV)/bin/python -m pytest -q $(PARALLEL) $(PYTEST)
+	$(QUICK) $(VENV)/bin/python -m pytest -q $(PARALLEL) $(PYTEST)
 
 test-slow: install
-	$(UNOPTIMIZED) $(VENV)/bin/python -m pytest -q -m slow $(PARALLEL) $(PYTEST)
+	$(QUICK) $(VENV)/bin/python -m pytest -q -m slow $(PARALLEL) $(PYTEST)
 
 test-notebooks: install
 	$(VENV)/bin/python -m pytest -q --noconftest -m notebooks --numprocesses 2 tests/test_notebooks.py $(PYTEST)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -15,6 +16,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imports' objects live to the end, so no collection needs to walk them.
 
 
 @pytest.fixture(params=[*library.supported_isas(), "xla"])

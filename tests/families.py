@@ -74,7 +74,9 @@ SEQUENCES = [[5], list(range(3, 41)), [0, 9, 1, 7, 2], list(range(60, 49, -1))]
 
 
 def tensors(name):
-    random, packed, found = np.random.RandomState(2), name in ("bitlinear", "autobitlinear"), {}
+    random = np.random.RandomState(2)
+    packed = name in ("bitlinear", "autobitlinear")
+    found = {}
     for key, shape in json.loads(SHAPES.read_text())[name].items():
         is_gain = len(shape) == 1 and key.endswith("weight")
         found[key] = (random.randn(*shape) * 0.2 + is_gain).astype(np.float32)
@@ -105,7 +107,8 @@ def write(folder, name, **settings):
 
 def with_head(folder, name):
     """A real masked language model, with a random classifier in place of its head."""
-    source, random = locate(name), np.random.RandomState(3)
+    source = locate(name)
+    random = np.random.RandomState(3)
     for file in source.iterdir():
         if file.suffix in (".json", ".txt"):
             (folder / file.name).write_bytes(file.read_bytes())

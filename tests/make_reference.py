@@ -15,12 +15,15 @@ from tests.tiny_llama import IDS, VARIANTS, write_checkpoint
 
 PATH = Path(__file__).parent / "data" / "transformers.npz"
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
-GPT2, REAL_ENCODERS = "distilbert/distilgpt2", ("google-bert/bert-base-uncased", "FacebookAI/roberta-base")
+GPT2 = "distilbert/distilgpt2"
+REAL_ENCODERS = ("google-bert/bert-base-uncased", "FacebookAI/roberta-base")
 TEXTS = ["A fine film.", "", "It is dull, far too long, and nobody in it can act \N{LLAMA}", "Not bad"]
-EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PAIRS = [("Where is Rome?", "Rome is in Italy."), ("Where is Rome?", "Cats sleep a lot."), ("Who sleeps?", "Cats do.")]
 # Every so many positions of the small models, and tokens of the real model's vocabulary, are kept.
-POSITION_STEP, VOCABULARY_STEP = 13, 211
+POSITION_STEP = 13
+VOCABULARY_STEP = 211
 
 
 def other_families():
@@ -35,7 +38,8 @@ def other_families():
             else transformers.AutoModelForCausalLM
         )
 
-    shapes, values = {}, {}
+    shapes = {}
+    values = {}
     for name, settings in families.SETTINGS.items():
         plain = {key: value for key, value in settings.items() if key != "quantization_config"}
         model = kind(name).from_config(transformers.AutoConfig.for_model(**plain))

@@ -53,7 +53,8 @@ def _value(value):
 
 def write(file, settings, tensors):
     """From `(key, value)`s and `[name, sizes, type]`s, with data for any small sizes. Gives the header's length."""
-    header, data = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(settings)), b""
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(settings))
+    data = b""
     for key, value in settings:
         kind, own = _value(value)
         header += _value(key)[1] + _unsigned(kind, 4) + own

@@ -64,7 +64,8 @@ def test_an_error_is_one_line_and_a_failure(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_quantized_classifier_reads_a_file_as_windows_saves_it(hub, tmp_path, capsys):
-    out, file = str(tmp_path / "packed"), tmp_path / "texts.txt"
+    out = str(tmp_path / "packed")
+    file = tmp_path / "texts.txt"
     assert main(["quantize", hub(DEFAULT_CLASSIFIER), out]) == 0 and "267.8 MB -> 7" in capsys.readouterr().out
     file.write_bytes("a fine\u2028film\r\n\r\ndull \x1b[31m\r\n \r\n".encode("utf-8-sig"))
     assert main(["classify", "--model", out, "--file", str(file), "--json"]) == 0

@@ -176,7 +176,8 @@ def test_a_missing_extra_gives_its_install_command(extra, code, python, wheel, t
 
 def test_the_command_works_without_extras_and_names_the_one_that_it_needs(python, wheel, tmp_path):
     pip_install(python, wheel, tmp_path)
-    command, cache = python.with_name("jaxaccel"), {"JAXACCEL_CACHE_DIR": tmp_path}
+    command = python.with_name("jaxaccel")
+    cache = {"JAXACCEL_CACHE_DIR": tmp_path}
     assert "native " in run(tmp_path, command, "devices", **cache).stdout
     said = run(tmp_path, command, "generate", "Hello", fails=True, **cache).stderr
     assert re.fullmatch(r"jaxaccel: error: .*pip install .\.\[text\].\n", said)

@@ -40,8 +40,10 @@ IDS = np.random.RandomState(0).randint(0, 96, 300)
 
 def tensors(c):
     random = np.random.RandomState(1)
-    width, hidden = c["hidden_size"], c["intermediate_size"]
-    q, kv = c["num_attention_heads"] * c["head_dim"], c["num_key_value_heads"] * c["head_dim"]
+    width = c["hidden_size"]
+    hidden = c["intermediate_size"]
+    q = c["num_attention_heads"] * c["head_dim"]
+    kv = c["num_key_value_heads"] * c["head_dim"]
     shapes = {"model.embed_tokens.weight": (c["vocab_size"], width), "model.norm.weight": (width,)}
     if not c.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = (c["vocab_size"], width)

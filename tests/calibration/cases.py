@@ -8,7 +8,8 @@ import numpy as np
 import jaxaccel as ja
 from tests.oracles import error, normal
 
-WIDTH, ROWS = 128, 256
+WIDTH = 128
+ROWS = 256
 _MIXING = normal(WIDTH, WIDTH, seed=99) / np.arange(1, WIDTH + 1, dtype=np.float32)[:, None]
 
 

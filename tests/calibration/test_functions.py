@@ -332,7 +332,8 @@ def test_a_stack_is_not_rotated_if_that_would_harm_a_layer_that_the_data_never_r
 
 
 def test_the_tolerance_holds_on_held_out_data_and_not_on_a_lucky_example():
-    w, data = matrix(0), [(x.copy(),) for (x,) in DATA]
+    w = matrix(0)
+    data = [(x.copy(),) for (x,) in DATA]
     w[7] = 0
     for (x,) in data:
         x[:, 7] = 3000
@@ -410,7 +411,8 @@ def nbytes(tree):
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
-INT4, INT8 = 128 * 128 * 9 // 16 + 4, 128 * 128 * 17 // 16 + 4
+INT4 = 128 * 128 * 9 // 16 + 4
+INT8 = 128 * 128 * 17 // 16 + 4
 
 
 def test_the_bytes_go_to_the_weight_that_matters():
@@ -425,7 +427,8 @@ def test_a_filter_with_room_for_eight_bits_gets_one_scale_per_channel():
 
 
 def test_a_size_that_cannot_be_met_gives_the_smallest_that_can():
-    params, shape = PARAMS | {"bias": normal(7)}, jax.ShapeDtypeStruct(UNSEEN.shape, "float32")
+    params = PARAMS | {"bias": normal(7)}
+    shape = jax.ShapeDtypeStruct(UNSEEN.shape, "float32")
     with pytest.raises(ValueError, match="smallest possible size") as raised:
         ja.accelerate(uneven, params, shape, max_bytes=1000, rules={"a": "int8"})
     smallest = int(re.search(r"is (\d+) bytes", str(raised.value))[1])

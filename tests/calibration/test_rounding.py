@@ -38,7 +38,8 @@ def test_the_codes_are_those_of_optimal_brain_quantization():
     actual = ja.dequantize(round_with_feedback(w, feedback, "int8_channel"))
 
     inverse = np.linalg.inv(damped)
-    step, left = np.abs(w).max(axis=0) / 127, np.float64(w)
+    step = np.abs(w).max(axis=0) / 127
+    left = np.float64(w)
     for i in feedback.order:
         rounded = np.clip(np.round(left[i] / step), -128, 127) * step
         left -= np.outer(inverse[:, i] / inverse[i, i], left[i] - rounded)
@@ -59,7 +60,8 @@ def test_the_solver_inverts_the_damped_hessian_in_either_basis(rotated):
 @settings(max_examples=10)
 @given(st.sampled_from(FITTED), st.sampled_from([(33, 7), (100, 130)]), st.sampled_from([1e-25, 1.0, 1e25]))
 def test_feedback_lowers_the_error_of_any_format_at_any_size(format, shape, scale):
-    x, w = correlated(0)[:, : shape[0]], normal(*shape) * np.float32(scale)
+    x = correlated(0)[:, : shape[0]]
+    w = normal(*shape) * np.float32(scale)
     w[:, 3] = 0
     values = np.float64(ja.dequantize(round_with_feedback(w, feedback_of(x, format), format)))
     plain = np.float64(ja.dequantize(ja.quantize(w, format)))

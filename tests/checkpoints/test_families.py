@@ -17,10 +17,13 @@ from tests.tiny_llama import IDS
 REFERENCE = dict(np.load(PATH))
 DECODERS = [name for name in families.SETTINGS if name not in families.ENCODERS]
 
+QUICK = ("gemma3", "phi3", "qwen3_moe", "qwen2", "gpt2", "bitlinear")
 
-@pytest.mark.parametrize("name", DECODERS)
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in DECODERS])
 def test_decoders_match_transformers_in_a_prompt_and_from_the_cache(tmp_path, name):
-    generate, expected = ja.text_generation(families.write(tmp_path, name), "float32"), REFERENCE[f"family_{name}"][0]
+    generate = ja.text_generation(families.write(tmp_path, name), "float32")
+    expected = REFERENCE[f"family_{name}"][0]
     # At position 31 a BitNet activation lies on a tie, which transformers' own two linear classes round differently.
     count = 31 if "bitlinear" in name else 40
     np.testing.assert_allclose(generate.logits(IDS[:count]), expected[:count], rtol=0, atol=1e-3)
@@ -96,11 +99,13 @@ def test_bitnet_codes_that_are_no_matrix_are_named(tmp_path):
 
 @pytest.mark.parametrize("name", families.ENCODERS)
 def test_encoders_match_transformers_in_a_batch_and_alone(tmp_path, name):
-    classify, expected = ja.text_classification(families.write(tmp_path, name), "float32"), REFERENCE[f"family_{name}"]
+    classify = ja.text_classification(families.write(tmp_path, name), "float32")
+    expected = REFERENCE[f"family_{name}"]
     np.testing.assert_allclose(classify.logits(families.SEQUENCES), expected, rtol=0, atol=1e-4)
     np.testing.assert_allclose(classify.logits(families.SEQUENCES[:1]), expected[:1], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_real_gpt2_matches_transformers(hub):
     logits = ja.text_generation(hub(GPT2), "float32").logits(IDS[:20] * 500)
     np.testing.assert_allclose(logits[:, ::VOCABULARY_STEP], REFERENCE["gpt2_logits"], rtol=0, atol=1e-3)
@@ -114,6 +119,7 @@ def test_real_encoders_match_transformers(hub, tmp_path, name):
     np.testing.assert_allclose(logits, REFERENCE[name.split("/")[1]], rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_real_classifier_gives_the_pipelines_labels_and_truncates_only_when_asked(hub):
     classify = ja.text_classification(hub(DEFAULT_CLASSIFIER), "float32")
     for labels, expected in zip(classify(TEXTS), json.loads(str(REFERENCE["classified"])), strict=True):
@@ -171,7 +177,8 @@ def test_what_would_change_the_result_is_refused(tmp_path, name, settings, messa
 @pytest.mark.parametrize("name", ["qwen3", "phi", "gpt2", "online"])
 @pytest.mark.slow
 def test_fused_kernels_stay_as_near_to_transformers_as_xla_does(tmp_path, name):
-    folder, expected = families.write(tmp_path, name), REFERENCE[f"family_{name}"][0]
+    folder = families.write(tmp_path, name)
+    expected = REFERENCE[f"family_{name}"][0]
     fused, plain = (
         error(ja.text_generation(folder, implementation=i).logits(IDS[:40]), expected) for i in (None, "xla")
     )

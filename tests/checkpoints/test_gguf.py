@@ -141,7 +141,8 @@ def test_a_setting_of_the_wrong_kind_is_named(tmp_path, changes, message):
 
 
 def test_a_setting_that_stands_twice_and_a_header_past_the_limit_are_refused(tmp_path):
-    (settings, _, tensors), file = raw_gguf.parts("llama"), tmp_path / "m.gguf"
+    settings, _, tensors = raw_gguf.parts("llama")
+    file = tmp_path / "m.gguf"
     raw_gguf.write(file, [*settings.items(), ("llama.rope.freq_base", 5.0)], tensors)
     with pytest.raises(ValueError, match="two of its settings have one name"):
         GGUF(file)
@@ -161,7 +162,8 @@ def test_the_report_of_expanded_weights_starts_from_their_packed_size(tmp_path):
 def test_an_assistants_message_may_have_no_content(tmp_path):
     settings, tokenizer, tensors = raw_gguf.parts("llama")
     raw_gguf.write(tmp_path / "m.gguf", (settings | tokenizer).items(), tensors)
-    generate, user = ja.text_generation(tmp_path / "m.gguf"), {"role": "user", "content": "ab"}
+    generate = ja.text_generation(tmp_path / "m.gguf")
+    user = {"role": "user", "content": "ab"}
     # The template writes only the contents, and the error gives the prompt's length.
     call = {"role": "assistant", "tool_calls": []}
     for messages in ([user], [user, call], [user, call | {"content": None}]):
@@ -172,7 +174,8 @@ def test_an_assistants_message_may_have_no_content(tmp_path):
 def test_the_tokenizer_and_chat_template_are_those_of_the_source(hub_model, tmp_path):
     source = locate(hub_model)
     file = qwen(tmp_path / "m.gguf", more=gguf_files.byte_pair_tokenizer(source, "smollm"))
-    ours, theirs = GGUF(file).tokenizer(), read_tokenizer(source)
+    ours = GGUF(file).tokenizer()
+    theirs = read_tokenizer(source)
     text = " It's 12345  caf\xe9s\r\n\n\t\N{LLAMA}<|im_end|> \u4f60\u597d" + json.dumps(QWEN)
     assert ours(text)["input_ids"] == theirs(text)["input_ids"] and ours.decode(ours(text)["input_ids"]) == text
     chat = ours.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)

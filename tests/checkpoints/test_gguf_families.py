@@ -65,6 +65,7 @@ def write(path, name, kind=lambda name: Type.F32):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_file_gives_the_logits_of_its_source(tmp_path, name):
     logits = ja.text_generation(write(tmp_path / "m.gguf", name)).logits(IDS[:40])
     np.testing.assert_allclose(logits, REFERENCE[f"family_{name}"][0], rtol=0, atol=1e-3)

@@ -84,7 +84,8 @@ def test_an_unknown_model_or_format_is_named(tmp_path, monkeypatch):
 
 
 def test_a_tied_table_may_go_by_either_name_and_a_head_that_differs_is_used(tmp_path):
-    table, head = "model.embed_tokens.weight", "lm_head.weight"
+    table = "model.embed_tokens.weight"
+    head = "lm_head.weight"
 
     def logits(edit):
         return ja.text_generation(write_checkpoint(tmp_path, "tied", edit), "float32").logits(IDS[:5])

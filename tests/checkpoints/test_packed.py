@@ -53,7 +53,8 @@ def test_the_window_of_an_earlier_version_stays_a_limit(tmp_path):
 )
 @pytest.mark.slow
 def test_a_packed_folder_gives_the_same_bits(tmp_path, name, weights):
-    source, out = families.write(tmp_path, name), tmp_path / "new" / "out"
+    source = families.write(tmp_path, name)
+    out = tmp_path / "new" / "out"
     assert main(["quantize", str(source), str(out), "--weights", weights]) == 0
     load, ids = (
         (ja.text_classification, families.SEQUENCES) if name in families.ENCODERS else (ja.text_generation, IDS[:9])

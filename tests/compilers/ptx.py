@@ -44,7 +44,8 @@ class Block:
         self.registers = {"%tid.x": np.uint64(THREAD), "%ctaid.x": np.full(128, number, np.uint64)}
 
     def run(self, code):
-        labels, place = {line[:-1]: i for i, line in enumerate(code) if line.endswith(":")}, 0
+        labels = {line[:-1]: i for i, line in enumerate(code) if line.endswith(":")}
+        place = 0
         waiting = np.zeros(128, int)  # Threads that branch ahead wait there for the others.
         while code[place] != "ret":
             negated, guard, operation, rest = re.fullmatch(r"(?:@(!?)(%\w+) )?(\S+) ?(.*)", code[place]).groups()
@@ -105,7 +106,8 @@ class Block:
         self.put(target, sum((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows))
 
     def prmt(self, target, low, high, selector):
-        both, choices = self.get(low, "b32") | self.get(high, "b32") << 32, self.get(selector, "b32")
+        both = self.get(low, "b32") | self.get(high, "b32") << 32
+        choices = self.get(selector, "b32")
         assert not (choices & 0x8888).any()
         self.put(target, sum((both >> 8 * (choices >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)))
 
@@ -132,7 +134,8 @@ class Block:
             width = int(self.parts[-1][1:]) // len(source)
             self.put(target, sum(self.get(part, f"b{width}") << width * i for i, part in enumerate(source)))
         elif isinstance(target, list):
-            whole, width = self.get(source), int(self.parts[-1][1:]) // len(target)
+            whole = self.get(source)
+            width = int(self.parts[-1][1:]) // len(target)
             for i, part in enumerate(target):
                 if part != "_":
                     self.put(part, whole >> width * i & (1 << width) - 1)
@@ -182,7 +185,10 @@ class Block:
     def mma(self, targets, a, b, c):
         kind = self.parts[-2]
         assert self.parts[2:] == ["m16n8k16", "row", "col", "f32", kind, kind, "f32"]
-        left, right, row, pair = np.zeros((4, 16, 16)), np.zeros((4, 16, 8)), LANE // 4, LANE % 4 * 2
+        left = np.zeros((4, 16, 16))
+        right = np.zeros((4, 16, 8))
+        row = LANE // 4
+        pair = LANE % 4 * 2
         for half in (0, 1):
             values = [np.uint16(self.get(register) >> 16 * half & 0xFFFF).view(FLOATS[kind]) for register in (*a, *b)]
             for i in range(4):

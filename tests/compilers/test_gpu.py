@@ -64,7 +64,8 @@ def report(monkeypatch, capfd):
 @each_chip
 @pytest.mark.parametrize("case", list(shapes.cases()), ids=str)
 def test_named_shapes_use_tensor_cores_and_neither_spill_nor_expand(chip, case, report):
-    program, said = compiled(chip, case.run, *case.arguments), report()
+    program = compiled(chip, case.run, *case.arguments)
+    said = report()
     assert f".target {chip}" in said and re.findall(r"(\d+) bytes spill stores", said) == ["0"]
     if case.operation != "rms_norm":
         is_wide = (chip, case.operation, case.rows) == ("sm_90", "matmul", 512)
@@ -133,7 +134,8 @@ def emulated(monkeypatch, tmp_path):
     from jaxaccel.kernels.pallas import mosaic
 
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    real, chip = mosaic.kernel, dataclasses.replace(chips.named("sm_80"), cores=2)
+    real = mosaic.kernel
+    chip = dataclasses.replace(chips.named("sm_80"), cores=2)
 
     def kernel(body, name, out, interpret, blocks, *rest, **options):
         def call(*inputs):
@@ -169,7 +171,8 @@ def emulated(monkeypatch, tmp_path):
     ],
 )
 def test_matmul_compiled_for_sm_80_matches_float64(emulated, format, rows, inputs, activations, hints, tolerance):
-    x, (qw, values) = normal(rows, inputs), weight(format, inputs, 130)
+    x = normal(rows, inputs)
+    qw, values = weight(format, inputs, 130)
     assert error(ja.matmul(x, qw, activations=activations, hints=ja.KernelHints(**hints)), x @ values) < tolerance
 
 
@@ -183,5 +186,6 @@ def test_attention_compiled_for_sm_80_matches_float64(emulated, dtype, size, tol
 
 
 def test_rms_norm_compiled_for_sm_80_matches_float64(emulated):
-    x, w = normal(2, 1000), normal(1000, seed=1)
+    x = normal(2, 1000)
+    w = normal(1000, seed=1)
     assert error(ja.rms_norm(x, w), oracles.rms_norm(x, w, 1e-6)) < 1e-6

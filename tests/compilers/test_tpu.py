@@ -57,10 +57,8 @@ def test_each_hint_changes_the_kernel():
         )
         return re.search(r'"used_scoped_memory_configs".*?"size":"(\d+)"', the_call(program))[1]
 
-    case, hints = (
-        shapes.named("q4_k_gemm-q4_k-512"),
-        {"tile_rows": 32, "tile_columns": 128, "tile_inputs": 512, "stages": 1},
-    )
+    case = shapes.named("q4_k_gemm-q4_k-512")
+    hints = {"tile_rows": 32, "tile_columns": 128, "tile_inputs": 512, "stages": 1}
     assert len({body(), *(body(**{hint: value}) for hint, value in hints.items())}) == 5
 
 
@@ -76,7 +74,8 @@ def test_ragged_shapes_compile(dtype):
 
 
 def test_several_chips_run_the_kernel_under_shard_map_and_xla_where_it_cannot_be_partitioned():
-    mesh, case = mesh_of("v5e", 4), shapes.named("q4_k_gemm-q4_k-512")
+    mesh = mesh_of("v5e", 4)
+    case = shapes.named("q4_k_gemm-q4_k-512")
     mapped = jax.shard_map(case.run, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
     assert "f32[1,128,4096]" in the_call(compiled(mesh, mapped, *case.arguments))
     with pytest.warns(UserWarning, match="cannot be partitioned"):

@@ -17,7 +17,8 @@ from tests.oracles import error, normal, weight
 @given(st.sampled_from(FITTED), st.sampled_from([(3, 70, 130), (1, 1100, 7), (2, 300, 96)]), st.integers(0, 99))
 def test_blocks_pack_as_one_program_does(format, shape, seed):
     w = normal(*shape, seed=seed) * np.float32([1e-20, 1, 1e20])[: shape[0], None, None]
-    actual, expected = ja.quantize(w, format), jax.jit(lambda w: ja.quantize(w, format))(w)
+    actual = ja.quantize(w, format)
+    expected = jax.jit(lambda w: ja.quantize(w, format))(w)
     chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
     for layer, ours, theirs in zip(w, ja.dequantize(actual), ja.dequantize(expected), strict=True):
         assert error(ours, theirs) < 0.01 * error(theirs, layer)
@@ -33,7 +34,8 @@ def test_weights_of_many_shapes_share_one_program():
 
 @pytest.mark.parametrize("implementation", ["cpu", "xla", "pallas"])
 def test_a_narrow_weight_and_one_with_whole_panels_give_the_same(implementation, tmp_path):
-    (narrow, values), x = weight("int4", 64, 24), normal(3, 64)
+    narrow, values = weight("int4", 64, 24)
+    x = normal(3, 64)
     leaves = {name: np.pad(getattr(narrow, name), ((0, 0), (0, 0), (0, 104))) for name in ("codes", "scales")}
     ja.save_params(tmp_path / "both", [narrow, dataclasses.replace(narrow, **leaves)])
     first, second = (ja.matmul(x, qw, implementation=implementation) for qw in ja.load_params(tmp_path / "both"))

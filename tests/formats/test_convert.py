@@ -81,7 +81,8 @@ def test_a_column_far_smaller_than_the_rest_keeps_its_precision(format):
 
 @pytest.mark.parametrize(("format", "peer"), [("int4", "Q4_0"), ("int8", "Q8_0"), ("q4_k", "Q4_1")])
 def test_fitted_scales_beat_scales_from_the_largest_value(format, peer):
-    w, kind = normal(1024, 128, seed=1), gguf.GGMLQuantizationType[peer]
+    w = normal(1024, 128, seed=1)
+    kind = gguf.GGMLQuantizationType[peer]
     theirs = gguf.dequantize(gguf.quantize(w.T.copy(), kind), kind).T
     assert error(weight(format, 1024, 128)[1], w) < 0.97 * error(theirs, w)
 
@@ -105,7 +106,8 @@ def test_q4_k_holds_the_values_of_ggml_blocks():
     qw, values = weight("q4_k", 1024, 128)
     assert qw.nbytes == 4 * 128 * 144 + 4
     rows = np.asarray(qw.scales[0]).T.reshape(-1, 8).astype(np.uint32)
-    scale, minimum = rows & 63, rows >> 6 & 63
+    scale = rows & 63
+    minimum = rows >> 6 & 63
     multipliers = ((rows >> 12) << (4 * np.arange(8, dtype=np.uint32))).sum(1, dtype=np.uint32)
     packed_bytes = np.asarray(qw.codes[0]).T.copy().view(np.uint8).reshape(-1, 1, 4)
     codes = np.concatenate([packed_bytes & 15, packed_bytes >> 4], axis=1).reshape(-1, 4, 2, 32)

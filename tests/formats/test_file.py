@@ -47,7 +47,8 @@ def values():
 
 def with_settings():
     """Returns a function, its input and parameters. `data/params_v2.safetensors` holds them packed, and `values()`."""
-    w, x = np.float32(np.sin(np.arange(32 * 128)).reshape(32, 128)), np.float32(np.cos(np.arange(64)).reshape(2, 32))
+    w = np.float32(np.sin(np.arange(32 * 128)).reshape(32, 128))
+    x = np.float32(np.cos(np.arange(64)).reshape(2, 32))
     w[7], x[:, 7] = 0, 3000
     return (
         (lambda p, x: x @ p["packed"] + x @ p["cast"] + x @ p["kept"]),
@@ -83,7 +84,8 @@ def test_each_format_comes_back_bit_for_bit(tmp_path, format):
 
 
 def test_a_file_of_version_1_opens_whole():
-    loaded, expected = ja.load_params(SAVED / "params_v1.safetensors"), example()
+    loaded = ja.load_params(SAVED / "params_v1.safetensors")
+    expected = example()
     assert jax.tree.structure(loaded) == jax.tree.structure(expected)
     w = np.sin(np.arange(40 * 3)).reshape(40, 3)
     for format, bound in {"ternary": 0.35, "int4": 0.07, "q4_k": 0.07, "int8": 0.005}.items():
@@ -137,7 +139,8 @@ def test_leaves_that_are_no_arrays_come_from_the_file_and_not_from_like(tmp_path
 
 def test_a_weak_type_is_kept_so_that_products_keep_their_dtype(tmp_path):
     ja.save_params(tmp_path / "file", {"weak": jnp.full(2, 0.5), "scalar": jnp.asarray(3), "strong": jnp.ones(2)})
-    loaded, x = ja.load_params(tmp_path / "file"), jnp.ones(2, jnp.bfloat16)
+    loaded = ja.load_params(tmp_path / "file")
+    x = jnp.ones(2, jnp.bfloat16)
     assert (x * loaded["weak"]).dtype == jnp.bfloat16 and (x * loaded["strong"]).dtype == jnp.float32
     assert loaded["weak"].tolist() == [0.5, 0.5] and loaded["scalar"] == 3 and loaded["scalar"].weak_type
 
@@ -164,7 +167,8 @@ def test_code_needs_a_like(tmp_path, code):
 def test_no_changed_bit_gives_another_tree(tmp_path):
     tree = {"w": ja.quantize(normal(32, 1), "int4"), "b": jnp.arange(4, dtype=jnp.int16), "gain": 1.5}
     ja.save_params(file := tmp_path / "file", tree)
-    whole, refused = file.read_bytes(), 0
+    whole = file.read_bytes()
+    refused = 0
     header = 8 + int.from_bytes(whole[:8], "little")
     places = [*range(header), *range(header, len(whole), 97), len(whole) - 1]
     for place in places:
@@ -177,7 +181,8 @@ def test_no_changed_bit_gives_another_tree(tmp_path):
 
 
 def test_like_supplies_the_containers_and_what_is_no_array(tmp_path):
-    model, ids = EquinoxModel(jax.random.key(0)), np.arange(5)
+    model = EquinoxModel(jax.random.key(0))
+    ids = np.arange(5)
     with jax.numpy_rank_promotion("allow"):
         fast, packed = ja.accelerate(lambda model, ids: model(ids), model, ids)
         ja.save_params(tmp_path / "model", packed)

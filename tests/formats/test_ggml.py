@@ -18,7 +18,8 @@ each_type = pytest.mark.parametrize("number", ggml.TYPES, ids=lambda number: ggm
 @settings(max_examples=5)
 @given(seed=st.integers(0, 999))
 def test_every_type_dequantizes_as_the_gguf_package_does(number, seed):
-    kind, their_kind = ggml.TYPES[number], gguf.GGMLQuantizationType(number)
+    kind = ggml.TYPES[number]
+    their_kind = gguf.GGMLQuantizationType(number)
     assert (kind.name, kind.block, kind.block_bytes) == (their_kind.name, *gguf.GGML_QUANT_SIZES[their_kind])
     qw, values = ggml_weight(number, 130, seed)
     np.testing.assert_array_equal(ja.dequantize(qw), values)

@@ -2,6 +2,7 @@
 
 import collections
 
+import chex
 import jax
 import numpy as np
 
@@ -19,8 +20,10 @@ def count_fusions(fn, *args):
 
 
 def assert_alike(got, expected, tolerance):
+    chex.assert_trees_all_equal_structs(got, expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a), np.asarray(b)
+        a = np.asarray(a)
+        b = np.asarray(b)
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         finite = np.isfinite(b.astype(float))
         np.testing.assert_array_equal(a[~finite], b[~finite])

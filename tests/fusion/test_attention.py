@@ -15,7 +15,11 @@ from tests.fusion.checks import assert_alike, compare, count_fusions
 from tests.oracles import error, normal
 
 LOWEST = np.finfo(np.float32).min
-B, T, S, H, D = 2, 6, 10, 4, 8
+B = 2
+T = 6
+S = 10
+H = 4
+D = 8
 
 
 def operands(kv_heads=H, queries=T, keys=S):

@@ -11,7 +11,11 @@ import jaxaccel as ja
 from tests.fusion.checks import assert_alike, compare
 from tests.oracles import error, normal
 
-LAYERS, BATCH, SLOTS, HEADS, SIZE = 3, 2, 512, 2, 16
+LAYERS = 3
+BATCH = 2
+SLOTS = 512
+HEADS = 2
+SIZE = 16
 
 
 def by_slice(cache, new, start):
@@ -77,7 +81,7 @@ CASES = [
 
 @pytest.mark.filterwarnings("ignore:no node is accelerated")
 @pytest.mark.parametrize(("form", "write", "dtype"), CASES)
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_donated_cache_is_not_copied(form, write, dtype, count):
     def step(p, cache, x, start):
         return form(write, cache, x * p, start)
@@ -115,10 +119,12 @@ class Cached(nnx.Module):
 
 
 def test_a_module_donates_the_state_that_it_replaces_and_nothing_else():
-    module, tokens = Cached(), normal(4, 1, 1, 128)
+    module = Cached()
+    tokens = normal(4, 1, 1, 128)
     fast = ja.accelerate_module(module, tokens[0], weights="int8", donate_argnums=0)
     for x in tokens:
-        old, bias = fast.attention.cached_key.get_value(), fast.project.bias.get_value()
+        old = fast.attention.cached_key.get_value()
+        bias = fast.project.bias.get_value()
         assert error(fast(x), module(x)) < 0.03
         assert old.is_deleted() and not bias.is_deleted()
     assert error(fast.attention.cached_key[...], module.attention.cached_key[...]) < 0.03

@@ -32,7 +32,8 @@ def haiku():
         x += attention(h, h, h, np.tri(12, dtype=bool)[None, None])
         return x + hk.Linear(128)(jax.nn.gelu(hk.Linear(256)(hk.LayerNorm(-1, True, True)(x))))
 
-    model, x = hk.without_apply_rng(hk.transform(block)), normal(2, 12, 128)
+    model = hk.without_apply_rng(hk.transform(block))
+    x = normal(2, 12, 128)
     return model.apply, model.init(jax.random.key(0), x), x
 
 
@@ -84,7 +85,11 @@ def turned_on(flags):
             jax.config.update(flag, value)
 
 
-@pytest.mark.parametrize("flags", [(), ("jax_scan3", "jax_remat3", "jax_custom_jvp3")], ids=["default", "upgraded"])
+@pytest.mark.parametrize(
+    "flags",
+    [(), pytest.param(("jax_scan3", "jax_remat3", "jax_custom_jvp3"), marks=pytest.mark.slow)],
+    ids=["default", "upgraded"],
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_layers_of_each_framework_are_fused(name, flags):
     make, expected = MODELS[name]
@@ -147,7 +152,8 @@ def test_a_donated_cache_is_updated_in_place(setting):
     def step(p, cache, x):
         return {"keys": cache["keys"].at[3].set((x @ p["q"])[0])}
 
-    (params, x), cache = arguments(), {"keys": jnp.zeros((64, 128))}
+    params, x = arguments()
+    cache = {"keys": jnp.zeros((64, 128))}
     fast, packed = ja.accelerate(step, params, cache, x, weights="int8", **setting)
     address = cache["keys"].unsafe_buffer_pointer()
     new = fast(packed, cache, x)

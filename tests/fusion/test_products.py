@@ -151,7 +151,8 @@ def check_random_graph(steps, returned, rows, inside, around):
     def fn(p, x):
         values = [x]
         for name, source, other in steps:
-            h, x = values[-1 - source % len(values)], values[other % len(values)]
+            h = values[-1 - source % len(values)]
+            x = values[other % len(values)]
             values.append(h @ p[name] if name in p else h * x if name == "gate" else STEPS[name](h, p["v"], x))
         return values[-1] @ p["a"], [values[number % len(values)] for number in returned]
 

@@ -22,7 +22,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # What one case may add to the address space, and its processor time. By the clock it has ten times as long.
-MEMORY, SECONDS = 1 << 30, 20
+MEMORY = 1 << 30
+SECONDS = 20
 
 
 class Refused(Exception):
@@ -37,7 +38,8 @@ class Child:
 
     def campaign(self, target, seeds):
         """How many cases were accepted and refused, and a report for each finding."""
-        counts, findings = collections.Counter(), []
+        counts = collections.Counter()
+        findings = []
         for seed in seeds:
             outcome = self._run(target, seed)
             if outcome in ("accepted", "refused"):

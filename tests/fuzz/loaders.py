@@ -69,7 +69,8 @@ def _mutate_tensors(random, tensors):
 def _mutate_safetensors(random, file):
     with safetensors.safe_open(file, "numpy") as opened:
         metadata = opened.metadata()
-    tensors, way = load_file(file), random.random()
+    tensors = load_file(file)
+    way = random.random()
     if way < 0.1:
         return spoil(random, file, 8 + int.from_bytes(file.read_bytes()[:8], "little"))
     if way < 0.2:  # The container's own header.
@@ -153,7 +154,8 @@ def packed_folder(random, folder):
         DATA / random.choice(["packed_v1", "packed_v2"]) if random.random() < 0.6 else _original("packed encoder")[0]
     )
     shutil.copytree(source, folder, dirs_exist_ok=True)
-    file, way = random.choice(sorted(folder.glob("*.safetensors"))), random.random()
+    file = random.choice(sorted(folder.glob("*.safetensors")))
+    way = random.random()
     if way < 0.6:
         index = json.loads((folder / "jaxaccel.json").read_text())
         kind = random.choice(sorted(index.keys() & {"decoder", "encoder", "decoding"}))
@@ -170,7 +172,8 @@ def packed_folder(random, folder):
 
 def gguf_file(random, folder):
     settings, tokenizer, tensors = raw_gguf.parts(random.choice(["llama", "qwen2"]))
-    part, file = random.choice(["settings", "tokenizer", "tensors"] * 3 + ["type", "twice", "bytes"]), folder / "m.gguf"
+    part = random.choice(["settings", "tokenizer", "tensors"] * 3 + ["type", "twice", "bytes"])
+    file = folder / "m.gguf"
     settings = mutate(random, settings) if part == "settings" else settings
     pairs = [*settings.items(), *(mutate(random, tokenizer) if part == "tokenizer" else tokenizer).items()]
     if part == "type":

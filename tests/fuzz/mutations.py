@@ -45,7 +45,8 @@ def mutate(random, tree, more=None):
     for _ in range(random.choice([1, 1, 1, 2, 3])):
         if not tree:
             break
-        (node, key), way = _pick(random, tree), random.random()
+        node, key = _pick(random, tree)
+        way = random.random()
         if more and way < 0.25:
             key, value = random.choice(list(more.items()))
             tree[key] = mutate(random, [value] * 4)[0] if random.random() < 0.7 else copy.deepcopy(value)

@@ -15,7 +15,8 @@ from jaxaccel.kernels.programs import ARITIES, REDUCTIONS, Step
 from tests.fuzz.harness import Refused
 from tests.fuzz.mutations import FLOATS
 
-SMALL, HUGE = [1, 1, 2, 3, 7, 16, 33, 64, 129, 257], [2**16 + 1, 2**20, 2**31, 2**32 + 1, 2**40, 2**56]
+SMALL = [1, 1, 2, 3, 7, 16, 33, 64, 129, 257]
+HUGE = [2**16 + 1, 2**20, 2**31, 2**32 + 1, 2**40, 2**56]
 DTYPES = ["float32", "float16", "bfloat16", "int32", "uint16", "int8", "bool"]
 MAX_ELEMENTS = 1 << 22
 
@@ -23,17 +24,20 @@ jax.devices()  # Its threads are not counted against the first case's memory.
 
 
 def _weight(format, inputs, outputs, stack):
-    spec, panels = FORMATS[format], [*stack, panel_count(outputs)]
+    spec = FORMATS[format]
+    panels = [*stack, panel_count(outputs)]
     codes, scales = ([*panels, rows, PANEL] for rows in (spec.code_rows(inputs), spec.scale_rows(inputs)))
     return [("int32", codes), ("uint16", scales), ("int32", stack)]
 
 
 # Each gives a call that is in order: operands, results and attributes. An operand may say what its integers are.
 def _matmul(random, size):
-    format, mode = random.choice(list(FORMATS)), random.choice(["int8", "float", "transposed"])
+    format = random.choice(list(FORMATS))
+    mode = random.choice(["int8", "float", "transposed"])
     widths = size(), size()
     stack, picks = ([size(3) for _ in range(random.randrange(2))] for _ in range(2))
-    lead, (x, out) = [*picks, size()], widths[:: -1 if mode == "transposed" else 1]
+    lead = [*picks, size()]
+    x, out = widths[:: -1 if mode == "transposed" else 1]
     operands = [("float32", [*lead, x]), *_weight(format, *widths, stack), ("int32", picks, math.prod(stack) - 1)]
     return operands, [("float32", [*lead, out])], {"format": format, "mode": mode}
 
@@ -55,8 +59,12 @@ def _program(random, operands, rows, width, after_product):
 
 def _products(random, size):
     format = random.choice([name for name, spec in FORMATS.items() if not spec.floats])
-    rows, inputs, widths = size(), size(), [size() for _ in range(random.randint(0, 3))]
-    keep_input, operands, weights = not widths or random.random() < 0.5, [], []
+    rows = size()
+    inputs = size()
+    widths = [size() for _ in range(random.randint(0, 3))]
+    keep_input = not widths or random.random() < 0.5
+    operands = []
+    weights = []
     code = _program(random, operands, rows, inputs, after_product=False)
     for width in widths:
         code += _program(random, operands, rows, width, after_product=True)
@@ -69,7 +77,10 @@ def _products(random, size):
 
 
 def _attention(random, size):
-    batch, slots, kv_heads, features = size(3), size(), size(3), size()
+    batch = size(3)
+    slots = size()
+    kv_heads = size(3)
+    features = size()
     q = "float32", [batch, size(33), kv_heads * size(3), features]
     kv = random.choice(DTYPES[:3]), [batch, slots, kv_heads, features]
     return [q, kv, kv, ("int32", [batch], slots)], [q], {"causal": random.random() < 0.5, "scale": np.float32(1)}
@@ -98,9 +109,15 @@ def _strided_attention(random, size):
 
 
 def _cached_attention(random, size):
-    batch, queries, past, kv_heads, features = size(3), size(33), size(), size(3), size()
-    heads, cache = kv_heads * size(3), ("float16", [batch, kv_heads, past + queries, features])
-    qkv, turn = [batch, queries, heads + 2 * kv_heads, features], [2, batch, queries, features // random.choice([2, 5])]
+    batch = size(3)
+    queries = size(33)
+    past = size()
+    kv_heads = size(3)
+    features = size()
+    heads = kv_heads * size(3)
+    cache = ("float16", [batch, kv_heads, past + queries, features])
+    qkv = [batch, queries, heads + 2 * kv_heads, features]
+    turn = [2, batch, queries, features // random.choice([2, 5])]
     operands = [("float32", qkv), ("float32", turn), ("int32", [batch], past), cache, cache]
     return (
         operands,
@@ -131,7 +148,8 @@ def _mutate_code(random, attributes):
 def _mutate(random, operands, results, attributes):
     if isinstance(attributes.get("code"), np.ndarray) and random.random() < 0.4:
         return _mutate_code(random, attributes)
-    buffers, way = operands if random.random() < 0.75 and operands else results, random.random()
+    buffers = operands if random.random() < 0.75 and operands else results
+    way = random.random()
     at = random.randrange(len(buffers))
     dtype, shape, *value = buffers[at]
     if way < 0.5 and shape:
@@ -192,7 +210,8 @@ def _is_cheap(name, shapes):
 
 def native_call(random, folder):
     library.select_isa(random.choice(library.supported_isas()))
-    name, odd = random.choice(sorted(CALLS)), random.random() < 0.4
+    name = random.choice(sorted(CALLS))
+    odd = random.random() < 0.4
 
     def size(most=SMALL[-1]):
         """Zero and huge sizes that all the buffers agree on get past the comparisons of shapes."""

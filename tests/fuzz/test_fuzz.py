@@ -28,7 +28,8 @@ def child(tmp_path_factory):
 
 @pytest.mark.parametrize("target", CASES)
 def test_damaged_input_works_or_is_refused(child, target):
-    first, count = int(os.environ.get("FUZZ_SEED", 0)), int(os.environ.get("FUZZ_CASES", CASES[target]))
+    first = int(os.environ.get("FUZZ_SEED", 0))
+    count = int(os.environ.get("FUZZ_CASES", CASES[target]))
     counts, findings = child.campaign(f"tests.fuzz.{target}", range(first, first + count))
     assert not findings, "\n\n".join(findings)
     # Or the cases do not get past the first check, or do no damage.

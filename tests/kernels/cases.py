@@ -47,7 +47,9 @@ def rounded_by_rows(rows, inputs):
 
 def ggml_weight(number, outputs, seed=0):
     """A `[outputs, inputs]` weight of a GGML type, of arbitrary bits, and its values by the `gguf` package."""
-    kind, their_kind, random = ggml.TYPES[number], gguf.GGMLQuantizationType(number), np.random.default_rng(seed)
+    kind = ggml.TYPES[number]
+    their_kind = gguf.GGMLQuantizationType(number)
+    random = np.random.default_rng(seed)
     blocks = random.integers(0, 256, (outputs * (1200 if kind.block == 1 else 40), kind.block_bytes), np.uint8)
     with np.errstate(all="ignore"):
         size = np.abs(gguf.dequantize(blocks, their_kind)).max(axis=1)

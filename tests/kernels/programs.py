@@ -148,7 +148,8 @@ def check_call(multiply, call):
     for (after, width), result, plain in zip(call.afters, results, results[len(weights) :], strict=False):
         _assert_near(result, after, call.operands, plain)
         rows = (abs(kept).max(axis=1) < 1e30) & (abs(kept).max(axis=1) > 1e-30)
-        x, values = np.float64(kept[rows]), weight(call.format, call.inputs, width)[1]
+        x = np.float64(kept[rows])
+        values = weight(call.format, call.inputs, width)[1]
         assert (abs(plain[rows] - x @ values) <= abs(x).max(axis=1, keepdims=True) / 250 * abs(values).sum(0)).all()
 
 

@@ -47,7 +47,8 @@ def _visible(random, letters, sizes):
     """A mask that is causal, a window, padding at either end or noise, with some rows that see nothing."""
     place = dict(zip(letters, np.indices([sizes[letter] for letter in letters]), strict=True))
     rows = [1 if letter == "k" else sizes[letter] for letter in letters]
-    key, keys = place.get("k", 0), sizes["k"]
+    key = place.get("k", 0)
+    keys = sizes["k"]
     diagonal = place.get("q", 0) + random.integers(keys)
     kinds = [
         key <= diagonal,
@@ -78,7 +79,8 @@ def random_call(seed):
     sizes = {letter: pick(1, 2, 3) for letter in "bhg"}
     sizes |= {"q": pick(1, 3, 17, 70, 150), "k": pick(1, 7, 64, 130, 300)}
     sizes |= {"d": pick(1, 13, 32, 48), "e": pick(1, 16, 21, 64)}
-    outer, query = some("bhg", 0.75), pick("q", "q", "q", "")
+    outer = some("bhg", 0.75)
+    query = pick("q", "q", "q", "")
     bias_axes, mask_axes = (shuffled(some(outer) + some(query), some("k", 0.9)) for _ in range(2))
     axes = Axes(
         shuffled(outer + query, "d"),

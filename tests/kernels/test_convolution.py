@@ -40,9 +40,11 @@ def on_each_isa(fn, *args):
 @example(simple(16, 16, taps=4, input_dilation=2), "int8_channel", "relu")
 @example(simple(3, 24, taps=7, size=40, stride=2), "int8_channel", "signed")
 def test_any_convolution_matches_float64(case, format, kind):
-    (qw, values), x = packed_filter(case, format), exact_images(case.images, 0, kind)
+    qw, values = packed_filter(case, format)
+    x = exact_images(case.images, 0, kind)
     expected = case.in_float64(values, x)
-    bias, residual = normal(1, case.filter[0], *[1] * len(case.counts)) * 100, normal(*expected.shape) * 100
+    bias = normal(1, case.filter[0], *[1] * len(case.counts)) * 100
+    residual = normal(*expected.shape) * 100
 
     def block(w, x):
         return jax.nn.relu(case(w, x) * 0.5 + case.stored(bias, 2) + case.stored(residual, 2))
@@ -61,7 +63,8 @@ def test_any_convolution_matches_float64(case, format, kind):
 @settings(max_examples=10)
 @given(cases())
 def test_derivatives_and_other_platforms_expand_the_filter(case):
-    (qw, values), x = packed_filter(case, "int8_channel"), normal(*case.images)
+    qw, values = packed_filter(case, "int8_channel")
+    x = normal(*case.images)
     fast = ja.with_packed_weights(case, activations="float")
     _, tangent = jax.jit(lambda x: jax.jvp(lambda x: fast(qw, x), (x,), (x,)))(case.stored(x, 0))
     assert error(tangent, case.stored(case.in_float64(values, x), 2)) < 2e-6
@@ -69,7 +72,8 @@ def test_derivatives_and_other_platforms_expand_the_filter(case):
 
 def test_a_gradient_keeps_no_expanded_filter():
     case = simple(64, 64, size=2)
-    (qw, values), x = packed_filter(case, "int4"), case.stored(normal(*case.images), 0)
+    qw, values = packed_filter(case, "int4")
+    x = case.stored(normal(*case.images), 0)
     y, pullback = jax.vjp(lambda x: ja.with_packed_weights(case)(qw, x), x)
     assert max(leaf.nbytes for leaf in jax.tree.leaves(pullback)) <= qw.nbytes
     _, expected = jax.vjp(lambda x: case(jnp.float32(case.stored(values, 1)), x), x)
@@ -78,7 +82,8 @@ def test_a_gradient_keeps_no_expanded_filter():
 
 def test_each_image_has_a_scale_of_its_own(isa):
     case = simple(16, 24, batch=5)
-    (qw, values), x = packed_filter(case, "int8_channel"), normal(*case.images)
+    qw, values = packed_filter(case, "int8_channel")
+    x = normal(*case.images)
     x[1] *= 1e20
     x[2] = 0
     x[3, 5, 2, 2] = np.nan
@@ -92,7 +97,8 @@ def test_each_image_has_a_scale_of_its_own(isa):
 
 def test_the_outputs_of_a_relu_get_their_eighth_bit():
     case = simple(32, 32)
-    (qw, values), x = packed_filter(case, "int8_channel"), np.abs(normal(*case.images))
+    qw, values = packed_filter(case, "int8_channel")
+    x = np.abs(normal(*case.images))
     step = x.max() / 255
     expected = case.stored(case.in_float64(values, np.round(x / step) * step), 2)
     assert error(ja.with_packed_weights(case)(qw, case.stored(x, 0)), expected) < 1e-4
@@ -112,7 +118,8 @@ def test_the_largest_codes_do_not_overflow(isa, taps):
 def test_what_the_kernel_does_not_take_runs_through_xla(shape, dilation):
     rank = len(shape) - 2
     case = Case(shape, (8, 8, *[3] * rank), *((x,) * rank for x in (1, (dilation, dilation), 1, dilation)))
-    (qw, values), x = packed_filter(case, "int8"), normal(*shape)
+    qw, values = packed_filter(case, "int8")
+    x = normal(*shape)
     assert error(ja.with_packed_weights(case)(qw, x), case.in_float64(values, x)) < 2e-6
 
 
@@ -124,7 +131,8 @@ def test_a_scanned_stack_of_scaled_filters_is_read_in_place():
 
         return lax.scan(layer, x, params)[0]
 
-    params, x = (normal(3, 64, 64, 3, 3) / 24, 1 + normal(3, 64) / 8), normal(1, 64, 4, 4, seed=2)
+    params = (normal(3, 64, 64, 3, 3) / 24, 1 + normal(3, 64) / 8)
+    x = normal(1, 64, 4, 4, seed=2)
     fast, packed = ja.accelerate(fn, params, x)
     assert packed[0].format == "int8_channel" and error(fast(packed, x), fn(params, x)) < 0.03
     assert temporary_bytes(fast, packed, x) < packed[0].nbytes / 3
@@ -185,7 +193,9 @@ def test_the_entry_point_refuses_what_does_not_fit():
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_later_steps_may_read_a_value_for_each_pixel(outputs, is_packed):
     case = simple(16, outputs, batch=2)
-    (qw, values), x, mask = packed_filter(case, "int8_channel"), normal(*case.images), normal(2, 9, 9, 1, seed=3)
+    qw, values = packed_filter(case, "int8_channel")
+    x = normal(*case.images)
+    mask = normal(2, 9, 9, 1, seed=3)
     fast = ja.with_packed_weights(lambda w, x: mask - jnp.tanh(case(w, x) / 12) * mask, activations="float")
     y = fast(qw if is_packed else jnp.float32(case.stored(values, 1)), case.stored(x, 0))
     assert error(y, mask - np.tanh(case.stored(case.in_float64(values, x), 2) / 12) * mask) < 2e-6

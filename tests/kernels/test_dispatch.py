@@ -20,7 +20,8 @@ from tests import oracles
 from tests.oracles import error, normal, weight
 
 GPU_TARGET = "mosaic_gpu" if chips.HAS_MOSAIC else "triton"
-X, KV = normal(8, 600), normal(1, 64, 2, 16)
+X = normal(8, 600)
+KV = normal(1, 64, 2, 16)
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +74,8 @@ def test_what_no_kernel_serves_takes_xla_with_one_warning(fn, platform, kind, re
 
 def test_an_export_holds_the_kernels_unless_its_sizes_are_symbolic():
     def exported(batch, platform):
-        attend, q = jax.jit(lambda q: ja.attention(q, q, q)), jax.ShapeDtypeStruct((batch, 128, 2, 64), jnp.float32)
+        attend = jax.jit(lambda q: ja.attention(q, q, q))
+        q = jax.ShapeDtypeStruct((batch, 128, 2, 64), jnp.float32)
         return jax.export.export(attend, platforms=[platform])(q).mlir_module()
 
     assert "tpu_custom_call" in exported(1, "tpu")
@@ -87,7 +89,8 @@ def test_cudnn_gets_whole_16_bit_sequences_if_jax_accepts_them(monkeypatch):
     def uses_it(q, kv, **options):
         return "platform_index" in str(jax.make_jaxpr(lambda: ja.attention(q, kv, kv, causal=True, **options))())
 
-    narrow, real = KV.astype(jnp.bfloat16), jax.nn.dot_product_attention
+    narrow = KV.astype(jnp.bfloat16)
+    real = jax.nn.dot_product_attention
     monkeypatch.setattr(attention.jax, "default_backend", lambda: "gpu")
     assert not uses_it(narrow, narrow)  # JAX finds no cuDNN here
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **rest: real(*qkv, **rest))
@@ -96,12 +99,14 @@ def test_cudnn_gets_whole_16_bit_sequences_if_jax_accepts_them(monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["jit", "explicit", "shard_map"])
+@pytest.mark.slow
 def test_the_interpreted_kernels_work_on_sharded_rows(how):
     def layer(x, qw):
         q = ja.matmul(ja.rms_norm(x, implementation="pallas"), qw, implementation="pallas").reshape(-1, 1, 5, 13)
         return ja.attention(q, q, q, implementation="pallas")
 
-    (qw, values), axis_type = weight("int4", 600, 65), AxisType.Explicit if how == "explicit" else AxisType.Auto
+    qw, values = weight("int4", 600, 65)
+    axis_type = AxisType.Explicit if how == "explicit" else AxisType.Auto
     mesh = jax.make_mesh((4,), ("x",), (axis_type,))
     if how == "shard_map":
         layer = jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
@@ -146,7 +151,8 @@ def test_hints_that_cannot_fit_are_refused_with_the_limit(chip, hints, message):
 
 
 def test_a_call_refuses_them_before_it_compiles():
-    qw, huge = weight("int4", 600, 65)[0], ja.KernelHints(tile_rows=1 << 16, tile_inputs=1 << 16)
+    qw = weight("int4", 600, 65)[0]
+    huge = ja.KernelHints(tile_rows=1 << 16, tile_inputs=1 << 16)
     for fn in (functools.partial(ja.matmul, X, qw), functools.partial(ja.attention, KV, KV, KV)):
         with pytest.raises(ValueError, match="the limit on v5e is"):
             jax.jit(functools.partial(fn, implementation="pallas", hints=huge)).lower()
@@ -179,7 +185,8 @@ def test_tiles_come_from_hints_then_from_the_fastest_timing_then_from_the_heuris
         summary = ja.KernelHints(**hints).summary("int4", rows=7, inputs=600, outputs=65, chip="v5e")
         return summary.tile_rows, summary.tile_inputs
 
-    qw, times = weight("int4", 600, 65)[0], iter([2.0, 1.0, *[3.0] * 9])
+    qw = weight("int4", 600, 65)[0]
+    times = iter([2.0, 1.0, *[3.0] * 9])
     with pytest.raises(ValueError, match="is a CPU"):
         ja.autotune(X, qw)
     monkeypatch.setattr(chips, "present", lambda: chips.named("v5e"))

@@ -69,7 +69,8 @@ def path(request, monkeypatch, capfd):
 )
 @pytest.mark.slow
 def test_matmul_on_ragged_shapes(path, format, rows, inputs, outputs):
-    x, (qw, values) = normal(rows, inputs), weight(format, inputs, outputs)
+    x = normal(rows, inputs)
+    qw, values = weight(format, inputs, outputs)
     assert error(ja.matmul(x, qw, implementation=path), x @ values) < 0.008
     assert error(ja.matmul(x[:9], qw, activations="float", implementation=path), x[:9] @ values) < 2e-6
 
@@ -77,7 +78,8 @@ def test_matmul_on_ragged_shapes(path, format, rows, inputs, outputs):
 @pytest.mark.parametrize(("inputs", "layer"), [(768, 2), (70, 1), (70, [2, 0]), (70, [1, 1, 0, 2]), (512, [2, 0])])
 @pytest.mark.slow
 def test_matmul_picks_layers_from_a_stack(path, inputs, layer):
-    x, (stack, values) = normal(*np.shape(layer), 2, inputs), weight("int4", 3, inputs, 5)
+    x = normal(*np.shape(layer), 2, inputs)
+    stack, values = weight("int4", 3, inputs, 5)
     assert error(ja.matmul(x, stack, layer=layer, implementation=path), x @ values[layer]) < 0.008
 
 
@@ -87,7 +89,8 @@ def test_matmul_picks_layers_from_a_stack(path, inputs, layer):
     ids=repr,
 )
 def test_matmul_under_hints_keeps_zeros_and_nan_in_their_rows(path, hints):
-    x, (qw, values) = normal(20, 1000).astype(jnp.float16), weight("q4_k", 1000, 100)
+    x = normal(20, 1000).astype(jnp.float16)
+    qw, values = weight("q4_k", 1000, 100)
     x[1], x[2, 999], x[3, 0] = 0, np.nan, np.inf
     y = np.asarray(ja.matmul(x, qw, implementation=path, hints=hints))
     assert y.dtype == jnp.float16 and not y[1].any() and np.isnan(y[2]).all() and not np.isfinite(y[3]).any()
@@ -104,7 +107,8 @@ def test_matmul_under_hints_keeps_zeros_and_nan_in_their_rows(path, hints):
     ],
 )
 def test_attention_reads_live_positions_alone(path, queries, slots, size, causal, dtypes, tolerance):
-    lengths, q = [slots, slots // 4, 0], (normal(3, queries, 4, size) * 2).astype(dtypes[0])
+    lengths = [slots, slots // 4, 0]
+    q = (normal(3, queries, 4, size) * 2).astype(dtypes[0])
     k, v = (normal(3, slots, 2, size, seed=seed).astype(dtypes[1]) for seed in (1, 2))
     for row, length in enumerate(lengths):
         k[row, length:] = v[row, length:] = np.nan
@@ -114,15 +118,18 @@ def test_attention_reads_live_positions_alone(path, queries, slots, size, causal
 
 @pytest.mark.parametrize(("shape", "dtype", "tolerance"), [((2, 9, 37), "float32", 1e-6), ((3, 1100), "float16", 1e-3)])
 def test_rms_norm(path, shape, dtype, tolerance):
-    x, w = (normal(*shape) * 1e3).astype(dtype), normal(shape[-1], seed=1)
+    x = (normal(*shape) * 1e3).astype(dtype)
+    w = normal(shape[-1], seed=1)
     assert error(ja.rms_norm(x, w, implementation=path), oracles.rms_norm(x, w, 1e-6)) < tolerance
 
 
 @settings(max_examples=12)
 @given(st.sampled_from(SERVED), st.integers(0, 999), st.sampled_from([layout.half_to_float, unpack.native_half]))
 def test_planes_hold_exactly_the_weights_of_any_bits(format, seed, half):
-    spec, qw = SPECS[format], dataclasses.replace(random_bits(format, 512, 128, seed), exponent=np.int32(0))
-    rows, values = jnp.int32(qw.scales[0]), np.asarray(ja.dequantize(qw))
+    spec = SPECS[format]
+    qw = dataclasses.replace(random_bits(format, 512, 128, seed), exponent=np.int32(0))
+    rows = jnp.int32(qw.scales[0])
+    values = np.asarray(ja.dequantize(qw))
     if spec.scales is Scales.COLUMN:
         factors = ((rows[:1] | rows[1:] << 16).view(jnp.float32),)
     else:

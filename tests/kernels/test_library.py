@@ -18,6 +18,7 @@ def python(code, **environment):
     return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_environment_can_force_an_instruction_set():
     code = "from jaxaccel.kernels.cpu import library; print(library.active_isa())"
     assert python(code, JAXACCEL_CPU_ISA="portable").stdout == "portable\n"
@@ -32,7 +33,8 @@ def test_without_the_library_xla_runs_and_warns_once():
 
 
 def test_calls_from_many_threads_give_the_same_bits():
-    x, (qw, _) = normal(203, 1000), weight("int4", 1000, 257)
+    x = normal(203, 1000)
+    qw, _ = weight("int4", 1000, 257)
     expected = ja.matmul(x, qw)
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: np.array_equal(ja.matmul(x, qw), expected), range(64)))

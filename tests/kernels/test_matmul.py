@@ -16,14 +16,16 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 @each_format
 @pytest.mark.parametrize("rows", [1, 7, 203])
 def test_products_match_float64(implementation, format, rows):
-    x, (qw, values) = normal(rows, 1000), weight(format, 1000, 257)
+    x = normal(rows, 1000)
+    qw, values = weight(format, 1000, 257)
     assert error(ja.matmul(x, qw, implementation=implementation), x @ values) < rounding_bound(format, 0.008)
     assert error(ja.matmul(x, qw, activations="float", implementation=implementation), x @ values) < 2e-6
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (13, 4200, 130), (33, 8200, 5), (199, 130, 200)])
 def test_int8_channel_rounds_each_row_with_one_scale(implementation, rows, inputs, outputs):
-    (x, rounded), (qw, values) = rounded_by_rows(rows, inputs), weight("int8_channel", inputs, outputs)
+    x, rounded = rounded_by_rows(rows, inputs)
+    qw, values = weight("int8_channel", inputs, outputs)
     assert error(ja.matmul(x, qw, implementation=implementation), rounded @ values) < 2e-6
 
 
@@ -35,14 +37,16 @@ def test_int8_channel_takes_more_inputs_than_an_int32_can_sum(implementation, ro
 
 
 def test_int8_channel_gives_a_row_the_same_bits_in_any_batch():
-    x, (qw, _) = normal(40, 4200), weight("int8_channel", 4200, 130)
+    x = normal(40, 4200)
+    qw, _ = weight("int8_channel", 4200, 130)
     np.testing.assert_array_equal(ja.matmul(x, qw)[17], ja.matmul(x[17], qw))
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if format != "int8_channel"])
 @pytest.mark.parametrize("size", [30, 100, 3000])
 def test_outlier_features_stay_within_two_percent(implementation, format, size):
-    x, (qw, values) = normal(7, 1000), weight(format, 1000, 257)
+    x = normal(7, 1000)
+    qw, values = weight(format, 1000, 257)
     x[:, [3, 400, 777]] = size
     assert error(ja.matmul(x, qw, implementation=implementation), x @ values) < 0.02
 
@@ -94,7 +98,8 @@ def test_the_identity_gives_the_weight(implementation, format, activations):
 @pytest.mark.parametrize("rows", [7, 203])
 @pytest.mark.parametrize("activations", ["int8", "float"])
 def test_a_row_of_zeros_or_with_nan_affects_only_itself(implementation, format, rows, activations):
-    x, (qw, values) = normal(rows, 1000), weight(format, 1000, 257)
+    x = normal(rows, 1000)
+    qw, values = weight(format, 1000, 257)
     x[1], x[2, 999], x[3, 0] = 0, np.nan, np.inf
     y = np.asarray(ja.matmul(x, qw, activations=activations, implementation=implementation))
     assert not y[1].any() and np.isnan(y[2]).all() and not np.isfinite(y[3]).any()
@@ -105,7 +110,8 @@ def test_a_row_of_zeros_or_with_nan_affects_only_itself(implementation, format, 
 @pytest.mark.parametrize("format", ["int4", "int8_channel"])
 @pytest.mark.parametrize("size", [1e-30, 1e25])
 def test_very_small_and_large_activations_keep_their_precision(implementation, format, size):
-    x, (qw, values) = normal(7, 1000) * np.float32(size), weight(format, 1000, 257)
+    x = normal(7, 1000) * np.float32(size)
+    qw, values = weight(format, 1000, 257)
     assert error(ja.matmul(x, qw, implementation=implementation), x @ values) < rounding_bound(format, 0.008)
 
 
@@ -115,25 +121,29 @@ def test_very_small_and_large_activations_keep_their_precision(implementation, f
 )
 @pytest.mark.parametrize("format", ["int4", "int8_channel"])
 def test_odd_and_empty_shapes(implementation, format, x_shape, w_shape):
-    x, (qw, values) = normal(*x_shape), weight(format, *w_shape)
+    x = normal(*x_shape)
+    qw, values = weight(format, *w_shape)
     assert error(ja.matmul(x, qw, implementation=implementation), x @ values) < 0.01
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_the_result_has_the_dtype_of_x(implementation, dtype):
-    x, (qw, values) = normal(7, 1000).astype(dtype), weight("int8", 1000, 257)
+    x = normal(7, 1000).astype(dtype)
+    qw, values = weight("int8", 1000, 257)
     y = ja.matmul(x, qw, implementation=implementation)
     assert y.dtype == dtype and error(y, x.astype(np.float64) @ values) < 0.008
 
 
 def test_several_axes_can_be_contracted():
-    qw, x = ja.quantize(normal(4, 5, 16, 3), "int8", axes=(0, 2)), normal(2, 4, 16)
+    qw = ja.quantize(normal(4, 5, 16, 3), "int8", axes=(0, 2))
+    x = normal(2, 4, 16)
     expected = np.einsum("bhd,hidj->bij", x, np.float64(ja.dequantize(qw)))
     assert error(ja.matmul(x, qw, activations="float"), expected) < 1e-6
 
 
 def test_a_rows_result_does_not_depend_on_its_batch():
-    x, (qw, _) = normal(203, 1000), weight("int4", 1000, 257)
+    x = normal(203, 1000)
+    qw, _ = weight("int4", 1000, 257)
     np.testing.assert_allclose(ja.matmul(x, qw)[77], ja.matmul(x[77], qw), rtol=0, atol=2e-5)
 
 
@@ -150,7 +160,8 @@ def test_the_weight_is_never_expanded(implementation):
 def test_lookup_gives_the_rows_that_matmul_uses():
     for format in FORMATS:
         table = ja.quantize(normal(300, 70), format, axes=1)
-        values, ids = np.asarray(ja.dequantize(table)), np.array([[0, 299, 128], [5, 5, 127]])
+        values = np.asarray(ja.dequantize(table))
+        ids = np.array([[0, 299, 128], [5, 5, 127]])
         np.testing.assert_array_equal(ja.lookup(table, ids), values[ids])
         assert error(ja.matmul(normal(2, 70), table), normal(2, 70) @ values.T) < 0.01
 
@@ -182,7 +193,8 @@ def test_bad_arguments_are_named(arguments, kind, message):
 
 
 def test_a_layer_outside_the_stack_is_refused():
-    x, (stack, _) = normal(4, 40), weight("int4", 3, 40, 5)
+    x = normal(4, 40)
+    stack, _ = weight("int4", 3, 40, 5)
     with pytest.raises(ValueError, match="needs layer="):
         ja.matmul(x, stack)
     with pytest.raises(ValueError, match="from 0 to 2, and 3 does not"):

@@ -10,7 +10,8 @@ from tests.oracles import error, normal
 
 @pytest.mark.parametrize("shape", [(1,), (3, 37), (2, 150, 576), (0, 8)])
 def test_rows_match_float64(implementation, shape):
-    x, w = normal(*shape) * 0.01, normal(shape[-1], seed=1)
+    x = normal(*shape) * 0.01
+    w = normal(shape[-1], seed=1)
     assert error(ja.rms_norm(x, w, epsilon=1e-4, implementation=implementation), oracles.rms_norm(x, w, 1e-4)) < 1e-6
 
 
@@ -28,7 +29,8 @@ def test_gradients_match_finite_differences():
 
 
 def test_vmap_over_rows_and_over_weights():
-    x, w = normal(9, 4), normal(4, 9)
+    x = normal(9, 4)
+    w = normal(4, 9)
     assert error(jax.vmap(ja.rms_norm, (1, None))(x, w[0]), oracles.rms_norm(x.T, w[0], 1e-6)) < 1e-6
     assert error(jax.vmap(ja.rms_norm, (1, 0))(x, w), oracles.rms_norm(x.T, w, 1e-6)) < 1e-6
 

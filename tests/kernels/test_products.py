@@ -71,10 +71,8 @@ def test_trivial_programs_give_the_bits_of_matmul(format):
 
 
 def test_one_row_is_broadcast_and_a_layer_of_a_stack_is_picked():
-    x, stack = (
-        normal(1, 40),
-        jax.tree.map(lambda *leaves: np.stack(leaves), *(random_bits("int8", 40, 5, n) for n in range(3))),
-    )
+    x = normal(1, 40)
+    stack = jax.tree.map(lambda *leaves: np.stack(leaves), *(random_bits("int8", 40, 5, n) for n in range(3)))
     call = jax.jit(
         lambda layer: multiply(
             [x], FIRST, [dataclasses.replace(product(stack), layer=layer)], format="int8", rows=2, inputs=40
@@ -91,7 +89,9 @@ def test_no_rows_give_no_rows():
 
 
 def test_a_call_may_reach_every_limit():
-    rows, inputs, count = 2, limits.MAX_INPUTS, limits.MAX_OPERANDS
+    rows = 2
+    inputs = limits.MAX_INPUTS
+    count = limits.MAX_OPERANDS
     operands = [normal(rows, 1, seed=seed) for seed in range(count)]
     before = [*FIRST, Step("operand", (count - 1,)), Step("add", (0, 1))]
     while len(before) < limits.MAX_STEPS:  # Each step has a place of its own.

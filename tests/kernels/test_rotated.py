@@ -17,7 +17,8 @@ from jaxaccel.kernels.programs import Step
 from tests.kernels.programs import product
 from tests.oracles import error, normal, rotated_weight, weight
 
-INPUTS, OUTPUTS = 200, 130
+INPUTS = 200
+OUTPUTS = 130
 X = normal(35, INPUTS)
 
 
@@ -63,7 +64,8 @@ def test_each_instruction_set_rotates_before_it_rounds(isa, format):
 
 
 def test_rotated_and_plain_siblings_fuse_apart():
-    (rotated, first), (plain, second) = rotated_weight("int4", INPUTS, OUTPUTS), weight("int4", INPUTS, OUTPUTS)
+    rotated, first = rotated_weight("int4", INPUTS, OUTPUTS)
+    plain, second = weight("int4", INPUTS, OUTPUTS)
 
     def fn(params, x):
         x = jnp.tanh(x)
@@ -83,7 +85,8 @@ def test_five_and_six_bits_fit_and_multiply(implementation, format, bound):
 
 
 def test_int5_loses_less_than_ggmls_q5_0_in_the_same_bytes():
-    w, kind = normal(OUTPUTS, 192), gguf.GGMLQuantizationType.Q5_0
+    w = normal(OUTPUTS, 192)
+    kind = gguf.GGMLQuantizationType.Q5_0
     theirs = gguf.quantize(w, kind)
     assert ja.quantize(w[:128], "int5", axes=1).nbytes == theirs[:128].nbytes + 4
     assert error(weight("int5", INPUTS, OUTPUTS)[1], normal(INPUTS, OUTPUTS, seed=1)) < error(

@@ -26,6 +26,7 @@ from tests.oracles import FORMATS, error, normal, weight
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+SANITIZE += " --param=asan-instrumentation-with-call-threshold=0"  # The same checks as calls, which compile faster.
 BUILDS = {
     "x86": ([], ["-DJAXACCEL_EMULATE_AVX512=ON", SANITIZE]),
     "arm": (
@@ -44,7 +45,8 @@ BUILDS = {
 def build(tmp_path_factory):
     @functools.cache
     def command(name):
-        folder, (prefix, options) = tmp_path_factory.mktemp(name), BUILDS[name]
+        folder = tmp_path_factory.mktemp(name)
+        prefix, options = BUILDS[name]
         subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DJAXACCEL_RUNNER=ON", *options], check=True)
         subprocess.run(["cmake", "--build", folder, "--parallel", str(os.cpu_count())], check=True)
         return [*prefix, folder / "runner"]
@@ -79,8 +81,11 @@ def matmul(run, x, qw, mode, picks=None):
 
 @pytest.mark.parametrize(("format", "outputs"), [("int4", 5), ("int8_channel", 300)])
 def test_rows_that_pick_their_layers_match_float64(run, format, outputs):
-    (qw, values), picks = weight(format, 4, 290, outputs), np.int32([3] * 200 + [0, 3, 0, 4, -1, 1, 1])
-    x, y, inside = normal(207, 290), normal(207, outputs), (picks >= 0) & (picks < 4)
+    qw, values = weight(format, 4, 290, outputs)
+    picks = np.int32([3] * 200 + [0, 3, 0, 4, -1, 1, 1])
+    x = normal(207, 290)
+    y = normal(207, outputs)
+    inside = (picks >= 0) & (picks < 4)
     for mode, rows, formula in (("int8", x, "ti,tio->to"), ("transposed", y, "to,tio->ti")):
         result = matmul(run, rows, qw, mode, picks)
         assert np.isnan(result[~inside]).all()
@@ -100,7 +105,8 @@ def test_convolutions_match_float64(run, case, format, kind, last):
     qw, values = weight(format or "int8", depth * height * width, outputs)
     x = convolutions.exact_images(case.images, 0, kind)
     y = case.in_float64(values.T.reshape(case.filter), x).transpose(0, 2, 3, 1)
-    row, residual = normal(outputs), normal(*y.shape) * 100
+    row = normal(outputs)
+    residual = normal(*y.shape) * 100
     steps = [Step("product"), Step("operand", (0,)), Step("operand", (1,)), Step("constant", constant=0.5)]
     steps += [Step("mul", (0, 1)), Step("add", (4, 2)), Step(last, (5, 3))]
     code = assemble(tuple(steps), [outputs, outputs], outputs, after_product=True)
@@ -133,7 +139,9 @@ def test_convolutions_match_float64(run, case, format, kind, last):
     [(1, 1, 1), (1, 1000, 257), (2, 33, 7), (7, 1000, 257), (39, 600, 70), (203, 96, 130)],
 )
 def test_matmul_matches_float64(run, format, rows, inputs, outputs):
-    x, y, (qw, values) = normal(rows, inputs), normal(rows, outputs), weight(format, inputs, outputs)
+    x = normal(rows, inputs)
+    y = normal(rows, outputs)
+    qw, values = weight(format, inputs, outputs)
     assert error(matmul(run, x, qw, "int8"), x @ values) < 0.01
     assert error(matmul(run, x, qw, "float"), x @ values) < 2e-6
     assert error(matmul(run, y, qw, "transposed"), y @ values.T) < 2e-6
@@ -141,7 +149,8 @@ def test_matmul_matches_float64(run, format, rows, inputs, outputs):
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(13, 4200, 130), (33, 8200, 5), (199, 130, 200)])
 def test_int8_channel_rounds_each_row_with_one_scale(run, rows, inputs, outputs):
-    (x, rounded), (qw, values) = rounded_by_rows(rows, inputs), weight("int8_channel", inputs, outputs)
+    x, rounded = rounded_by_rows(rows, inputs)
+    qw, values = weight("int8_channel", inputs, outputs)
     assert error(matmul(run, x, qw, "int8"), rounded @ values) < 2e-6
 
 
@@ -167,8 +176,10 @@ def test_the_largest_codes_do_not_saturate(run, format, rows, word):
 @pytest.mark.parametrize("queries", [1, 3, 40])
 @pytest.mark.parametrize(("size", "element"), [(64, 0), (13, 0), (80, 1), (21, 2)])
 def test_attention_matches_float64(run, causal, queries, size, element):
-    dtype, lengths = [np.float32, jnp.bfloat16, np.float16][element], np.array([0, 71, 130], np.int32)
-    q, (k, v) = normal(3, queries, 6, size), (normal(3, 130, 2, size, seed=seed).astype(dtype) for seed in (1, 2))
+    dtype = [np.float32, jnp.bfloat16, np.float16][element]
+    lengths = np.array([0, 71, 130], np.int32)
+    q = normal(3, queries, 6, size)
+    k, v = (normal(3, 130, 2, size, seed=seed).astype(dtype) for seed in (1, 2))
     out = run("attention", (3, queries, 6, 130, 2, size, causal, element), (q, k, v, lengths), q.shape)
     assert error(out, oracles.attention(q, k, v, lengths, causal)) < 2e-6
 
@@ -176,7 +187,8 @@ def test_attention_matches_float64(run, causal, queries, size, element):
 @pytest.mark.parametrize("seed", range(40))
 def test_strided_attention_matches_float64(run, seed):
     arrays, options = strided_cases.random_call(seed)
-    expected, axes = strided_cases.reference(*arrays, **options), options["axes"]
+    expected = strided_cases.reference(*arrays, **options)
+    axes = options["axes"]
     bias, mask = arrays[3:]
     operands = [*arrays[:3], np.float32(0) if bias is None else bias, np.True_ if mask is None else mask]
     numbers = []
@@ -194,7 +206,8 @@ def test_strided_attention_matches_float64(run, seed):
 
 @pytest.mark.parametrize("shape", [(1, 1), (300, 577)])
 def test_rms_norm_matches_float64(run, shape):
-    x, w = normal(*shape), normal(shape[1], seed=1)
+    x = normal(*shape)
+    w = normal(shape[1], seed=1)
     assert error(run("rms_norm", shape, (x, w), shape), oracles.rms_norm(x, w, 1e-6)) < 1e-6
 
 
@@ -212,7 +225,8 @@ def products(run):
     """Returns what does the work of `multiply` with `keep_input`, through the runner."""
 
     def multiply(operands, before, products, *, format, rows, inputs, keep_input, rotated=False):
-        columns, widths = [operand.shape[1] for operand in operands], [product.width for product in products]
+        columns = [operand.shape[1] for operand in operands]
+        widths = [product.width for product in products]
         code = assemble(before, columns, inputs, after_product=False)
         for product in products:
             code += assemble(product.after, columns, product.width, after_product=True)
@@ -240,7 +254,8 @@ def test_each_op_matches_jax_at_the_edges_and_float64_between(run, op):
 @pytest.mark.parametrize("format", ["int5", "int6", "int8_channel"])
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 64), (35, 200), (2, 33)])
 def test_rotated_products_match_float64(run, format, rows, inputs):
-    x, (qw, values) = normal(rows, inputs), oracles.rotated_weight(format, inputs, 130)
+    x = normal(rows, inputs)
+    qw, values = oracles.rotated_weight(format, inputs, 130)
     options = {"format": format, "rows": rows, "inputs": inputs, "keep_input": True, "rotated": True}
     y, kept = products(run)([x], (Step("operand", (0,)),), [programs.product(qw)], **options)
     assert error(y, x @ values) < 0.01 and np.array_equal(kept, x)

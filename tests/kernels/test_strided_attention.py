@@ -47,7 +47,8 @@ def test_a_row_that_sees_nothing_gives_what_jax_gives(queries, hiding, as_bias):
     q, k, v = plain_inputs(queries)
     seen = np.tile((np.arange(200) >= 70) & (np.arange(200) < 100), (queries, 1))
     seen[1] = False
-    bias, scores = np.where(seen, 0, hiding).astype(np.float32), q @ k.T / 4
+    bias = np.where(seen, 0, hiding).astype(np.float32)
+    scores = q @ k.T / 4
     expected = jax.nn.softmax(scores + bias if as_bias else np.where(seen, scores, np.float32(hiding))) @ v
     terms = (bias, None) if as_bias else (None, seen)
     for out in on_each_isa(q, k, v, *terms, axes=PLAIN, scale=0.25, fill=hiding):
@@ -80,7 +81,8 @@ def test_a_score_that_outweighs_its_bias_is_not_skipped(queries, hiding):
 @pytest.mark.parametrize("queries", [2, 40])
 def test_a_bias_after_the_mask_can_outweigh_the_fill_and_its_nan_spreads(queries):
     q, k, v = plain_inputs(queries)
-    seen, bias = np.tile(np.arange(200) < 10, (queries, 1)), np.zeros((queries, 200), np.float32)
+    seen = np.tile(np.arange(200) < 10, (queries, 1))
+    bias = np.zeros((queries, 200), np.float32)
     options = {"axes": PLAIN, "scale": 0.25, "fill": -1e4, "bias_after_mask": True}
     for value, expected in (2e4, v[150]), (np.nan, np.full(16, np.nan)):
         bias[1, 150] = value
@@ -91,16 +93,20 @@ def test_a_bias_after_the_mask_can_outweigh_the_fill_and_its_nan_spreads(queries
 
 @pytest.mark.parametrize("cap", [1, 50, 1e4])
 def test_a_cap_is_exact_for_small_and_large_scores(cap):
-    arrays, options = (*plain_inputs(40), None, None), {"axes": PLAIN, "scale": 0.5 / cap, "cap": cap}
+    arrays = (*plain_inputs(40), None, None)
+    options = {"axes": PLAIN, "scale": 0.5 / cap, "cap": cap}
     for out in on_each_isa(*arrays, **options):
         assert error(out, reference(*arrays, **options)) < 2e-6
 
 
 def hard_to_round(case):
     """Inputs whose 16-bit sums could overflow, or whose small parts could drown."""
-    (q, k, v), mask = plain_inputs(70, 4200), np.ones((70, 4200), bool)
+    q, k, v = plain_inputs(70, 4200)
+    mask = np.ones((70, 4200), bool)
     if case == "all alike":
-        q, k, v = np.ones_like(q), np.ones_like(k), np.ones_like(v)
+        q = np.ones_like(q)
+        k = np.ones_like(k)
+        v = np.ones_like(v)
     elif case == "a large part that all keys share":
         k[:, 3] += 3000
     elif case == "a sink and many small weights":
@@ -131,7 +137,8 @@ def hard_to_round(case):
     ],
 )
 def test_rounding_keeps_every_feature_within_a_thousandth(case):
-    arrays, options = hard_to_round(case), {"axes": PLAIN, "scale": 0.25}
+    arrays = hard_to_round(case)
+    options = {"axes": PLAIN, "scale": 0.25}
     expected = reference(*arrays, **options)
     for out in on_each_isa(*arrays, **options, rounded=True):
         assert max(error(ours, theirs) for ours, theirs in zip(out.T, expected.T, strict=True)) < 1e-3
@@ -147,7 +154,9 @@ def test_rounding_keeps_nan_in_its_query_and_spreads_that_of_a_seen_key_or_value
 
 def test_the_scalars_may_be_traced_and_nothing_is_copied():
     axes = Axes("bqhgd", "bkhd", "bhke", "hgqk", "bk", "bqhge")
-    q, k, v = normal(2, 30, 2, 3, 8), normal(2, 90, 2, 8).astype(jnp.bfloat16), normal(2, 2, 90, 4)
+    q = normal(2, 30, 2, 3, 8)
+    k = normal(2, 90, 2, 8).astype(jnp.bfloat16)
+    v = normal(2, 2, 90, 4)
     arrays = q, k, v, normal(2, 3, 30, 90), normal(2, 90) > 0
 
     def call(arrays, scale, cap, fill, function=attend):
@@ -163,7 +172,8 @@ def test_the_most_outer_axes_and_empty_axes():
     arrays = normal(*[2] * len(outer), 4), normal(*[2] * len(outer[::2]), 5, 4), normal(5, 3), None, None
     assert error(attend(*arrays, axes=axes, scale=1), reference(*arrays, axes=axes, scale=1)) < 2e-6
 
-    call, (q, k, v) = functools.partial(attend, bias=None, mask=None, axes=PLAIN, scale=1), plain_inputs(20)
+    call = functools.partial(attend, bias=None, mask=None, axes=PLAIN, scale=1)
+    q, k, v = plain_inputs(20)
     np.testing.assert_array_equal(call(q, k[:0], v[:0]), np.zeros((20, 16)))
     np.testing.assert_allclose(call(q[:, :0], k[:, :0], v), np.tile(v.mean(0), (20, 1)), atol=1e-6)
     assert call(q[:0], k, v).shape == (0, 16)

@@ -26,7 +26,8 @@ def exact(implementation=None):
 @both
 @pytest.mark.parametrize("axes", [(1, None), (None, 0), (1, 0)])
 def test_vmap_is_one_call(implementation, axes):
-    x, (qw, values) = normal(*[(6, 40), (6, 3, 40)][axes[0] == 1]), weight("int4", *[(40, 5), (3, 40, 5)][axes[1] == 0])
+    x = normal(*[(6, 40), (6, 3, 40)][axes[0] == 1])
+    qw, values = weight("int4", *[(40, 5), (3, 40, 5)][axes[1] == 0])
     mapped = jax.jit(jax.vmap(exact(implementation), axes))
     assert error(mapped(x, qw), np.moveaxis(x, 1, 0) @ values if axes[0] else x @ values) < 1e-6
     if implementation == "cpu":
@@ -36,7 +37,9 @@ def test_vmap_is_one_call(implementation, axes):
 
 @both
 def test_each_row_can_pick_its_own_layer(implementation):
-    x, (stack, values), picks = normal(4, 2, 40), weight("int4", 3, 40, 5), np.array([2, 0, 2, 1])
+    x = normal(4, 2, 40)
+    stack, values = weight("int4", 3, 40, 5)
+    picks = np.array([2, 0, 2, 1])
     matmul = exact(implementation)
     assert error(matmul(x, stack, layer=picks), x @ values[picks]) < 1e-6
     assert error(jax.vmap(lambda x, i: matmul(x, stack, layer=i))(x, picks), x @ values[picks]) < 1e-6
@@ -45,13 +48,15 @@ def test_each_row_can_pick_its_own_layer(implementation):
 
 
 def test_vmap_over_stacks_of_stacks():
-    x, (stacks, values) = normal(6, 40), weight("int4", 2, 3, 40, 5)
+    x = normal(6, 40)
+    stacks, values = weight("int4", 2, 3, 40, 5)
     assert error(jax.vmap(lambda stack: exact()(x, stack, layer=2))(stacks), x @ values[:, 2]) < 1e-6
 
 
 @both
 def test_scan_slices_a_stack(implementation):
-    x, (stack, values) = normal(2, 40), weight("q4_k", 3, 40, 40)
+    x = normal(2, 40)
+    stack, values = weight("q4_k", 3, 40, 40)
     y, _ = lax.scan(lambda x, qw: (exact(implementation)(x, qw), None), x, stack)
     assert error(y, functools.reduce(np.matmul, values, x)) < 1e-6
 
@@ -61,29 +66,35 @@ def test_scan_over_a_layer_index_copies_no_weight(unroll):
     def run(x, stack):
         return lax.scan(lambda x, i: (exact()(x, stack, layer=i), None), x, jnp.arange(3), unroll=unroll)[0]
 
-    x, (stack, values) = normal(2, 512), weight("int4", 3, 512, 512)
+    x = normal(2, 512)
+    stack, values = weight("int4", 3, 512, 512)
     assert error(jax.jit(run)(x, stack), functools.reduce(np.matmul, values, x)) < 1e-6
     assert temporary_bytes(jax.value_and_grad(lambda *args: run(*args).sum()), x, stack) < stack.nbytes / 3 / 4
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_gradient_is_that_of_the_dequantized_weight(implementation, format):
-    x, cotangent, (qw, values) = normal(203, 1000), normal(203, 257), weight(format, 1000, 257)
+    x = normal(203, 1000)
+    cotangent = normal(203, 257)
+    qw, values = weight(format, 1000, 257)
     _, pullback = jax.vjp(lambda x: ja.matmul(x, qw, implementation=implementation), x)
     assert error(pullback(cotangent)[0], cotangent @ values.T) < 2e-6
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(pullback)) <= qw.nbytes + 4
 
 
 def test_forward_mode_and_second_derivatives():
-    x, (qw, values) = normal(33), weight("int4", 33, 7)
+    x = normal(33)
+    qw, values = weight("int4", 33, 7)
     assert error(jax.jacfwd(ja.matmul)(x, qw), values.T) < 1e-6
     for hessian in (jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))):
         assert error(hessian(lambda x: jnp.square(ja.matmul(x, qw)).sum())(x), 2 * values @ values.T) < 1e-6
 
 
 def test_an_adapter_trains_over_frozen_packed_weights():
-    x, (qw, values) = normal(64, 33), weight("int4", 33, 7)
-    target, optimizer = (x + x @ normal(33, 1) @ normal(1, 33) * 0.1) @ values, optax.adam(0.02)
+    x = normal(64, 33)
+    qw, values = weight("int4", 33, 7)
+    target = (x + x @ normal(33, 1) @ normal(1, 33) * 0.1) @ values
+    optimizer = optax.adam(0.02)
 
     def loss(adapter):
         return jnp.square(ja.matmul(x + x @ adapter[0] @ adapter[1], qw) - target).mean()
@@ -107,7 +118,9 @@ def block(x, weights, implementation=None):
 
 @pytest.fixture(scope="module")
 def case():
-    x, gain, (qw, values) = normal(8, 3, 40), normal(40), weight("int4", 40, 32)
+    x = normal(8, 3, 40)
+    gain = normal(40)
+    qw, values = weight("int4", 40, 32)
     heads = (oracles.rms_norm(x, gain, 1e-6) @ values).reshape(8, 3, 2, 16)
     gradient = jax.grad(lambda x: block(x, (qw, gain), "xla").sum())(x)
     return x, (qw, gain), oracles.attention(heads, heads, heads, [3] * 8, True, 0.01), gradient
@@ -126,7 +139,7 @@ def check_split_by_rows(jitted, arguments, case):
 
 @both
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("shape", [(4, 1), (2, 2)])
+@pytest.mark.parametrize("shape", [pytest.param((4, 1), marks=pytest.mark.slow), (2, 2)])
 def test_a_batch_sharded_jit_moves_no_data(case, implementation, kind, shape):
     mesh = jax.make_mesh(shape, ("data", "model"), (kind, kind))
     fn = with_gradient(functools.partial(block, implementation=implementation))
@@ -137,7 +150,8 @@ def test_a_batch_sharded_jit_moves_no_data(case, implementation, kind, shape):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arguments_need_no_mesh_context(case, kind):
     rows = NamedSharding(jax.make_mesh((4,), ("data",), (kind,)), P("data"))
-    x, (qw, values) = normal(8, 40), weight("int4", 40, 32)
+    x = normal(8, 40)
+    qw, values = weight("int4", 40, 32)
     for matmul in (exact(), jax.jit(exact()), jax.jit(exact(), in_shardings=(rows, None))):
         y = matmul(jax.device_put(x, rows), qw)
         assert error(y, x @ values) < 1e-6 and y.sharding.is_equivalent_to(rows, 2)
@@ -159,7 +173,8 @@ def test_shard_map(case, implementation, check_vma):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_features_and_weights_still_give_the_product(kind):
-    x, (qw, values) = normal(8, 1024), weight("int4", 1024, 256)
+    x = normal(8, 1024)
+    qw, values = weight("int4", 1024, 256)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (kind, kind))):
         split = jax.tree.map(lambda leaf: jax.device_put(leaf, P("model") if leaf.ndim else P()), qw)
         assert error(jax.jit(exact())(jax.device_put(x, P("data", "model")), split), x @ values) < 1e-6
@@ -202,13 +217,16 @@ def test_a_straight_through_estimator_can_call_quantize():
 
 
 def test_mapped_loops_of_different_lengths_may_step_past_the_stack():
-    x, (stack, values) = normal(2, 40), weight("q4_k", 3, 40, 40)
+    x = normal(2, 40)
+    stack, values = weight("q4_k", 3, 40, 40)
     y = jax.vmap(lambda first: lax.fori_loop(first, 3, lambda i, x: exact()(x, stack, layer=i), x))(np.array([0, 2]))
     assert error(y, np.stack([functools.reduce(np.matmul, values, x), x @ values[2]])) < 1e-6
 
 
 def test_lookup_quantize_and_gradients_on_an_explicit_mesh():
-    x, ids, (_, values) = normal(8, 1024), np.arange(8), weight("int4", 1024, 256)
+    x = normal(8, 1024)
+    ids = np.arange(8)
+    _, values = weight("int4", 1024, 256)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
         qw = ja.quantize(jax.device_put(normal(1024, 256, seed=1), P()), "int4")
         gradient = jax.jit(jax.grad(lambda x: ja.matmul(x, qw).sum()))(jax.device_put(x, P("data", "model")))

@@ -2,6 +2,7 @@
 
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +58,7 @@ def filled(shapes, seed=0):
 
 def assert_close(found, expected):
     """Each leaf may be off by rounding, relative to its largest entry."""
+    chex.assert_trees_all_equal_structs(found, expected)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=2e-5 * np.abs(b).max(initial=0))
 

@@ -156,7 +156,8 @@ def test_weights_packed_by_hand_or_rounded_by_the_function_are_measured_too():
 
 @pytest.mark.slow
 def test_the_default_holds_in_a_scanned_stack_a_module_and_an_integer_output():
-    x, stack = X.copy(), normal(2, 128, 128) / 11
+    x = X.copy()
+    stack = normal(2, 128, 128) / 11
     x[:, 7], stack[:, 7] = 3000, 0
 
     def scanned(stack, x):
@@ -177,7 +178,8 @@ def test_the_default_holds_in_a_scanned_stack_a_module_and_an_integer_output():
 @pytest.mark.filterwarnings("ignore:.*does not depend on the packed weights")
 @pytest.mark.parametrize("example", [jax.ShapeDtypeStruct(X.shape, X.dtype), np.zeros_like(X)], ids=["shape", "zeros"])
 def test_an_example_that_shows_no_error_leaves_activations_in_float(example):
-    w, x = normal(128, 128), X.copy()
+    w = normal(128, 128)
+    x = X.copy()
     w[7], x[:, 7] = 0, 3000
     fast, packed = ja.accelerate(lambda w, x: x @ w, w, example)
     assert packed.format == "int8" and error(fast(packed, x), x @ w) < 0.01

@@ -41,7 +41,8 @@ def test_nodes_are_uses_of_parameters_and_the_work_between():
 
 def test_a_graph_is_an_immutable_pytree_that_stages_leave_alone():
     graph = traced()
-    before, planned = graph.to_json(), ja.inference_pipeline("int4", rules={"up": "q4_k"})(graph)
+    before = graph.to_json()
+    planned = ja.inference_pipeline("int4", rules={"up": "q4_k"})(graph)
     assert graph.to_json() == before and planned.plan == {"table": "int8", "up": "q4_k", "down": "int4"}
     assert jax.tree.leaves(planned) == [] and jax.jit(lambda graph: graph)(planned) == planned
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -221,7 +222,8 @@ def test_names_stay_text_in_every_view():
     assert shown in repr(graph) and "\x1b" not in repr(graph)
     assert r'0 [label="matmul int8\n<b x=\"1\">\\ &amp; [red]\\x1b[2J\\n", style=filled];' in graph.to_dot()
     assert "0 -> 1;" in graph.to_dot()
-    texts, parser = [], html.parser.HTMLParser()
+    texts = []
+    parser = html.parser.HTMLParser()
     parser.handle_data = texts.append
     parser.feed(graph._repr_html_())
     assert shown in texts
@@ -229,7 +231,8 @@ def test_names_stay_text_in_every_view():
 
 def test_names_stay_text_in_warnings_errors_and_the_log(tmp_path, caplog):
     name = "w\x1b[31m\nsecond line"
-    w, x = normal(64, 128), normal(64)
+    w = normal(64, 128)
+    x = normal(64)
 
     def product(p, x):
         return x @ p[name]

@@ -45,7 +45,8 @@ def as_floats(packed):
 def test_a_model_comes_out_packed_and_within_the_error_of_its_format(name, weights, weight_error):
     fn, params, x = CASES[name]()
     fast, packed = ja.accelerate(fn, params, x, weights=weights)
-    floats, after = trees.arrays_by_path(params), trees.arrays_by_path(packed)
+    floats = trees.arrays_by_path(params)
+    after = trees.arrays_by_path(packed)
     matrices = {path: w.nbytes for path, w in floats.items() if w.ndim > 1}
     assert sum(size for path, size in matrices.items() if is_packed(after[path])) >= 0.95 * sum(matrices.values())
     y = fast(packed, x)
@@ -64,7 +65,8 @@ def test_cast_weights_stay_cast_in_a_module_that_scans_them():
 
 
 def test_a_module_carries_its_state_as_the_original_does():
-    original, x = models.Stateful(nnx.Rngs(0)), normal(16, 128) + 1
+    original = models.Stateful(nnx.Rngs(0))
+    x = normal(16, 128) + 1
     model = ja.accelerate_module(original, x, weights="int8")
     assert isinstance(model, models.Stateful) and model.first.kernel is model.second.kernel
     assert not original.norm.mean[...].any() and not model.norm.mean[...].any()
@@ -78,7 +80,8 @@ def test_a_module_carries_its_state_as_the_original_does():
 
 
 def test_a_module_saves_its_shared_layer_once_and_loads(tmp_path):
-    x, path = normal(16, 128), tmp_path / "model.safetensors"
+    x = normal(16, 128)
+    path = tmp_path / "model.safetensors"
     model = ja.accelerate_module(models.Stateful(nnx.Rngs(0)), x, weights="int8")
     model(x)
     ja.save_params(path, model)
@@ -121,13 +124,15 @@ def test_a_change_that_cannot_be_carried_is_refused(change):
 
 @pytest.mark.parametrize("inside", [True, False])
 def test_lora_adapters_train_over_a_packed_module(inside):
-    rngs, x = nnx.Rngs(0), normal(64, 128)
+    rngs = nnx.Rngs(0)
+    x = normal(64, 128)
     if inside:
         model = ja.accelerate_module(nnx.Sequential(nnx.LoRALinear(128, 128, lora_rank=64, rngs=rngs), nnx.tanh), x)
     else:
         model = nnx.LoRA(128, 64, 128, base_module=ja.accelerate_module(nnx.Linear(128, 128, rngs=rngs), x), rngs=rngs)
     assert sum(map(is_packed, trees.arrays_by_path(model).values())) == 1
-    target, optimizer = model(x) * 0.5, nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.LoRAParam)
+    target = model(x) * 0.5
+    optimizer = nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.LoRAParam)
 
     @nnx.jit
     def step(model, optimizer):
@@ -148,7 +153,8 @@ def test_a_variable_that_holds_a_container_is_carried():
             self.seen["calls"] += 1
             return super().__call__(x)
 
-    module, x = Counting(128, 128, rngs=nnx.Rngs(0)), normal(128)
+    module = Counting(128, 128, rngs=nnx.Rngs(0))
+    x = normal(128)
     module.seen = nnx.Cache({"calls": jnp.zeros(())})
     model = ja.accelerate_module(module, x)
     model(x), model(x)

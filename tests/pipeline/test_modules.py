@@ -33,7 +33,8 @@ class Autoencoder(nnx.Module):
 
 
 def test_further_methods_are_packed_jitted_and_carry_state():
-    model, z = Autoencoder(), normal(4, 96)
+    model = Autoencoder()
+    z = normal(4, 96)
     fast = ja.accelerate_module(model, X, methods={"encode": (X,), "decode": (z,)})
     assert fast.accelerated.report.packed_share == 1 and fast.calls[...] == 0
     for name, x in (("__call__", X), ("encode", X[:3]), ("decode", z)):
@@ -43,7 +44,8 @@ def test_further_methods_are_packed_jitted_and_carry_state():
 
 
 def test_the_error_of_a_further_method_is_held_too():
-    model, z = Autoencoder(), normal(4, 96)
+    model = Autoencoder()
+    z = normal(4, 96)
     z[:, 7] = 3000
     model.up.kernel[...] = model.up.kernel[...].at[7].set(0)
     fast = ja.accelerate_module(model, X, methods={"decode": (z,)})

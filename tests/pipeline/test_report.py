@@ -71,7 +71,8 @@ def test_a_filters_rounding_errors_cancel_over_its_taps():
     def fn(w, x):
         return lax.conv_general_dilated(x, w, (1, 1), "VALID")
 
-    w, smooth = normal(32, 64, 3, 3), np.broadcast_to(normal(1, 64, 1, 1), (1, 64, 5, 5))
+    w = normal(32, 64, 3, 3)
+    smooth = np.broadcast_to(normal(1, 64, 1, 1), (1, 64, 5, 5))
     fast, packed = ja.accelerate(fn, w, smooth, weights="int8", activations="float")
     plain = ja.dequantize(ja.quantize(w, "int8_channel", axes=(1, 2, 3)))
     assert packed.format == "int8_channel"
@@ -80,11 +81,13 @@ def test_a_filters_rounding_errors_cancel_over_its_taps():
 
 
 @pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.slow
 def test_a_transposed_convolution_is_calibrated(groups):
     def fn(w, x):
         return lax.conv_general_dilated(x, w[:, :, ::-1], (1,), [(2, 1)], (2,), (3,), feature_group_count=groups)
 
-    w, mixing = normal(32, 32 // groups, 3), normal(32, 4, seed=1)
+    w = normal(32, 32 // groups, 3)
+    mixing = normal(32, 4, seed=1)
     data = [np.einsum("ck,bkt->bct", mixing, normal(2, 4, 64, seed=seed)) for seed in range(9)]
     calibration = [(x,) for x in data[1:]]
     errors = []

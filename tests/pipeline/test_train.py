@@ -39,7 +39,8 @@ def run(params, state, step, numbers):
 
 
 def test_a_ratio_of_one_is_plain_data_parallelism():
-    expected, state = regression_params(), ADAM.init(regression_params())
+    expected = regression_params()
+    state = ADAM.init(regression_params())
     for number in range(3):
         updates, state = ADAM.update(jax.jit(jax.grad(regression))(expected, regression_batch(number)), state)
         expected = optax.apply_updates(expected, updates)
@@ -49,7 +50,10 @@ def test_a_ratio_of_one_is_plain_data_parallelism():
 @pytest.mark.parametrize(
     "stage",
     [
-        *(pytest.param(ja.stages.training(0.1, method=method), id=method) for method in METHODS),
+        *(
+            pytest.param(ja.stages.training(0.1, method=method), id=method, marks=pytest.mark.slow)
+            for method in METHODS
+        ),
         pytest.param(ja.training_pipeline(0.01, warmup_steps=2, mixed_precision="float16"), id="preset"),
     ],
 )
@@ -88,7 +92,8 @@ def test_xla_knows_the_option_that_makes_a_gpu_deterministic():
 
 
 def test_a_module_comes_back_with_its_state_and_a_bad_step_leaves_its_statistics():
-    model, x = Stateful(nnx.Rngs(0)), normal(16, 128)
+    model = Stateful(nnx.Rngs(0))
+    x = normal(16, 128)
 
     def loss_fn(model, x, power):
         y = model(x)
@@ -108,7 +113,9 @@ def test_rngs_among_the_arguments_advance_and_the_step_compiles_once():
     def loss_fn(params, batch, rngs):
         return regression(params, (nnx.Dropout(0.5)(batch[0], rngs=rngs), batch[1]))
 
-    params, batch, mesh = regression_params(), regression_batch(0), mesh_of(2)
+    params = regression_params()
+    batch = regression_batch(0)
+    mesh = mesh_of(2)
     rngs = jax.device_put(nnx.Rngs(0), jax.NamedSharding(mesh, jax.P()))
     graph = ja.stages.training(1)(ja.trace_graph(loss_fn, params, batch, rngs))
     init, step = ja.build_train_step(graph, optax.sgd(0.0), mesh)

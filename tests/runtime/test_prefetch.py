@@ -39,7 +39,8 @@ def test_it_reads_ahead_by_its_depth_and_stopping_leaves_no_thread():
 
 
 def test_an_error_reaches_the_caller_in_its_turn_and_nothing_is_read_after_it():
-    source, got = iter([4, 2, 0, 1]), []
+    source = iter([4, 2, 0, 1])
+    got = []
     with pytest.raises(ZeroDivisionError):
         got.extend(ja.prefetch(map(lambda n: 4 // n, source), depth=4))
     assert got == [1, 2] and list(source) == [1] and not threads()

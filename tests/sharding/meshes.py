@@ -56,7 +56,8 @@ def native_calls(fn, *args):
 
 def transformer_shapes(layers=2, width=128, heads=4, kv_heads=4, head_size=32, hidden=512, vocabulary=512):
     """Each parameter's shape and spec. The layers are stacked."""
-    columns, rows = P(None, None, "model"), P(None, "model")
+    columns = P(None, None, "model")
+    rows = P(None, "model")
     layer = {
         "attention_norm": ((width,), P()),
         "q": ((width, heads, head_size), columns),

@@ -30,7 +30,8 @@ SPECS = [P(None, "b"), P("a", "b"), P(("a", "b")), P(None, ("b", "a")), P("b")]
     st.booleans(),
 )
 def test_shards_hold_the_values_of_one_device_and_multiply_as_float64(kind, format, spec, outputs, transposed):
-    w, x = normal(1024, outputs), normal(3, 1024, seed=1)
+    w = normal(1024, outputs)
+    x = normal(3, 1024, seed=1)
     stored = w.T if transposed else w
     qw = ja.quantize(place(stored, make_mesh(kind, a=2, b=2), spec), format, axes=int(transposed))
     values = np.asarray(ja.dequantize(qw), np.float64)
@@ -56,7 +57,9 @@ def test_packing_sends_only_sums_and_maxima():
 def test_a_sharded_stack_takes_layers_gradients_and_indices_out_of_range(kind, spec):
     mesh = make_mesh(kind, a=2, b=2)
     qw = ja.quantize(place(normal(4, 128, 256), mesh, spec), "int4")
-    values, x, layers = np.asarray(ja.dequantize(qw)), normal(3, 128, seed=1), np.array([3, 0, 2])
+    values = np.asarray(ja.dequantize(qw))
+    x = normal(3, 128, seed=1)
+    layers = np.array([3, 0, 2])
 
     def multiply(x, qw, layer):
         return ja.matmul(x, qw, layer=layer, activations="float")

@@ -49,7 +49,9 @@ def gated(w, x):
     return (x @ gates) * (x @ values)
 
 
-ROWS, COLUMNS, LAST = P("model"), P(None, "model"), P(None, None, "model")
+ROWS = P("model")
+COLUMNS = P(None, "model")
+LAST = P(None, None, "model")
 CASES = {
     "columns": (lambda w, x: x @ w, (128, 512), COLUMNS),
     "rows": (lambda w, x: einsum("bi,io->bo", x, w), (128, 256), ROWS),
@@ -101,7 +103,8 @@ def test_a_weight_stays_packed_and_sharded(kind, name):
     with jax.set_mesh(mesh):
         fast, packed = ja.accelerate(fn, w, jax.ShapeDtypeStruct(X.shape, X.dtype), weights="int8", activations="float")
         values = ja.dequantize(packed)
-        y, expected = fast(packed, X), jax.jit(fn)(values, X)
+        y = fast(packed, X)
+        expected = jax.jit(fn)(values, X)
         program = str(jaxprs.without_dead_code(jax.make_jaxpr(fast)(packed, X)))
         text = fast.lower(packed, X).compile().as_text()
     assert held(packed) == packed.nbytes / 4 and values.sharding.is_equivalent_to(w.sharding, w.ndim)

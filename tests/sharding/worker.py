@@ -31,7 +31,9 @@ def run(folder, rank):
 
 
 if __name__ == "__main__":
-    address, rank, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+    address = sys.argv[1]
+    rank = int(sys.argv[2])
+    folder = Path(sys.argv[3])
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, 2, rank, **options)
     (folder / str(rank)).write_text(json.dumps(run(folder, rank)))

@@ -54,7 +54,8 @@ class ResNet50(linen.Module):
         x = linen.max_pool(linen.relu(conv(x, 64, 7, 2)), (3, 3), (2, 2), [(1, 1)] * 2)
         for stage, blocks in enumerate((3, 4, 6, 3)):
             for block in range(blocks):
-                width, stride = 64 << stage, 1 + (stage > 0 and block == 0)
+                width = 64 << stage
+                stride = 1 + (stage > 0 and block == 0)
                 y = conv(linen.relu(conv(linen.relu(conv(x, width, 1)), width, 3, stride)), 4 * width, 1)
                 x = linen.relu(y + (x if block else conv(x, 4 * width, 1, stride)))
         return linen.Dense(1000)(x.mean((1, 2)))

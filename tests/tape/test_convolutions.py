@@ -60,7 +60,9 @@ AXES = st.tuples(
 @given(st.lists(AXES, min_size=1, max_size=3), st.sampled_from([(1, 1), (2, 1), (4, 1), (1, 2)]), st.data())
 def test_both_passes_count_the_multiply_adds_of_any_convolution(axes, groups, data):
     sizes, window, *geometry = zip(*axes, strict=True)
-    batch, inputs, outputs = 6, 4, 8
+    batch = 6
+    inputs = 4
+    outputs = 8
     order = list(range(len(axes) + 2))
     layout = lax.ConvDimensionNumbers(*(tuple(data.draw(st.permutations(order))) for _ in range(3)))
     x = floats(*np.array([batch, inputs, *sizes])[np.argsort(layout.lhs_spec)].tolist())

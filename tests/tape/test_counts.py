@@ -46,6 +46,7 @@ def test_gpt2_gives_the_published_figures(scanned):
 @pytest.mark.parametrize(
     ("model", "published", "first"), [(ResNet50(), 8.18e9, 112**2 * 64 * 147), (ViTB16(), 35.1e9, 196 * 768**2)]
 )
+@pytest.mark.slow
 def test_image_models_give_the_published_figures(model, published, first):
     images = floats(1, 224, 224, 3)
     there, back = matmuls(ja.trace_tape(model.apply, jax.eval_shape(model.init, jax.random.key(0), images), images))
@@ -93,7 +94,8 @@ def test_both_passes_agree_with_xla():
 
 
 def residual_cases():
-    model, ids = LinenTransformer(width=32, scan_axis=0), np.arange(16).reshape(2, 8)
+    model = LinenTransformer(width=32, scan_axis=0)
+    ids = np.arange(16).reshape(2, 8)
     yield model.apply, jax.jit(model.init)(jax.random.key(0), ids), ids
     yield mlp, mlp_params(8, 16, 4), jnp.ones((5, 8))
     yield jax.checkpoint(mlp), mlp_params(8, 16, 4), jnp.ones((5, 8))
@@ -114,7 +116,8 @@ def test_recomputation_counts_as_backward():
         return jnp.sin(jnp.sin(x @ w) @ w)
 
     plain, recomputed = (ja.trace_tape(f, floats(16, 16), floats(64, 16)) for f in (fn, jax.checkpoint(fn)))
-    once, change = 2 * 64 * 16 * 16, plain.diff(recomputed)
+    once = 2 * 64 * 16 * 16
+    change = plain.diff(recomputed)
     assert matmuls(plain) == (2 * once, 3 * once) and matmuls(recomputed) == (2 * once, 5 * once)
     assert change.flops(kind="matmul") == 2 * once and change.residual_bytes == -3 * 4 * 64 * 16
     assert "-71%" in repr(change)
@@ -130,7 +133,8 @@ def test_bytes_of_a_matmul_a_lookup_and_one_layer_of_a_packed_stack():
 
 
 def test_accelerate_keeps_the_flops_and_cuts_the_bytes():
-    params, x = mlp_params(256, 256, 128), jnp.ones((1, 256))
+    params = mlp_params(256, 256, 128)
+    x = jnp.ones((1, 256))
     change = forward(mlp, params, x).diff(forward(*ja.accelerate(mlp, params, x, weights="int8"), x))
     assert change.flops(kind="matmul") == 0 and change.bytes(kind="matmul") == -256 * 384 * (4 - 8.5 / 8)
 
@@ -230,7 +234,8 @@ def test_the_cost_stage_agrees_with_the_tape():
         x = three_steps(params["stack"], x)
         return lax.cond(x.sum() > 0, lambda: x @ params["small"] @ params["small"], lambda: jnp.sin(x))
 
-    params, x = {"stack": floats(3, 4, 4), "small": floats(4, 4)}, floats(4, 4)
+    params = {"stack": floats(3, 4, 4), "small": floats(4, 4)}
+    x = floats(4, 4)
     graph = ja.stages.cost()(ja.trace_graph(fn, params, x))
     assert [node.metadata["cost.flops"] for node in graph.nodes if node.path] == [384, 128, 128]
     tape = forward(fn, params, x)

@@ -15,7 +15,10 @@ from tests.training.setups import mesh_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-LAYERS, ROWS, WIDTH, HIDDEN = 3, 256, 16, 64
+LAYERS = 3
+ROWS = 256
+WIDTH = 16
+HIDDEN = 64
 WEIGHTS = 4 * LAYERS * 2 * WIDTH * HIDDEN
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 # The sizes of the axes, and those along which the width and the hidden units of the weights are split.

@@ -11,7 +11,8 @@ import jaxaccel as ja
 from tests.models import LinenTransformer, NnxTransformer
 from tests.tape.networks import Block, Transformer, floats, ints, mean_square
 
-TOKENS, WIDTH = 16, 32
+TOKENS = 16
+WIDTH = 32
 
 
 def by_scope(tape, phase, **options):
@@ -26,7 +27,8 @@ def expected_flops():
 
 
 def nnx_tapes():
-    model, tx = nnx.eval_shape(Transformer), optax.adam(1e-3)
+    model = nnx.eval_shape(Transformer)
+    tx = optax.adam(1e-3)
     graphdef, state = nnx.split(model)
     yield ja.trace_tape(mean_square, model, ints(2, 8))
     yield ja.trace_tape(jax.jit(lambda state, ids: mean_square(nnx.merge(graphdef, state), ids)), state, ints(2, 8))

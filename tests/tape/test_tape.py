@@ -76,7 +76,8 @@ def test_any_arguments_and_any_output():
     def fn(p, x, times, *, name):
         return {"y": (x @ p["w"]) * times, "best": x.argmax() + p["count"], "name": name, "none": None}
 
-    p, x = {"w": normal(4, 3), "count": np.int32(1)}, normal(2, 4)
+    p = {"w": normal(4, 3), "count": np.int32(1)}
+    x = normal(2, 4)
     tape = ja.trace_tape(fn, p, x, 2, argnums=(0, 1), kwargs={"name": "a"})
     out, pullback = tape.vjp(p, x, 3, name="a")
     assert out["name"] == "a" and out["best"] == x.argmax() + 1 and error(out["y"], 3 * x @ p["w"]) < 1e-6
@@ -89,7 +90,9 @@ def test_any_arguments_and_any_output():
 
 
 def test_vjp_of_a_module_gives_the_gradients_of_nnx():
-    model, twin, x = Stateful(nnx.Rngs(0)), Stateful(nnx.Rngs(0)), normal(4, 128)
+    model = Stateful(nnx.Rngs(0))
+    twin = Stateful(nnx.Rngs(0))
+    x = normal(4, 128)
     tape = ja.trace_tape(mean_square, model, x)
     assert model.dropout.rngs.count[...] == 0
     (grads,) = tape.vjp(model, x)[1](1.0)
@@ -114,7 +117,8 @@ def test_the_peak_honours_donation():
     def step(w, x):
         return w - jax.grad(lambda w: jnp.sum(w * x))(w)
 
-    args, size = (floats(1000, 1000), floats()), 4_000_000
+    args = (floats(1000, 1000), floats())
+    size = 4_000_000
     plain = ja.trace_tape(step, *args, backward=False).peak_bytes
     assert plain == pytest.approx(2 * size, abs=100)
     assert ja.trace_tape(step, *args, backward=False, donate_argnums=0).peak_bytes == plain - size

@@ -14,7 +14,8 @@ REFERENCE = dict(np.load(PATH))
 
 @pytest.mark.parametrize("name", poolings.CASES)
 def test_each_pooling_matches_sentence_transformers(tmp_path, name):
-    embed, expected = ja.text_embedding(poolings.write(tmp_path, name), "float32"), REFERENCE[f"pooled_{name}"]
+    embed = ja.text_embedding(poolings.write(tmp_path, name), "float32")
+    expected = REFERENCE[f"pooled_{name}"]
     vectors = embed(poolings.TEXTS * 3)
     assert (vectors.dtype, embed.width) == (np.float32, expected.shape[1])
     np.testing.assert_allclose(vectors, np.tile(expected, (3, 1)), rtol=0, atol=1e-4)
@@ -27,6 +28,7 @@ def test_a_packed_folder_keeps_the_pooling(tmp_path):
     assert embed([]).shape == (0, 24)
 
 
+@pytest.mark.slow
 def test_minilm_in_int8_points_where_sentence_transformers_does_and_truncates_only_when_asked(hub):
     embed = ja.text_embedding(hub(EMBEDDER), "int8")
     assert (embed(TEXTS) * REFERENCE["embeddings"]).sum(axis=1).min() > 0.998

@@ -209,7 +209,7 @@ def test_float_activations_reach_the_decoder(tiny_model):
     )
 
 
-@pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.parametrize("weights", [pytest.param("float32", marks=pytest.mark.slow), "int8"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.5, "top_k": 20, "repetition_penalty": 1.3, "seed": 4}])
 def test_a_batch_gives_each_prompt_what_it_gets_alone(tiny_model, weights, sampling):
     generate = ja.text_generation(tiny_model, weights, 128, runtime=ja.Runtime(max_batch=4))
@@ -230,7 +230,8 @@ def test_the_penalty_matches_transformers(tiny):
 
 
 def test_the_result_has_log_probabilities_and_its_reason(real):
-    ids, answer = real.tokenizer("1, 2, 3,")["input_ids"], real("1, 2, 3,", 9)
+    ids = real.tokenizer("1, 2, 3,")["input_ids"]
+    answer = real("1, 2, 3,", 9)
     expected = jax.nn.log_softmax(real.logits(ids + answer.tokens))[
         np.arange(9) + len(ids) - 1, np.array(answer.tokens)
     ]

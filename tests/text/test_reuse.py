@@ -29,7 +29,8 @@ def generator(tmp_path_factory):
 @pytest.fixture
 def starts(monkeypatch):
     """The first position of each chunk that is read."""
-    seen, read = [], Resident.read
+    seen = []
+    read = Resident.read
     monkeypatch.setattr(Resident, "read", lambda *args: seen.append(int(args[3][0])) or read(*args))
     return seen
 
@@ -61,7 +62,9 @@ def test_a_second_turn_reads_only_what_is_new_and_gives_the_same_bits(generator,
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_moe_mixed", "longrope", "dynamic"])
 @given(turns=st.lists(st.tuples(st.integers(0, 400), st.sampled_from([1, 5, 30, 200, 400])), min_size=2, max_size=4))
 def test_any_edits_of_a_conversation_give_what_a_fresh_generator_does(generator, name, turns):
-    generate, text, seen = generator(name), [], []
+    generate = generator(name)
+    text = []
+    seen = []
     for dropped, added in turns:
         prompt = (text[: max(len(text) - dropped, 0)] + IDS[dropped % 7 :][:added])[:1000]
         seen.append((prompt, answer(generate, prompt)))
@@ -106,7 +109,8 @@ def test_threads_and_answers_that_end_early_keep_their_own_conversations(generat
 
 
 def test_the_prompts_of_a_batch_share_their_start(generator, starts):
-    generate, prompts = generator("qwen2"), [[*IDS[:64], last] for last in (1, 2)]
+    generate = generator("qwen2")
+    prompts = [[*IDS[:64], last] for last in (1, 2)]
     expected = [[token for token, _ in fresh_answer(generate, prompt, 5)] for prompt in prompts]
     starts.clear()
     assert generate.tokens(prompts, 5, ignore_eos=True) == expected

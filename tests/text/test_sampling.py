@@ -5,7 +5,8 @@ import pytest
 from jaxaccel.text.sampling import Sampling, choose
 from tests.oracles import normal
 
-LOGITS, DRAWS = normal(50) * 2, 4000
+LOGITS = normal(50) * 2
+DRAWS = 4000
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,8 @@ def test_even_draws_give_the_distribution_that_sorting_does(options):
     p *= p >= options.get("min_p", 0) * p.max()
     expected = np.bincount(order, p / p.sum(), 50)
 
-    sampling, draws = Sampling(**options), np.linspace(0, 1 - 2**-24, DRAWS, dtype=np.float32)
+    sampling = Sampling(**options)
+    draws = np.linspace(0, 1 - 2**-24, DRAWS, dtype=np.float32)
     logits = np.broadcast_to(LOGITS, (DRAWS, 1, 50))
     tokens, logprobs, _ = jax.jit(choose, static_argnums=0)(sampling.steps, logits, None, sampling.numbers, draws)
     found = np.bincount(tokens[:, 0], minlength=50) / DRAWS

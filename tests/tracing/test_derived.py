@@ -17,7 +17,8 @@ from tests.oracles import error, normal, temporary_bytes, weight
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IDS = np.int32([[3, 0], [3, 3], [-1, 1]])
-X, C = normal(3, 64, seed=5), 2 + np.cos(np.arange(64, dtype=np.float32))
+X = normal(3, 64, seed=5)
+C = 2 + np.cos(np.arange(64, dtype=np.float32))
 
 
 def unpacked(tree):
@@ -118,7 +119,8 @@ def test_uneven_parts_share_one_product():
 
 
 def test_linens_optimized_lstm_is_packed():
-    model, x = linen.RNN(linen.OptimizedLSTMCell(64)), normal(2, 5, 64)
+    model = linen.RNN(linen.OptimizedLSTMCell(64))
+    x = normal(2, 5, 64)
     variables = jax.jit(model.init)(jax.random.key(0), x)
     fast, packed = ja.accelerate(model.apply, variables, x)
     assert fast.report.packed_share == 1 and error(fast(packed, x), model.apply(variables, x)) < 0.02
@@ -133,7 +135,8 @@ def test_linens_optimized_lstm_is_packed():
 )
 def test_any_routing_matches_float64(format, tokens, outputs, seed):
     random = np.random.default_rng(seed)
-    (qw, values), x = weight(format, 6, 70, outputs), normal(tokens, 70)
+    qw, values = weight(format, 6, 70, outputs)
+    x = normal(tokens, 70)
     # Few choices leave experts empty, and some are out of range.
     ids = random.choice(random.integers(-9, 9, 4), (tokens, 2)).astype(np.int32)
     sizes = random.multinomial(random.integers(tokens // 2, tokens + 1), random.dirichlet([0.3] * 6)).astype(np.int32)
@@ -197,6 +200,7 @@ def test_skipped_experts_leave_gradients_finite(product):
 
 
 def test_a_divisor_of_zero_for_inputs_that_are_cut_off_does_no_harm():
-    (qw, values), divisor = weight("int8", 70, 48), np.float32(np.arange(70) < 64)[:, None]
+    qw, values = weight("int8", 70, 48)
+    divisor = np.float32(np.arange(70) < 64)[:, None]
     fast = ja.with_packed_weights(lambda w, x: x @ (w / divisor)[:64], activations="float")
     assert error(fast(qw, X), X @ values[:64]) < 2e-6

@@ -61,7 +61,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_a_module_between_calls_is_seen(name):
-    module, x = Scaled(), jnp.ones(2)
+    module = Scaled()
+    x = jnp.ones(2)
     fn = ja.with_packed_weights(Scaled.__call__)
     before = [fn(module, x) for _ in range(3)][-1]
     CHANGES[name](module)
@@ -71,7 +72,8 @@ def test_a_change_to_a_module_between_calls_is_seen(name):
 
 
 def test_a_module_is_not_flattened_again_and_not_kept_alive():
-    module, x = Scaled(), jnp.ones(2)
+    module = Scaled()
+    x = jnp.ones(2)
     fn = ja.with_packed_weights(Scaled.__call__)
     for _ in range(3):
         fn(module, x)

@@ -11,7 +11,8 @@ from jax.sharding import AxisType
 import jaxaccel as ja
 from tests.oracles import error, normal, weight
 
-W, X = normal(256, 128, seed=1), normal(4, 256)
+W = normal(256, 128, seed=1)
+X = normal(4, 256)
 
 
 def write(w, cache, x):
@@ -29,7 +30,8 @@ def test_a_donated_argument_is_reused_by_calls_and_not_by_the_example():
 
 
 def test_the_rewriter_donates_in_just_the_calls_in_which_the_function_does():
-    donating, (qw, values) = jax.jit(write, donate_argnums=1), weight("int8", 256, 128)
+    donating = jax.jit(write, donate_argnums=1)
+    qw, values = weight("int8", 256, 128)
     apply = ja.with_packed_weights(lambda w, cache, x: (donating if len(x) == 1 else write)(w, cache, x))
     for rows in (1, 4, 1):
         cache = jnp.zeros((8, 128))

@@ -51,11 +51,9 @@ def test_any_einsum_over_one_weight(data):
     def letters(*wanted):
         return "".join(data.draw(st.permutations([c for c, role in zip(size, roles, strict=True) if role in wanted])))
 
-    w, x, out = (
-        letters("contracted", "batch", "w", "summed"),
-        letters("contracted", "batch", "x"),
-        letters("batch", "w", "x"),
-    )
+    w = letters("contracted", "batch", "w", "summed")
+    x = letters("contracted", "batch", "x")
+    out = letters("batch", "w", "x")
     swapped = data.draw(st.booleans())
 
     def fn(w_array, x_array):
@@ -72,7 +70,8 @@ def test_any_einsum_over_one_weight(data):
 @given(st.data())
 @pytest.mark.slow
 def test_any_rearrangement_gives_the_right_values_however_the_weight_was_packed(data):
-    shape, steps = (4, 6, 10), []
+    shape = (4, 6, 10)
+    steps = []
     for _ in range(data.draw(st.integers(1, 4))):
         kind = data.draw(st.sampled_from(["transpose", "reshape", "slice", "take"] if len(shape) > 1 else ["reshape"]))
         if kind == "transpose":
@@ -143,7 +142,8 @@ PRODUCTS = {
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_and_their_gradients(name):
-    (shape, fn), x = PRODUCTS[name], normal(5, 64)
+    shape, fn = PRODUCTS[name]
+    x = normal(5, 64)
     fast, qw, values = check(fn, normal(*shape, seed=1), x)
     gradients = [jax.grad(lambda x, f=f, w=w: jnp.square(f(w, x)).sum())(x) for f, w in ((fast, qw), (fn, values))]
     assert error(*gradients) < 1e-4
@@ -191,7 +191,8 @@ def test_convolutions_that_are_matmuls(numbers, window, strides, padding):
     ],
 )
 def test_tables_are_read_row_by_row(read):
-    w, ids = normal(300, 40), jnp.array([[0, 299, -2], [130, 5, 5]])
+    w = normal(300, 40)
+    ids = jnp.array([[0, 299, -2], [130, 5, 5]])
     _, qw, _ = check(read, w, ids, multiplies=False)
     assert (qw.format, qw.axes) == ("int8", (1,))
 
@@ -228,7 +229,8 @@ def test_a_while_loop_whose_condition_closes_over_a_traced_bound():
 def test_checkpoint_of_jit_compiles_once():
     compiled = []
     fn = ja.with_packed_weights(jax.checkpoint(jax.jit(lambda w, x: scanned(w, x)[0])))
-    qw, x = weight("int4", 3, 40, 40)[0], jnp.asarray(normal(2, 40))
+    qw = weight("int4", 3, 40, 40)[0]
+    x = jnp.asarray(normal(2, 40))
 
     def listener(event, seconds, **_):
         compiled.extend([event] * event.endswith("backend_compile_duration"))
@@ -281,7 +283,9 @@ OTHER_USES = {
 
 @pytest.mark.parametrize("reason", OTHER_USES)
 def test_any_other_use_stays_in_float_with_its_reason_and_is_right_if_packed_anyway(reason):
-    fn, w, x = OTHER_USES[reason], jnp.asarray(normal(64, 64)), normal(5, 64, seed=1)
+    fn = OTHER_USES[reason]
+    w = jnp.asarray(normal(64, 64))
+    x = normal(5, 64, seed=1)
     fast, kept = ja.accelerate(fn, w, x, weights="int4")
     assert kept is w and reason in fast.report.weights[0].note
     assert reason == "does not use it" or any(
@@ -297,9 +301,11 @@ def test_a_rewritten_function_runs_on_a_mesh(kind):
     def fn(w, ids):
         return jnp.tanh(w.at[ids].get(out_sharding=P("data") if explicit else None)) @ w.T + w.sum()
 
-    qw, ids = ja.quantize(normal(300, 40), "int8", axes=1), np.arange(8)
+    qw = ja.quantize(normal(300, 40), "int8", axes=1)
+    ids = np.arange(8)
     explicit = False
-    expected, packed = fn(ja.dequantize(qw), ids), ja.with_packed_weights(fn, activations="float")
+    expected = fn(ja.dequantize(qw), ids)
+    packed = ja.with_packed_weights(fn, activations="float")
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
         ids = jax.device_put(ids, P("data"))
         assert error(jax.shard_map(packed, in_specs=(P(), P("data")), out_specs=P("data"))(qw, ids), expected) < 1e-5
@@ -309,7 +315,8 @@ def test_a_rewritten_function_runs_on_a_mesh(kind):
 
 
 def test_each_device_may_hold_its_own_layers():
-    x, (stack, values) = normal(4, 5, 40), weight("int4", 4, 40, 5)
+    x = normal(4, 5, 40)
+    stack, values = weight("int4", 4, 40, 5)
     packed = ja.with_packed_weights(jnp.matmul, activations="float")
     mesh = jax.make_mesh((4,), ("expert",), (AxisType.Auto,))
     assert (

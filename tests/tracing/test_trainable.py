@@ -1,5 +1,6 @@
 """`wrt` picks the same leaves in every kind of tree, and gradients have the structure that NNX and JAX give them."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,13 +39,14 @@ def trained(params, wrt=nnx.Param):
 )
 def test_a_module_and_its_state_give_the_filtered_state(wrt, split):
     model = Adapted()
-    found, expected = trained(nnx.state(model) if split else model, wrt), nnx.state(model, wrt)
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    found = trained(nnx.state(model) if split else model, wrt)
+    expected = nnx.state(model, wrt)
+    chex.assert_trees_all_equal(found, expected, strict=True)
 
 
 def test_the_filter_reaches_variables_in_any_container():
-    model, scale = Adapted(), nnx.LoRAParam(jnp.ones(2))
+    model = Adapted()
+    scale = nnx.LoRAParam(jnp.ones(2))
     params = {"model": model, "more": [nnx.state(Adapted()), scale, nnx.BatchStat(jnp.ones(2))], "plain": jnp.ones(2)}
     adapters = nnx.state(model, nnx.LoRAParam)
     expected = {"model": adapters, "more": [adapters, scale, None], "plain": None}

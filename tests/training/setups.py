@@ -2,6 +2,7 @@
 
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +44,7 @@ def mean(grads):
 
 def assert_close(got, expected):
     """For results that differ in the order of their float32 sums."""
+    chex.assert_trees_all_equal_structs(got, expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert np.shape(a) == np.shape(b)
         np.testing.assert_allclose(a, b, rtol=2e-4, atol=2e-5 * np.abs(np.asarray(b, float)).max(initial=1))
@@ -52,8 +54,10 @@ def same_bits(a, b):
     def data(x):
         return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
-    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-    return all(np.asarray(data(x)).tobytes() == np.asarray(data(y)).tobytes() for x, y in pairs)
+    a, b = jax.tree.map(lambda x: np.asarray(data(x)), (a, b))
+    chex.assert_trees_all_equal_structs(a, b)
+    chex.assert_trees_all_equal_shapes_and_dtypes(a, b)
+    return all(x.tobytes() == y.tobytes() for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
 
 
 def agree_on_all_devices(tree):
@@ -66,10 +70,12 @@ def regression(params, batch):
 
 
 def regression_params(seed=0):
-    up, down = normal(32, 64, seed=[seed, 1]) / 6, normal(64, 24, seed=[seed, 2]) / 8
+    up = normal(32, 64, seed=[seed, 1]) / 6
+    down = normal(64, 24, seed=[seed, 2]) / 8
     return {"up": up, "bias": np.zeros(64, np.float32), "down": down}
 
 
 def regression_batch(step, size=32):
-    x, teacher = normal(size, 32, seed=step), regression_params(seed=99)
+    x = normal(size, 32, seed=step)
+    teacher = regression_params(seed=99)
     return x, np.tanh(x @ teacher["up"]) @ teacher["down"]

@@ -23,7 +23,9 @@ def loss_fn(model, x, y):
 
 
 def test_the_workers_gradients_are_those_of_the_closed_formula():
-    model, y, mesh = adapted(), normal(32, 128, seed=1), jax.make_mesh((4,), ("data",))
+    model = adapted()
+    y = normal(32, 128, seed=1)
+    mesh = jax.make_mesh((4,), ("data",))
     _, grads = ja.worker_value_and_grad(loss_fn, mesh, wrt=nnx.LoRAParam)(model, X, y)
     w, a, b = (np.float64(x) for x in (ja.dequantize(model.kernel.get_value()), *jax.tree.leaves(model.lora)))
     slope = 2 * (X @ w + X @ a @ b - y) / y.size
@@ -31,18 +33,21 @@ def test_the_workers_gradients_are_those_of_the_closed_formula():
 
 
 def test_compressed_gradients_train_the_adapters_and_nothing_else():
-    model, mesh = adapted(), jax.make_mesh((4,), ("data",))
-    y, frozen = X @ ja.dequantize(model.kernel.get_value()), jax.tree.leaves((model.kernel, model.bias))
+    model = adapted()
+    mesh = jax.make_mesh((4,), ("data",))
+    y = X @ ja.dequantize(model.kernel.get_value())
+    frozen = jax.tree.leaves((model.kernel, model.bias))
     graph = ja.training_pipeline(0.1)(ja.trace_graph(loss_fn, model, X, y))
     init, step = ja.build_train_step(graph, optax.adam(1e-2), mesh, wrt=nnx.LoRAParam)
-    state, losses = init(model), []
+    state = init(model)
+    losses = []
     # A ring carries 1.5 times the float32 bytes of the two factors.
     assert ja.wire_bytes(step, model, state, X, y).sent <= 0.1 * 1.5 * 4 * 2 * 128 * 8
     for _ in range(40):
         model, state, loss = step(model, state, X, y)
         losses.append(float(loss))
     assert losses[-1] < losses[0] / 10 and loss_fn(model, X, y) < losses[0] / 10
-    assert same_bits((model.kernel, model.bias), frozen) and agree_on_all_devices(model.lora)
+    assert same_bits(jax.tree.leaves((model.kernel, model.bias)), frozen) and agree_on_all_devices(model.lora)
 
 
 def test_powersgd_names_the_method_for_narrow_matrices():

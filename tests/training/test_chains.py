@@ -23,7 +23,8 @@ ARRANGEMENTS = {
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
 @pytest.mark.parametrize("local", [False, True])
 def test_a_link_that_would_get_the_workers_own_gradients_is_refused(arrange, local):
-    mesh, params = mesh_of(2), zeros()
+    mesh = mesh_of(2)
+    params = zeros()
     tx = arrange(ja.local_steps(optax.sgd(1.0), 2, mesh=mesh) if local else ja.compress_gradients(1, mesh=mesh))
     with jax.numpy_rank_promotion("allow"), pytest.raises(ValueError, match=r"must come first in its optax\.chain"):
         jax.eval_shape(tx.update, gradients(mesh), tx.init(params), params)
@@ -41,8 +42,10 @@ def test_clipping_after_compression_clips_the_mean(inside):
 
 def good_then_bad(follower, ratio):
     """Returns the updates of a step in which worker 1 has NaN, and the states before and after it."""
-    mesh, params = mesh_of(2), jax.tree.map(jnp.ones_like, zeros())
-    tx, grads = optax.chain(ja.compress_gradients(ratio, mesh=mesh), follower), gradients(mesh)
+    mesh = mesh_of(2)
+    params = jax.tree.map(jnp.ones_like, zeros())
+    tx = optax.chain(ja.compress_gradients(ratio, mesh=mesh), follower)
+    grads = gradients(mesh)
     update = jax.jit(tx.update)
     _, state = update(grads, tx.init(params), params)
     bad = jax.device_put(grads | {"up": grads["up"].at[1, 0, 0].set(jnp.nan)}, grads["up"].sharding)

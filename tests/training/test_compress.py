@@ -23,10 +23,12 @@ def test_it_keeps_the_budget_loses_nothing_and_skips_a_bad_step(method, workers,
 
 
 @every_method
+@pytest.mark.slow
 def test_zeros_stay_zeros_and_the_method_recovers(method):
     mesh = mesh_of(4)
     tx = ja.compress_gradients(0.1, method, mesh=mesh)
-    grads, state = gradients(mesh), tx.init(zeros())
+    grads = gradients(mesh)
+    state = tx.init(zeros())
     nothing = jax.device_put(jax.tree.map(np.zeros_like, grads), grads["up"].sharding)
     for _ in range(200):
         updates, state = jax.block_until_ready(tx.update(nothing, state))
@@ -36,7 +38,8 @@ def test_zeros_stay_zeros_and_the_method_recovers(method):
 
 @every_method
 def test_a_lone_bias_beside_none_and_an_empty_leaf(method):
-    mesh, shapes = mesh_of(2), {"bias": (100,), "empty": (0, 3)}
+    mesh = mesh_of(2)
+    shapes = {"bias": (100,), "empty": (0, 3)}
     tx = ja.compress_gradients(0.1, method, mesh=mesh)
     grads = gradients(mesh, shapes) | {"none": None}
     updates, _ = tx.update(grads, tx.init(zeros(shapes) | {"none": None}))
@@ -45,8 +48,10 @@ def test_a_lone_bias_beside_none_and_an_empty_leaf(method):
 
 
 def test_biases_too_few_for_any_budget_go_whole_with_a_warning():
-    mesh, shapes = mesh_of(2), {"bias": (5,)}
-    tx, grads = ja.compress_gradients(0.1, mesh=mesh), gradients(mesh, shapes)
+    mesh = mesh_of(2)
+    shapes = {"bias": (5,)}
+    tx = ja.compress_gradients(0.1, mesh=mesh)
+    grads = gradients(mesh, shapes)
     with pytest.warns(UserWarning, match="sent whole"):
         updates, _ = tx.update(grads, tx.init(zeros(shapes)))
     assert error(flat(updates), flat(mean(grads))) < 1e-6
@@ -65,7 +70,8 @@ def test_under_multisteps_the_state_keeps_its_types(method):
 
 def test_multisteps_on_a_mesh_goes_after_compression():
     mesh = mesh_of(2)
-    compress, grads = ja.compress_gradients(0.1, mesh=mesh), gradients(mesh)
+    compress = ja.compress_gradients(0.1, mesh=mesh)
+    grads = gradients(mesh)
     around = optax.MultiSteps(compress, 2)
     with jax.numpy_rank_promotion("allow"), pytest.raises(ValueError, match="MultiSteps after"):
         around.update(grads, around.init(zeros()))
@@ -74,9 +80,12 @@ def test_multisteps_on_a_mesh_goes_after_compression():
 
 
 @every_method
+@pytest.mark.slow
 def test_it_works_inside_the_wrappers_of_optax(method):
-    mesh, params = mesh_of(2), zeros()
-    grads, labels = gradients(mesh), {"up": "a", "down": "b", "bias": "b", "gain": "b"}
+    mesh = mesh_of(2)
+    params = zeros()
+    grads = gradients(mesh)
+    labels = {"up": "a", "down": "b", "bias": "b", "gain": "b"}
     injected = optax.inject_hyperparams(ja.compress_gradients, static_args=("ratio", "mesh"))(0.1, method, mesh=mesh)
     tx = optax.partition({"a": injected, "b": ja.compress_gradients(1, mesh=mesh), "c": injected}, labels)
     updates, _ = jax.jit(tx.update)(grads, tx.init(params), params)
@@ -85,12 +94,12 @@ def test_it_works_inside_the_wrappers_of_optax(method):
 
 
 def test_an_inner_optimizer_is_a_chain_that_sits_out_a_bad_step():
-    mesh, params = mesh_of(2), zeros()
-    grads, adam = gradients(mesh), optax.adam(0.1)
-    tx, chain = (
-        ja.compress_gradients(0.1, mesh=mesh, inner=adam),
-        optax.chain(ja.compress_gradients(0.1, mesh=mesh), adam),
-    )
+    mesh = mesh_of(2)
+    params = zeros()
+    grads = gradients(mesh)
+    adam = optax.adam(0.1)
+    tx = ja.compress_gradients(0.1, mesh=mesh, inner=adam)
+    chain = optax.chain(ja.compress_gradients(0.1, mesh=mesh), adam)
     updates, state = tx.update(grads, tx.init(params))
     assert error(flat(updates), flat(chain.update(grads, chain.init(params))[0])) < 1e-5
     updates, after = tx.update(jax.tree.map(lambda g: g / 0, grads), state)
@@ -120,15 +129,18 @@ def test_the_smallest_ratio_in_the_error_is_possible_and_a_smaller_one_is_not(me
 @every_method
 def test_a_ratio_of_one_is_the_plain_mean(method):
     mesh = mesh_of(4)
-    tx, grads = ja.compress_gradients(1, method, mesh=mesh), gradients(mesh)
+    tx = ja.compress_gradients(1, method, mesh=mesh)
+    grads = gradients(mesh)
     updates, state = tx.update(grads, tx.init(zeros()))
     assert error(flat(updates), flat(mean(grads))) < 1e-7 and not state.memory
 
 
 def test_warmup_and_dense_rules_send_exact_means():
     mesh = mesh_of(4)
-    tx, grads = ja.compress_gradients(0.6, "topk", mesh=mesh, warmup_steps=2, dense="d*"), gradients(mesh)
-    state, exact = tx.init(zeros()), []
+    tx = ja.compress_gradients(0.6, "topk", mesh=mesh, warmup_steps=2, dense="d*")
+    grads = gradients(mesh)
+    state = tx.init(zeros())
+    exact = []
     for _ in range(3):
         updates, state = tx.update(grads, state)
         exact.append([error(updates[name], mean(grads)[name]) < 1e-6 for name in ("up", "down")])
@@ -140,8 +152,10 @@ def test_warmup_and_dense_rules_send_exact_means():
 @every_method
 @pytest.mark.slow
 def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh(method):
-    mesh, params = mesh_of(4), zeros()
-    grads, outside = gradients(mesh), ja.compress_gradients(0.1, method, mesh=mesh, warmup_steps=1)
+    mesh = mesh_of(4)
+    params = zeros()
+    grads = gradients(mesh)
+    outside = ja.compress_gradients(0.1, method, mesh=mesh, warmup_steps=1)
     tx = ja.compress_gradients(0.1, method, axis_name="data", warmup_steps=1)
 
     @jax.jit
@@ -151,7 +165,8 @@ def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh(method):
         updates, state = tx.update(grads, state)
         return updates, jax.tree.map(lambda x: x[None], state)
 
-    state, expected_state = jax.tree.map(lambda x: jnp.stack([x] * 4), tx.init(params)), outside.init(params)
+    state = jax.tree.map(lambda x: jnp.stack([x] * 4), tx.init(params))
+    expected_state = outside.init(params)
     state = jax.device_put(state, grads["up"].sharding)
     for _ in range(3):
         updates, state = step((grads, state))
@@ -160,7 +175,8 @@ def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh(method):
 
 
 def test_gradients_that_were_summed_are_refused():
-    mesh, params = mesh_of(4), {"w": jnp.ones((4, 64, 64))}
+    mesh = mesh_of(4)
+    params = {"w": jnp.ones((4, 64, 64))}
     tx = ja.compress_gradients(0.1, mesh=mesh)
     with pytest.raises(ValueError, match="summed already"):
         tx.update(params, tx.init(params))

@@ -1,3 +1,4 @@
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,8 @@ both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 
 @both_kinds
 def test_each_worker_gets_the_gradient_of_its_own_examples_and_only_the_loss_is_sent(kind):
-    params, (x, y) = regression_params(), regression_batch(0)
+    params = regression_params()
+    x, y = regression_batch(0)
     fn = ja.worker_value_and_grad(regression, mesh_of(4, kind=kind))
     loss, grads = fn(params, (x, y))
     assert error(loss, regression(params, (x, y))) < 1e-6
@@ -44,9 +46,10 @@ class Classifier(nnx.Module):
 
 
 @both_kinds
-@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize("local", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_ordinary_nnx_loop_changes_two_lines(kind, local):
-    mesh, model = mesh_of(4, kind=kind), Classifier(nnx.Rngs(0))
+    mesh = mesh_of(4, kind=kind)
+    model = Classifier(nnx.Rngs(0))
     nnx.update(model, jax.device_put(nnx.state(model), jax.NamedSharding(mesh, jax.P())))
     tx = optax.chain(ja.compress_gradients(0.1, mesh=mesh), optax.adamw(1e-2))  # the first line
     tx = ja.local_steps(optax.adamw(1e-2), 4, 0.05, mesh=mesh) if local else tx
@@ -79,7 +82,9 @@ def test_an_ordinary_nnx_loop_changes_two_lines(kind, local):
 @pytest.mark.parametrize("per_worker", [False, True])
 @pytest.mark.parametrize("source", ["module", "rngs", "key", "raw key", "closed over", "step", "in a loop"])
 def test_each_example_and_each_step_has_its_own_dropout(source, per_worker):
-    dropout, rngs, closed = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Rngs(1), jax.random.key(2)
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    rngs = nnx.Rngs(1)
+    closed = jax.random.key(2)
 
     def mask(random, x):
         if source == "module":
@@ -94,7 +99,8 @@ def test_each_example_and_each_step_has_its_own_dropout(source, per_worker):
         dropped = mask(random, x)
         return (dropped @ w).sum(), dropped
 
-    fn, masks = ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True, per_worker=per_worker), []
+    fn = ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True, per_worker=per_worker)
+    masks = []
     for step in range(2):
         random = {"module": dropout, "rngs": rngs, "key": jax.random.key(step), "raw key": jax.random.PRNGKey(step)}
         masks += list(np.asarray(fn(jnp.ones(64), jnp.ones((8, 64)), random.get(source, np.int32(step)))[0][1]))
@@ -109,7 +115,9 @@ def test_a_number_that_changes_is_traced_unless_its_value_is_needed():
         # The last factor is 1 only in Python's arithmetic.
         return (x * w[None])[:, : options["width"]].sum() * scale * (options["large"] ** 2 / 1e12)
 
-    fn, w, x = ja.worker_value_and_grad(loss_fn, mesh_of(2)), jnp.ones(4), jnp.ones((2, 4))
+    fn = ja.worker_value_and_grad(loss_fn, mesh_of(2))
+    w = jnp.ones(4)
+    x = jnp.ones((2, 4))
 
     def count_traces(scales, width):
         traces.clear()
@@ -131,7 +139,9 @@ def test_a_number_whose_value_is_needed_leaves_the_others_traced():
         traces.append(width)
         return (x @ w)[:, :width].sum() * step
 
-    fn, w, x = ja.worker_value_and_grad(loss_fn, mesh_of(2)), jnp.ones((1, 4)), jnp.ones((2, 1))
+    fn = ja.worker_value_and_grad(loss_fn, mesh_of(2))
+    w = jnp.ones((1, 4))
+    x = jnp.ones((2, 1))
     assert [float(fn(w, x, width, step)[0]) for width, step in [(1, 1), (2, 2), (2, 3)]] == [2, 8, 12]
     traces.clear()
     assert float(fn(w, x, 2, 4)[0]) == 16 and not traces
@@ -141,7 +151,8 @@ def test_a_float_among_the_parameters_is_trained():
     def loss_fn(p, x):
         return (x @ p["w"]).mean() * p["temperature"]
 
-    params, x = {"w": normal(3), "temperature": 2.0}, normal(4, 3)
+    params = {"w": normal(3), "temperature": 2.0}
+    x = normal(4, 3)
     grads = ja.worker_value_and_grad(loss_fn, mesh_of(2))(params, x)[1]
     assert_close(mean(grads), jax.jit(jax.grad(loss_fn))(params, x))
 
@@ -161,9 +172,10 @@ class Normalized(nnx.Module):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit, nnx.remat], ids=["plain", "jit", "remat"])
-@pytest.mark.parametrize("fast_variance", [True, False])
+@pytest.mark.parametrize("fast_variance", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_batch_statistics_stay_on_their_worker_while_the_loss_is_joined(wrap, fast_variance):
-    x, weights = normal(16, 6), np.arange(16, dtype=np.float32)
+    x = normal(16, 6)
+    weights = np.arange(16, dtype=np.float32)
 
     def weighted_sum(model, x, weights):
         return wrap(lambda model, x: model(x))(model, x).sum(axis=1) @ weights
@@ -188,25 +200,30 @@ def test_the_batch_statistics_of_equinox_stay_on_their_worker():
         y, state = jax.vmap(norm, (0, None), (0, None), "batch")(x @ w, state)
         return (y**3).mean(), state
 
-    w, x = normal(3, 3), normal(8, 3, seed=1)
+    w = normal(3, 3)
+    x = normal(8, 3, seed=1)
     grads = ja.worker_value_and_grad(loss_fn, mesh_of(2), has_aux=True, replicated=1)(w, state, x)[1]
     alone = jax.jit(jax.grad(loss_fn, has_aux=True))
     assert_close(grads, np.stack([alone(w, state, part)[0] for part in np.split(x, 2)]))
 
 
 def test_masked_batch_statistics_are_those_of_the_whole_batch():
-    x, mask = normal(8, 6), np.arange(8)[:, None] < 5
+    x = normal(8, 6)
+    mask = np.arange(8)[:, None] < 5
 
     def loss_fn(model, x, mask):
         return jnp.square(model(x, mask)).mean(where=mask)
 
-    model, alone = Normalized(), Normalized()
+    model = Normalized()
+    alone = Normalized()
     loss, grads = ja.worker_value_and_grad(loss_fn, mesh_of(4))(model, x, mask)
     assert_close((loss, mean(grads), model), (*nnx.value_and_grad(loss_fn)(alone, x, mask), alone))
 
 
 def test_statistics_that_are_only_reported_are_those_of_the_whole_batch():
-    center, scale, weights = normal(3, seed=2), normal(3, seed=3), normal(8, seed=4)
+    center = normal(3, seed=2)
+    scale = normal(3, seed=3)
+    weights = normal(8, seed=4)
 
     def loss_fn(w, x):
         h = x @ w
@@ -254,12 +271,14 @@ def test_aux_is_what_one_device_would_give():
 
     args = jnp.asarray(normal(5, 2)), normal(8, 5, seed=1), jnp.int32(3)
     (_, aux), _ = ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True)(*args)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, strict=True), aux, loss_fn(*args)[1])
+    chex.assert_trees_all_close(aux, loss_fn(*args)[1], rtol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize("per_worker", [False, True])
 def test_metrics_add_up_and_statistics_survive_a_bad_batch(per_worker):
-    model, average, x = Stateful(nnx.Rngs(0)), nnx.metrics.Average(), normal(8, 128)
+    model = Stateful(nnx.Rngs(0))
+    average = nnx.metrics.Average()
+    x = normal(8, 128)
 
     def loss_fn(model, average, x):
         average.update(values=x[:, 0])
@@ -273,13 +292,15 @@ def test_metrics_add_up_and_statistics_survive_a_bad_batch(per_worker):
 
 
 def test_a_batch_in_the_closure_draws_a_warning():
-    x, mesh = jnp.ones((4, 3)), mesh_of(2)
+    x = jnp.ones((4, 3))
+    mesh = mesh_of(2)
     with pytest.warns(UserWarning, match="no batch to split"):
         jax.eval_shape(ja.worker_value_and_grad(lambda w: (x @ w).mean(), mesh), x[0])
 
 
 def test_linen_batch_statistics_are_a_replicated_argument():
-    model, x = linen.BatchNorm(use_running_average=False, momentum=0.0), normal(8, 12)
+    model = linen.BatchNorm(use_running_average=False, momentum=0.0)
+    x = normal(8, 12)
     variables = model.init(jax.random.key(0), x)
 
     def loss_fn(params, stats, x):
@@ -295,7 +316,8 @@ def test_linen_batch_statistics_are_a_replicated_argument():
 
 @pytest.mark.slow
 def test_weights_that_pass_through_nnx_transformations_are_not_sent():
-    model, ids = NnxTransformer(nnx.Rngs(0)), np.arange(32).reshape(4, 8)
+    model = NnxTransformer(nnx.Rngs(0))
+    ids = np.arange(32).reshape(4, 8)
     wrt = nnx.All(nnx.Param, nnx.PathContains("up"))
 
     def loss_fn(model, ids):
@@ -309,20 +331,23 @@ def test_weights_that_pass_through_nnx_transformations_are_not_sent():
 
 
 def test_equinox_and_a_recurrence_that_starts_from_zeros():
-    model, x = eqx.nn.MLP(6, 6, 8, 1, key=jax.random.key(0)), normal(4, 3, 6)
+    model = eqx.nn.MLP(6, 6, 8, 1, key=jax.random.key(0))
+    x = normal(4, 3, 6)
 
     def loss_fn(model, x):
         return jax.lax.scan(lambda h, x: (jax.vmap(model)(h + x), None), jnp.zeros((len(x), 6)), x.swapaxes(0, 1))[
             0
         ].mean()
 
-    grads, expected = ja.worker_value_and_grad(loss_fn, mesh_of(4))(model, x)[1], eqx.filter_grad(loss_fn)(model, x)
+    grads = ja.worker_value_and_grad(loss_fn, mesh_of(4))(model, x)[1]
+    expected = eqx.filter_grad(loss_fn)(model, x)
     assert jax.tree.structure(grads) == jax.tree.structure(expected) and error(flat(mean(grads)), flat(expected)) < 1e-5
 
 
 @pytest.mark.parametrize("local", [False, True])
 def test_an_equinox_step_with_an_optimizer_that_takes_the_loss(local):
-    model, mesh = eqx.nn.MLP(32, 32, 32, 1, key=jax.random.key(0)), mesh_of(2)
+    model = eqx.nn.MLP(32, 32, 32, 1, key=jax.random.key(0))
+    mesh = mesh_of(2)
     inner = optax.chain(optax.adamw(1e-3), optax.contrib.reduce_on_plateau())
     tx = ja.local_steps(inner, 2, 0.1, mesh=mesh) if local else ja.compress_gradients(0.2, mesh=mesh, inner=inner)
 
@@ -342,7 +367,9 @@ def test_an_equinox_step_with_an_optimizer_that_takes_the_loss(local):
 def test_tensor_parallel_weights_stay_sharded(kind):
     if kind == jax.sharding.AxisType.Explicit and jax.__version_info__ < (0, 11):
         pytest.skip("this JAX gathers explicit axes around a partly manual shard_map")
-    mesh, w, x = mesh_of(2, 2, kind=kind), normal(64, 128), normal(8, 64)
+    mesh = mesh_of(2, 2, kind=kind)
+    w = normal(64, 128)
+    x = normal(8, 64)
     args = [
         jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in ((w, jax.P(None, "model")), (x, jax.P("data")))
     ]
@@ -353,7 +380,8 @@ def test_tensor_parallel_weights_stay_sharded(kind):
 
 
 def test_adapters_over_packed_weights():
-    base, x = ja.quantize(normal(64, 128), "int8"), normal(8, 64)
+    base = ja.quantize(normal(64, 128), "int8")
+    x = normal(8, 64)
     loss_fn = ja.with_packed_weights(lambda p, x: jnp.mean((x @ p["base"] + x @ p["extra"]) ** 2), activations="float")
     grads = ja.worker_value_and_grad(loss_fn, mesh_of(2))({"base": base, "extra": jnp.zeros((64, 128))}, x)[1]
     assert grads["base"] is None and error(mean(grads)["extra"], 2 * x.T @ (x @ ja.dequantize(base)) / 1024) < 1e-5
@@ -378,14 +406,16 @@ def test_per_worker_floats_are_averaged_counts_summed_and_examples_joined():
         y = x @ w
         return y.max(), {"by time": y.T, "positive": (y > 0).sum()}
 
-    w, x = normal(5, 2), normal(8, 5, seed=1)
+    w = normal(5, 2)
+    x = normal(8, 5, seed=1)
     value, _ = ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True, per_worker=True)(w, x)
     assert_close(value, ((x @ w).reshape(4, -1).max(axis=1).mean(), loss_fn(w, x)[1]))
 
 
 @pytest.mark.parametrize("form", ["module", "state", "dict"])
 def test_wrt_freezes_the_base_in_any_form_of_the_parameters(form):
-    layer, x = nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)), normal(4, 8)
+    layer = nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0))
+    x = normal(4, 8)
     graphdef, state = nnx.split(layer)
     params, merge = {
         "module": (layer, lambda p: p),
@@ -394,11 +424,12 @@ def test_wrt_freezes_the_base_in_any_form_of_the_parameters(form):
     }[form]
     fn = ja.worker_value_and_grad(lambda p, x: jnp.square(merge(p)(x)).mean(), mesh_of(2), wrt=nnx.LoRAParam)
     expected = nnx.grad(lambda m: jnp.square(m(x)).mean(), argnums=nnx.DiffState(0, nnx.LoRAParam))(layer)
-    assert_close(mean(fn(params, x)[1]), expected)
+    assert_close(mean(fn(params, x)[1]), {"layer": expected} if form == "dict" else expected)
 
 
 def test_float16_scales_stay_on_their_worker():
-    params, batch = regression_params(), regression_batch(0)
+    params = regression_params()
+    batch = regression_batch(0)
     fn = ja.worker_value_and_grad(ja.mixed_precision(regression, "float16"), mesh_of(4))
     assert error(flat(mean(fn(params, batch)[1])), flat(jax.grad(regression)(params, batch))) < 2**-10
     assert ja.wire_bytes(fn, params, batch).sent == 6

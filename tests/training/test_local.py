@@ -25,7 +25,9 @@ from tests.training.setups import (
 
 
 def test_it_is_diloco_after_a_plain_warmup():
-    mesh, inner, outer = mesh_of(2), optax.adamw(1e-2, weight_decay=0.1), optax.sgd(0.5, 0.9, nesterov=True)
+    mesh = mesh_of(2)
+    inner = optax.adamw(1e-2, weight_decay=0.1)
+    outer = optax.sgd(0.5, 0.9, nesterov=True)
     tx = ja.local_steps(inner, 3, mesh=mesh, outer=outer, warmup_steps=2)
 
     @jax.jit
@@ -46,7 +48,8 @@ def test_it_is_diloco_after_a_plain_warmup():
         return optax.apply_updates(params, updates), state
 
     expected = regression_params()
-    inner_state, outer_state = inner.init(expected), outer.init(expected)
+    inner_state = inner.init(expected)
+    outer_state = outer.init(expected)
     for number in range(2):
         expected, inner_state = alone(expected, inner_state, regression_batch(number))
     states = [inner_state] * 2
@@ -66,9 +69,11 @@ def test_it_is_diloco_after_a_plain_warmup():
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.slow
 def test_a_period_keeps_the_budget_loses_nothing_and_waits_for_a_bad_step(method):
-    mesh, params = mesh_of(4), zeros(dtype=jnp.bfloat16)
+    mesh = mesh_of(4)
+    params = zeros(dtype=jnp.bfloat16)
     tx = ja.local_steps(optax.sgd(1.0), 4, 0.01, method, mesh=mesh, outer=optax.sgd(1.0))
-    grads, state = gradients(mesh), tx.init(params)
+    grads = gradients(mesh)
+    state = tx.init(params)
     branches = ja.wire_bytes(tx.update, grads, state, params).branches
     assert (3 * branches["local"].sent + branches["exchange"].sent) / 4 <= 0.01 * 6 * flat(params).size
     for _ in range(3):
@@ -85,7 +90,8 @@ def test_a_period_keeps_the_budget_loses_nothing_and_waits_for_a_bad_step(method
 
 
 def test_inside_a_shard_map_it_gives_what_it_gives_on_a_mesh():
-    mesh, params = mesh_of(4), zeros()
+    mesh = mesh_of(4)
+    params = zeros()
     tx, outside = (
         ja.local_steps(optax.adam(0.1), 2, 0.05, warmup_steps=1, **o) for o in ({"axis_name": "data"}, {"mesh": mesh})
     )
@@ -131,7 +137,9 @@ def test_a_drift_for_other_parameters_is_refused():
 
 @pytest.mark.parametrize("wrap", ["eager", "jit", "injected"])
 def test_gradients_that_were_taken_without_the_drift_are_refused(wrap):
-    mesh, params, batch = mesh_of(2), regression_params(), regression_batch(0)
+    mesh = mesh_of(2)
+    params = regression_params()
+    batch = regression_batch(0)
     tx = ja.local_steps(optax.sgd(0.1), 2, mesh=mesh)
     if wrap == "injected":
         tx = optax.inject_hyperparams(lambda rate: ja.local_steps(optax.sgd(rate), 2, mesh=mesh))(0.1)
@@ -154,7 +162,10 @@ def test_without_workers_it_is_refused():
 
 
 def test_the_loss_is_that_of_each_example_at_its_workers_parameters():
-    mesh, w, x, mask = mesh_of(2), normal(3), normal(4, 3, seed=1), np.array([1, 1, 1, 0], np.float32)
+    mesh = mesh_of(2)
+    w = normal(3)
+    x = normal(4, 3, seed=1)
+    mask = np.array([1, 1, 1, 0], np.float32)
     drift = normal(2, 3, seed=2)
     state = ja.local_steps(optax.sgd(0.1), 2, mesh=mesh).init({"w": w})._replace(drift={"w": drift})
 
@@ -166,11 +177,13 @@ def test_the_loss_is_that_of_each_example_at_its_workers_parameters():
         return (jnp.square(outputs) * mask).sum() / mask.sum() + jnp.square(own).sum() / 2
 
     loss, grads = jax.value_and_grad(spelled_out)(w[None] + drift)
-    assert_close(ja.worker_value_and_grad(loss_fn, mesh)({"w": w}, x, mask, opt_state=state), (loss, 2 * grads))
+    assert_close(ja.worker_value_and_grad(loss_fn, mesh)({"w": w}, x, mask, opt_state=state), (loss, {"w": 2 * grads}))
 
 
 def test_a_parameter_that_scales_a_sum_goes_with_its_workers_examples():
-    mesh, x, drift = mesh_of(4), normal(8), normal(4, seed=1)
+    mesh = mesh_of(4)
+    x = normal(8)
+    drift = normal(4, seed=1)
     params = {"scale": jnp.float32(2)}
     state = ja.local_steps(optax.sgd(1.0), 2, mesh=mesh).init(params)._replace(drift={"scale": drift})
     loss, _ = ja.worker_value_and_grad(lambda p, x: p["scale"] * x.sum(), mesh)(params, x, opt_state=state)
@@ -180,7 +193,8 @@ def test_a_parameter_that_scales_a_sum_goes_with_its_workers_examples():
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_ending_a_period_early_keeps_what_was_learned(kind):
     mesh = mesh_of(4, kind=kind)
-    params, grads = jax.device_put(zeros(), jax.NamedSharding(mesh, jax.P())), gradients(mesh)
+    params = jax.device_put(zeros(), jax.NamedSharding(mesh, jax.P()))
+    grads = gradients(mesh)
     tx = optax.chain(ja.local_steps(optax.sgd(1.0), 4, mesh=mesh, outer=optax.sgd(1.0)))
     state = tx.init(params)
     for _ in range(3):
@@ -192,7 +206,9 @@ def test_ending_a_period_early_keeps_what_was_learned(kind):
 
 
 def test_ending_a_period_changes_nnx_objects_in_place():
-    mesh, model, x = mesh_of(2), nnx.Linear(3, 2, rngs=nnx.Rngs(0)), normal(4, 3)
+    mesh = mesh_of(2)
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    x = normal(4, 3)
     optimizer = nnx.Optimizer(model, ja.local_steps(optax.sgd(1.0), 4, mesh=mesh), wrt=nnx.Param)
     before = np.asarray(model.kernel[...])
     optimizer.update(model, ja.worker_value_and_grad(lambda m, x: m(x).sum(), mesh)(model, x, opt_state=optimizer)[1])
@@ -202,7 +218,8 @@ def test_ending_a_period_changes_nnx_objects_in_place():
 
 
 def test_ending_a_period_leaves_other_states_alone_and_refuses_other_parameters():
-    params, mesh = zeros(), mesh_of(2)
+    params = zeros()
+    mesh = mesh_of(2)
     assert ja.end_period(params, ja.compress_gradients(0.1, mesh=mesh).init(params))[0] is params
     with pytest.raises(ValueError, match="no array of that path"):
         ja.end_period(regression_params(), ja.local_steps(optax.sgd(1.0), 2, mesh=mesh).init(params))
@@ -219,7 +236,8 @@ def test_ending_a_period_leaves_other_states_alone_and_refuses_other_parameters(
     ids=["adamw", "lion", "muon", "sgd"],
 )
 def test_catching_up_scales_the_steps_of_optimizers_that_normalize(inner, is_scaled):
-    mesh, params = mesh_of(4), {"w": jnp.zeros((8, 8))}
+    mesh = mesh_of(4)
+    params = {"w": jnp.zeros((8, 8))}
     grads = gradients(mesh, {"w": (8, 8)})
     tx = ja.local_steps(inner, 4, mesh=mesh, catch_up=True)
     plain = jax.jit(jax.vmap(lambda g: inner.update(g, inner.init(params), params)[0]))(grads)

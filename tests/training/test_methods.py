@@ -54,8 +54,10 @@ def test_the_sketch_is_unbiased_and_follows_its_seed():
 
 @pytest.mark.parametrize(("workers", "ratio"), [(1, 0.1), (2, 0.02), (4, 0.1)])
 def test_ternary_rounding_is_unbiased(workers, ratio):
-    mesh, steps = mesh_of(workers), 1000
-    tx, grads = ja.compress_gradients(ratio, "ternary", mesh=mesh), gradients(mesh, {"w": (20, 50)})
+    mesh = mesh_of(workers)
+    steps = 1000
+    tx = ja.compress_gradients(ratio, "ternary", mesh=mesh)
+    grads = gradients(mesh, {"w": (20, 50)})
     run = jax.jit(lambda s, grads: jax.lax.scan(lambda s, _: tx.update(grads, s)[::-1], s, length=steps)[1]["w"])
     estimates = np.asarray(run(tx.init({"w": jnp.zeros((20, 50))}), grads))
     # Without bias, the squared distance of the mean is the variance over the number of steps.
@@ -71,7 +73,8 @@ def test_what_has_no_gradient_on_any_worker_does_not_move(method, feedback):
     grads["a"][:] = grads["b"][:, 5:20] = grads["c"][:, :, 7] = 0
     grads["b"][:3, 30] = 0  # One worker still has a gradient for this row.
     tx = ja.compress_gradients(0.2, method, mesh=mesh, error_feedback=feedback)
-    state, moved = tx.init(mean(grads)), 0
+    state = tx.init(mean(grads))
+    moved = 0
     for _ in range(4):
         updates, state = tx.update(grads, state)
         moved = moved + np.abs(flat(updates))
@@ -96,7 +99,8 @@ def test_ternary_codes_hold_the_sign_of_each_groups_peak(size, ratio):
     code = Ternary.fit([(size,)], int(size * ratio), 1)
     assume(code)
     assert code.group == 1 or ratio < 1 / 16 or size < 1000
-    rng, shape = np.random.default_rng(size), (code.blocks, code.group, code.length // code.group)
+    rng = np.random.default_rng(size)
+    shape = (code.blocks, code.group, code.length // code.group)
     is_peak = np.arange(code.group)[:, None] == rng.integers(code.group, size=(shape[0], 1, shape[2]))
     signs = is_peak * rng.integers(-1, 2, shape)
     signs[:, :, 0] = is_peak[:, :, 0]
@@ -145,15 +149,19 @@ def test_topk_remembers_values_until_their_turn_comes():
 @pytest.mark.parametrize(("levels", "least_error"), [(2, 0.3634), (3, 0.1902), (4, 0.1188), (9, 0.0307), (16, 0.0115)])
 def test_levels_round_normal_values_nearly_as_well_as_is_published(levels, least_error):
     """The errors are those of the best evenly spaced levels (Max, 1960)."""
-    code, x = Levels(64, 256, levels), normal(64, 256) * np.logspace(-8, 8, 64, dtype=np.float32)[:, None]
+    code = Levels(64, 256, levels)
+    x = normal(64, 256) * np.logspace(-8, 8, 64, dtype=np.float32)[:, None]
     decoded = np.float64(jax.jit(lambda x: code.decode(code.encode(x)))(x))
     assert np.mean(np.square(decoded - x).sum(axis=1) / np.square(x).sum(axis=1)) < 1.05 * least_error
 
 
 def test_rotated_codes_are_unbiased_and_as_exact_in_small_rows_and_columns_as_in_large_ones():
-    mesh, steps, shape = mesh_of(4), 200, (96, 128)
+    mesh = mesh_of(4)
+    steps = 200
+    shape = (96, 128)
     scales = np.outer(np.logspace(0, -5, 96), np.logspace(-3, 0, 128)).astype(np.float32)
-    tx, grads = ja.compress_gradients(0.12, "rotated", mesh=mesh), np.asarray(gradients(mesh, {"w": shape})["w"])
+    tx = ja.compress_gradients(0.12, "rotated", mesh=mesh)
+    grads = np.asarray(gradients(mesh, {"w": shape})["w"])
     run = jax.jit(lambda s, grads: jax.lax.scan(lambda s, _: tx.update(grads, s)[::-1], s, length=steps)[1])
     errors = np.asarray(run(tx.init(jnp.zeros(shape)), grads * scales)) / scales - grads.mean(axis=0)
     variance = errors.var(axis=0)

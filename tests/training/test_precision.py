@@ -27,7 +27,9 @@ def product_dtypes(fn, *args):
 
 @both
 def test_a_product_rounds_its_operands_and_nothing_else(dtype, epsilon):
-    x, w, c = normal(8, 64), normal(64, 16, seed=1), normal(8, 16, seed=2)
+    x = normal(8, 64)
+    w = normal(64, 16, seed=1)
+    c = normal(8, 16, seed=2)
     y, pull = jax.vjp(ja.mixed_precision(jnp.matmul, dtype), x, w)
     x, w, rounded = (a.astype(jnp.dtype(dtype)).astype(np.float64) for a in (x, w, c))
     for found, expected in zip((y, *pull(c)), (x @ w, rounded @ w.T, x.T @ rounded), strict=True):
@@ -57,7 +59,8 @@ def test_every_product_of_both_passes_is_narrow(dtype, epsilon, model, x):
 
 @pytest.mark.parametrize("size", [1e-20, 1e20])
 def test_float16_gradients_neither_vanish_nor_overflow(size):
-    x, w = normal(8, 64), normal(64, 16)
+    x = normal(8, 64)
+    w = normal(64, 16)
     grad = jax.grad(ja.mixed_precision(lambda w: jnp.sum((x @ w) ** 2) * size, jnp.float16))(w)
     assert error(grad / size, 2 * x.T @ (x @ w)) < 2**-10
 
@@ -76,7 +79,8 @@ def test_products_that_need_float32_keep_it():
 
 
 def test_nnx_state_is_carried_and_stays_float32():
-    model, x = Stateful(nnx.Rngs(0)), normal(8, 128)
+    model = Stateful(nnx.Rngs(0))
+    x = normal(8, 128)
     grads = nnx.grad(ja.mixed_precision(lambda model, x: jnp.mean(model(x) ** 2)))(model, x)
     assert grads["first"]["kernel"].dtype == model.norm.mean.dtype == jnp.float32
     assert error(model.norm.mean[...], 0.5 * (x @ model.first.kernel[...]).mean(axis=0)) < 2**-7
@@ -91,7 +95,8 @@ def test_another_dtype_is_refused():
     "wrap", [ja.mixed_precision, ja.with_packed_weights, lambda fn: ja.mixed_precision(jax.jit(fn))]
 )
 def test_a_functions_own_activations_hold_inside_another(wrap):
-    w, x = normal(256, 128), normal(4, 256, seed=1)
+    w = normal(256, 128)
+    x = normal(4, 256, seed=1)
     w[7], x[:, 7] = 0, 3000  # An outlier, beside which int8 loses the other inputs.
     packed = ja.quantize(w, "int8")
     expected = x @ np.float64(ja.dequantize(packed))

@@ -105,7 +105,8 @@ def test_a_whole_optimizer_reads_injected_values_on_a_worker(mesh, params, grads
     schedule = optax.linear_schedule(0.1, 0, 4)
     tx = optax.inject_hyperparams(lambda rate: WRAPPERS["local"](make(rate), mesh))(schedule)
     plain = optax.inject_hyperparams(make)(schedule)
-    state, plain_state = tx.init(params), plain.init(params)
+    state = tx.init(params)
+    plain_state = plain.init(params)
     for _ in range(2):
         updates, state = tx.update(grads, state, params)
         expected, plain_state = plain.update(jax.tree.map(np.float32, mean(grads)), plain_state, params)
@@ -179,7 +180,8 @@ def test_a_compressor_of_ones_own(kind):
 
 
 def test_a_compressor_of_ones_own_is_a_setting():
-    params, batch = regression_params(), regression_batch(0)
+    params = regression_params()
+    batch = regression_batch(0)
     traced = ja.trace_graph(regression, params, batch)
     graph = ja.training_pipeline(0.1, method=TakeTurns)(traced)
     assert "TakeTurns" in graph.to_json() and graph.fingerprint != ja.training_pipeline(0.1)(traced).fingerprint
@@ -191,6 +193,7 @@ def test_a_compressor_of_ones_own_is_a_setting():
 
 @pytest.mark.parametrize(("saved", "now", "kind"), [(4, 2, "Auto"), (2, 3, "Explicit"), (4, 1, "Explicit")])
 @pytest.mark.parametrize("local", [False, True])
+@pytest.mark.slow
 def test_a_saved_state_moves_to_another_number_of_workers(local, saved, now, kind, tmp_path):
     def make(mesh):
         if local:
@@ -198,7 +201,9 @@ def test_a_saved_state_moves_to_another_number_of_workers(local, saved, now, kin
         return ja.compress_gradients(0.2, mesh=mesh)
 
     old, new = (mesh_of(count, kind=getattr(AxisType, kind)) for count in (saved, now))
-    params, first, second = jax.device_get(zeros(SHAPES)), gradients(old, SHAPES), gradients(new, SHAPES, seed=1)
+    params = jax.device_get(zeros(SHAPES))
+    first = gradients(old, SHAPES)
+    second = gradients(new, SHAPES, seed=1)
     delivered, state = make(old).update(first, make(old).init(params), params)
     with ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", state)
@@ -219,13 +224,15 @@ def test_a_saved_state_moves_to_another_number_of_workers(local, saved, now, kin
 
 def test_a_state_without_memory_moves_from_a_mesh_with_other_workers():
     old, new = (ja.compress_gradients(1, mesh=mesh_of(count)) for count in (4, 2))
-    params, grads = jax.device_get(zeros(SHAPES)), gradients(mesh_of(2), SHAPES)
+    params = jax.device_get(zeros(SHAPES))
+    grads = gradients(mesh_of(2), SHAPES)
     assert error(flat(new.update(grads, old.init(params))[0]), flat(mean(grads))) < 1e-6
 
 
 def test_a_hyperparameter_is_set_in_a_state_of_other_workers():
     old, new = (ja.local_steps(optax.inject_hyperparams(optax.sgd)(1.0), 1, mesh=mesh_of(count)) for count in (4, 2))
-    params, grads = jax.device_get(zeros(SHAPES)), gradients(mesh_of(2), SHAPES)
+    params = jax.device_get(zeros(SHAPES))
+    grads = gradients(mesh_of(2), SHAPES)
     state = optax.tree.set(jax.device_get(old.init(params)), learning_rate=0.5)
     assert error(flat(new.update(grads, state, params)[0]), -0.5 * flat(mean(grads))) < 1e-6
 
@@ -238,7 +245,8 @@ def test_the_memory_of_a_leaf_that_now_goes_whole_is_sent(mesh, params, grads):
 
 
 def test_a_built_step_takes_the_drifts_of_other_workers_at_their_mean():
-    params, batch = regression_params(), regression_batch(0)
+    params = regression_params()
+    batch = regression_batch(0)
     graph = ja.stages.training(0.25, local_steps=4)(ja.trace_graph(regression, params, batch))
     build = functools.partial(ja.build_train_step, graph, optax.adam(0.01))
     init, step = build(mesh_of(4))

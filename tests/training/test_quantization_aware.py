@@ -29,7 +29,8 @@ def test_what_is_trained_packs_without_further_loss(format):
 
 @pytest.mark.slow
 def test_the_gradient_is_that_at_the_rounded_weights_and_training_beats_rounding_afterwards():
-    x, target = normal(32, 256), normal(32, 128, seed=3)
+    x = normal(32, 256)
+    target = normal(32, 128, seed=3)
 
     def loss(w):
         return jnp.mean((x @ w - target) ** 2)
@@ -46,7 +47,8 @@ def test_the_gradient_is_that_at_the_rounded_weights_and_training_beats_rounding
 
         return lax.fori_loop(0, 200, step, (start, optimizer.init(start)))[0]
 
-    start, aware = jnp.asarray(normal(256, 128, seed=4) / 16), ja.quantization_aware(loss, "int4")
+    start = jnp.asarray(normal(256, 128, seed=4) / 16)
+    aware = ja.quantization_aware(loss, "int4")
     assert error(jax.grad(aware)(start), jax.grad(loss)(rounded(start))) < 1e-5
     assert loss(rounded(train(aware))) < 0.8 * loss(rounded(train(loss)))
 

@@ -35,7 +35,8 @@ def test_they_are_restored_and_go_on_as_they_would_have():
     with ocp.StandardCheckpointer() as checkpointer:
         saved = checkpointer.restore(SAVED, like)
     for name, (state, expected) in saved.items():
-        update, grads = jax.jit(txs[name].update), gradients(mesh, SHAPES, seed=3)
+        update = jax.jit(txs[name].update)
+        grads = gradients(mesh, SHAPES, seed=3)
         updates, state = update(grads, state, params)
         assert optax.tree.get(state, "step") == 4
         if name in ("ternary", "topk", "vsa"):  # These choose other values now, but their memories are what was saved.
@@ -46,7 +47,8 @@ def test_they_are_restored_and_go_on_as_they_would_have():
 
 
 def test_the_presets_keep_the_states_of_the_first_release():
-    mesh, params = mesh_of(2), {"w": jnp.zeros((128, 128))}
+    mesh = mesh_of(2)
+    params = {"w": jnp.zeros((128, 128))}
     graph = ja.trace_graph(lambda p, x: (x @ p["w"]).mean(), params, jnp.ones((2, 128)))
     released = {
         0.5: {"method": "powersgd"},

@@ -33,6 +33,7 @@ def copies_agree(tree):
 
 @both_kinds
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_each_device_keeps_the_budget_of_its_shards_and_nothing_is_lost(method, kind):
     mesh = mesh_of(2, 2, kind=kind)
     tx = ja.compress_gradients(0.1, method, mesh=mesh, error_feedback=1)
@@ -56,7 +57,9 @@ def test_each_device_keeps_the_budget_of_its_shards_and_nothing_is_lost(method, 
 
 @pytest.mark.parametrize(("ratio", "spec"), [(0.1, (None, "model")), (0.1, ("model",)), (0.7, (None, "model"))])
 def test_powersgd_gives_a_sharded_matrix_the_result_and_the_state_of_the_whole(ratio, spec):
-    mesh, plain, shapes = mesh_of(2, 2), mesh_of(2), {"w": (256, 64), "b": (400,)}
+    mesh = mesh_of(2, 2)
+    plain = mesh_of(2)
+    shapes = {"w": (256, 64), "b": (400,)}
     specs = {"w": spec, "b": ("model",)}
     tx, reference = (ja.compress_gradients(ratio, mesh=m) for m in (mesh, plain))
     grads = placed(gradients(plain, shapes), mesh, "data", specs=specs)
@@ -66,7 +69,8 @@ def test_powersgd_gives_a_sharded_matrix_the_result_and_the_state_of_the_whole(r
 
 
 def test_powersgd_finds_a_low_rank_matrix_whose_bands_do_not_divide_its_shards():
-    mesh, specs = mesh_of(1, 4), {"w": ("model",)}
+    mesh = mesh_of(1, 4)
+    specs = {"w": ("model",)}
     w = normal(260, 12) @ normal(12, 96, seed=1)
     tx = ja.compress_gradients(0.7, mesh=mesh)
     state = tx.init(placed({"w": w}, mesh, specs=specs))
@@ -76,7 +80,8 @@ def test_powersgd_finds_a_low_rank_matrix_whose_bands_do_not_divide_its_shards()
 
 
 def test_shardings_that_init_never_saw_cost_nothing_on_the_slow_axis():
-    mesh, specs = mesh_of(2, 2), {"unseen": ("model",)}
+    mesh = mesh_of(2, 2)
+    specs = {"unseen": ("model",)}
     tx = ja.compress_gradients(0.1, "topk", mesh=mesh)
     state = jax.jit(tx.init)(placed({"unseen": np.zeros((40, 96), np.float32)}, mesh, specs=specs))
     grads = placed(gradients(mesh, {"unseen": (40, 96)}), mesh, "data", specs=specs)

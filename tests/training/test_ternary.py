@@ -22,7 +22,8 @@ def rounded(w):
 
 
 def test_the_layer_rounds_and_its_gradient_passes_straight_through():
-    layer, x = ja.TernaryLinear(100, 30, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0)), normal(4, 100)
+    layer = ja.TernaryLinear(100, 30, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    x = normal(4, 100)
     layer.kernel[...] = layer.kernel[...].at[:, 0].set(0)
     y = x @ rounded(layer.kernel[...]) + 1
     assert error(layer(x), y) < 1e-6
@@ -43,7 +44,8 @@ class Stack(nnx.Module):
 
 
 def test_trained_layers_pack_without_loss_and_load_again(tmp_path):
-    model, x = Stack(), normal(4, 100)
+    model = Stack()
+    x = normal(4, 100)
     packed = ja.accelerate_module(model, x, activations="float")
     kernels = [layer.kernel.get_value() for layer in (packed.first, packed.layers, packed.head)]
     assert [kernel.format for kernel in kernels] == ["ternary", "ternary", "int8"]
@@ -57,9 +59,11 @@ def test_trained_layers_pack_without_loss_and_load_again(tmp_path):
 @pytest.mark.parametrize("scan_axis", [None, 1])
 @pytest.mark.slow
 def test_any_function_is_trained_as_it_will_run(scan_axis):
-    model, ids = LinenTransformer(scan_axis=scan_axis, layers=1 + bool(scan_axis)), np.arange(16).reshape(2, 8)
+    model = LinenTransformer(scan_axis=scan_axis, layers=1 + bool(scan_axis))
+    ids = np.arange(16).reshape(2, 8)
     with jax.numpy_rank_promotion("allow"):
-        params, aware = jax.jit(model.init)(jax.random.key(0), ids), ja.ternary_aware(model.apply, exclude="*/out/*")
+        params = jax.jit(model.init)(jax.random.key(0), ids)
+        aware = ja.ternary_aware(model.apply, exclude="*/out/*")
         fast, packed = ja.accelerate(
             aware, params, ids, weights="ternary", exclude=["*/out/*", "*Embed*", "*positions"], activations="float"
         )
@@ -70,7 +74,8 @@ def test_any_function_is_trained_as_it_will_run(scan_axis):
 
 def test_training_through_the_rounding_beats_rounding_afterwards():
     x = normal(256, 8) @ normal(8, 64, seed=1)
-    y, tx = x @ normal(64, 16, seed=2), optax.adam(optax.cosine_decay_schedule(0.1, 300))
+    y = x @ normal(64, 16, seed=2)
+    tx = optax.adam(optax.cosine_decay_schedule(0.1, 300))
 
     def loss(w):
         return jnp.mean((x @ w - y) ** 2)
@@ -86,7 +91,8 @@ def test_training_through_the_rounding_beats_rounding_afterwards():
 
 
 def test_a_weight_that_is_also_used_unrounded_stays_in_float():
-    layer, x = ja.TernaryLinear(128, 128, rngs=nnx.Rngs(0)), normal(4, 128)
+    layer = ja.TernaryLinear(128, 128, rngs=nnx.Rngs(0))
+    x = normal(4, 128)
     graph = ja.trace_graph(lambda layer, x: layer(x) @ layer.kernel[...], layer, x)
     assert not ja.stages.inference()(graph).plan and "do not all round it" in graph.parameters[1].obstacle
 

@@ -165,7 +165,8 @@ def loss_of(layers, error="cross-entropy", reduction="masked mean", decay=0.0):
 
 
 def check_random_loss(layers, error, reduction, decay, workers, each, length):
-    loss_fn, mesh = loss_of(layers, error, reduction, decay), mesh_of(workers)
+    loss_fn = loss_of(layers, error, reduction, decay)
+    mesh = mesh_of(workers)
     args = inputs(2 * workers * each, length)
     try:
         value, grads = ja.worker_value_and_grad(loss_fn, mesh)(*args)
@@ -301,7 +302,9 @@ def contrastive(w, a, b):
 
 
 def test_a_contrastive_loss_is_refused_unless_it_is_asked_for_per_worker():
-    w, a, b = normal(5, 5), normal(16, 5, seed=1), normal(16, 5, seed=2)
+    w = normal(5, 5)
+    a = normal(16, 5, seed=1)
+    b = normal(16, 5, seed=2)
     with pytest.raises(ValueError, match=r"(?s)dot_general .*test_whole_batch.py.* argument 1, argument 2\."):
         ja.worker_value_and_grad(contrastive, mesh_of(4))(w, a, b)
     losses, grads = jax.vmap(jax.value_and_grad(contrastive), (None, 0, 0))(w, a.reshape(4, 4, 5), b.reshape(4, 4, 5))
@@ -310,7 +313,8 @@ def test_a_contrastive_loss_is_refused_unless_it_is_asked_for_per_worker():
 
 
 def test_a_large_reduction_is_refused_unless_it_is_only_returned():
-    w, x = jnp.ones(70_000), jnp.ones((4, 70_000))
+    w = jnp.ones(70_000)
+    x = jnp.ones((4, 70_000))
     with pytest.raises(ValueError, match="needs 70,000 values of every worker"):
         jax.eval_shape(ja.worker_value_and_grad(lambda w, x: jnp.tanh((x * w).sum(0)).sum(), mesh_of(4)), w, x)
     fn = ja.worker_value_and_grad(lambda w, x: ((x @ w).mean(), x.sum(0)), mesh_of(4), has_aux=True)
@@ -321,7 +325,8 @@ def test_a_collective_over_the_workers_needs_a_loss_per_worker():
     def loss_fn(w, x):
         return (x @ w).sum() / lax.psum(x.sum(), "data") + lax.axis_index("data")
 
-    w, x = normal(3), np.abs(normal(8, 3, seed=1))
+    w = normal(3)
+    x = np.abs(normal(8, 3, seed=1))
     with pytest.raises(ValueError, match=r"axis 'data' .* per_worker=True"):
         ja.worker_value_and_grad(loss_fn, mesh_of(4))(w, x)
     loss, _ = ja.worker_value_and_grad(loss_fn, mesh_of(4), per_worker=True)(w, x)
@@ -332,7 +337,9 @@ def test_a_reduction_that_only_some_workers_might_reach_is_refused():
     def loss_fn(w, x):
         return lax.cond(w.sum() > 0, lambda: jnp.tanh((x @ w).sum()), lambda: 0.0)
 
-    w, x, mesh = normal(3), normal(8, 3), mesh_of(4)
+    w = normal(3)
+    x = normal(8, 3)
+    mesh = mesh_of(4)
     assert_equal_to_jax(loss_fn, (np.abs(w), x), mesh)
     with pytest.raises(ValueError, match="only some workers may run"):
         ja.worker_value_and_grad(loss_fn, mesh)(w, x, opt_state=ja.local_steps(optax.sgd(1.0), 2, mesh=mesh).init(w))

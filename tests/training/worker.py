@@ -36,7 +36,8 @@ def train(mesh):
 
 
 if __name__ == "__main__":
-    address, rank = sys.argv[1], int(sys.argv[2])
+    address = sys.argv[1]
+    rank = int(sys.argv[2])
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
