@@ -33,7 +33,8 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, ids: jax.Array) -> jax.Array:
-        embed, mask = nn.Embed(self.vocabulary, self.width), nn.make_causal_mask(ids)
+        embed = nn.Embed(self.vocabulary, self.width)
+        mask = nn.make_causal_mask(ids)
         x = embed(ids) + nn.Embed(1024, self.width)(jnp.arange(ids.shape[1])[None])
         if self.scanned:
             scan = nn.scan(

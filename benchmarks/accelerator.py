@@ -15,7 +15,8 @@ from benchmarks import harness, shapes
 from jaxaccel.kernels.pallas.hints import as_dict
 from jaxaccel.kernels.timing import RepeatedCalls
 
-TOLERANCE, LIVE = 0.01, 1500
+TOLERANCE = 0.01
+LIVE = 1500
 GOALS = {"ternary": 5, "int4": 3, "q4_k": 3}
 """At one row."""
 ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_gemm_rewrite_size_threshold": 0}

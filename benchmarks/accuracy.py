@@ -9,7 +9,8 @@ import jaxaccel as ja
 from benchmarks import gguf_files, harness
 from jaxaccel.cli import DEFAULT_MODEL
 
-WINDOWS, WINDOW = 8, 512
+WINDOWS = 8
+WINDOW = 512
 KINDS = ("Q8_0", "Q4_K_M", "Q4_0")
 
 
@@ -51,7 +52,9 @@ def main() -> None:
     ids = reference.tokenizer(args.text.read_text("utf-8-sig"), verbose=False)["input_ids"]
     if len(ids) < WINDOWS * WINDOW:
         parser.error(f"{args.text} has {len(ids)} tokens, and {WINDOWS * WINDOW} are needed")
-    windows, rows, exact = np.reshape(ids[: WINDOWS * WINDOW], (WINDOWS, WINDOW)), [], None
+    windows = np.reshape(ids[: WINDOWS * WINDOW], (WINDOWS, WINDOW))
+    rows = []
+    exact = None
     # float32 stands for F16 too, which holds all but the tiniest values of a bfloat16 checkpoint.
     models = {"float32": (args.model, "float32"), **{weights: (args.model, weights) for weights in args.weights}}
     models |= {kind: (gguf_files.cached(args.gguf, "smollm2", kind), "auto") for kind in KINDS if args.gguf}

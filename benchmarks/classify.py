@@ -18,7 +18,8 @@ def main() -> None:
     truths, texts = zip(
         *(line.split("\t") for line in args.sentences.read_text("utf-8-sig").splitlines()[1:]), strict=True
     )
-    peer, texts = transformers.pipeline("text-classification", DEFAULT_CLASSIFIER), list(texts)
+    peer = transformers.pipeline("text-classification", DEFAULT_CLASSIFIER)
+    texts = list(texts)
 
     def theirs(texts: list[str], size: int) -> list[str]:
         return [best["label"] for best in peer(texts, batch_size=size)]

@@ -31,7 +31,8 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=1280, help="of the square matrices")
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
     args = parser.parse_args()
-    mesh, rows = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("data",)), []
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("data",))
+    rows = []
     for size in (1e7, 1e8):
         shapes = [(args.side, args.side), (args.side,)] * max(round(size / args.side**2), 1)
         own = [jax.random.normal(jax.random.key(i), (1, *shape)) for i, shape in enumerate(shapes)]

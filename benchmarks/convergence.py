@@ -94,7 +94,8 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", args.workers)
     task = shakespeare.Task.read(args.text, width=args.width, steps=args.steps, peak_rate=args.peak_rate)
     dense_bytes = sum(x.nbytes for x in jax.tree.leaves(task.init(0))) * 2 * (args.workers - 1) / args.workers
-    rows, loss = [], jax.jit(shakespeare.loss)
+    rows = []
+    loss = jax.jit(shakespeare.loss)
     for part in args.parts:
         for name, run in recipes(part, task, args.optimizer, args.ratios, args.methods):
             results = [run(seed) for seed in args.seeds]

@@ -17,7 +17,9 @@ from benchmarks import harness, llama
 from jaxaccel.cli import DEFAULT_MODEL
 
 WRITTEN = {"plain JAX": llama.in_jax, "scanned": functools.partial(llama.in_jax, scanned=True), "NNX": llama.in_nnx}
-PROMPT, POSITION, TOKENS = 512, 100, 32
+PROMPT = 512
+POSITION = 100
+TOKENS = 32
 IDS = np.arange(1000, 1000 + PROMPT, dtype=np.int32)[None]
 
 

@@ -153,7 +153,8 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for key in args.models:
-        case, path = CASES[key], args.folder / key.split("_")[0]
+        case = CASES[key]
+        path = args.folder / key.split("_")[0]
         every = case.make_inputs(case.name, args.text.read_text(), CALIBRATION_INPUTS + max(args.batches))
         calibration = [tuple(x[number : number + 1] for x in every) for number in range(CALIBRATION_INPUTS)]
         if has_peers and not path.with_suffix(".xml").exists():

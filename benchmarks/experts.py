@@ -10,7 +10,8 @@ from jax import lax
 import jaxaccel as ja
 from benchmarks import harness
 
-EXPERTS, CHOSEN = 64, 8
+EXPERTS = 64
+CHOSEN = 8
 
 
 def by_gather(w: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:

@@ -22,7 +22,8 @@ def write(
     more: Callable[[gguf.GGUFWriter], None] = lambda writer: None,
 ) -> Path:
     """From the settings and tensors of a Hugging Face checkpoint. `kind` gives a matrix's type from its GGUF name."""
-    architecture, heads = config["model_type"], config["num_attention_heads"]
+    architecture = config["model_type"]
+    heads = config["num_attention_heads"]
     size = config.get("head_dim", config["hidden_size"] // heads)
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
     writer.add_context_length(4096)
@@ -39,7 +40,8 @@ def write(
     more(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
     for name, w in tensors:
-        name, w = names.get_name(name, try_suffixes=(".weight", ".bias")), w.astype(np.float32)
+        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        w = w.astype(np.float32)
         if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             w = w.reshape(-1, 2, size // 2, *w.shape[1:]).swapaxes(1, 2).reshape(w.shape)
         own = kind(name) if w.ndim > 1 else Type.F32
@@ -73,13 +75,15 @@ def cached(folder: Path, model: str, kind: str, importance: Callable[[], dict[st
 
     `importance` returns an importance matrix for llama.cpp: a weight for each input, by the name of a tensor.
     """
-    path, draft = folder / f"{model}-{kind}{'-imatrix' if importance else ''}.gguf", folder / "draft"
+    path = folder / f"{model}-{kind}{'-imatrix' if importance else ''}.gguf"
+    draft = folder / "draft"
     if path.exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
     if kind == "F16":
         source = locate(DEFAULT_MODEL)
-        config, stored = json.loads((source / "config.json").read_bytes()), Tensors(source, "")
+        config = json.loads((source / "config.json").read_bytes())
+        stored = Tensors(source, "")
         tensors = ((name, stored.read(name)) for name in sorted(stored))
         if model == "1b":
             config |= {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64}

@@ -15,7 +15,10 @@ import jaxaccel as ja
 from benchmarks import gguf_files, harness
 
 FILES = ("smollm2-Q8_0", "smollm2-Q4_0", "1b-Q4_K_M", "1b-TQ2_0")
-SLOTS, PROMPT, FAR, BATCH = 2048, 512, 2000, 8
+SLOTS = 2048
+PROMPT = 512
+FAR = 2000
+BATCH = 8
 IDS = np.random.default_rng(0).integers(1000, 40000, SLOTS).tolist()
 
 
@@ -45,7 +48,8 @@ class Peer:
         if llama_cpp.llama_memory_seq_pos_max(self.memory, 0) < context - 1:
             self.prompt(context)
         llama_cpp.llama_memory_seq_rm(self.memory, 0, context, -1)
-        token, start = IDS[0], time.perf_counter()
+        token = IDS[0]
+        start = time.perf_counter()
         for _ in range(count):
             token = self.feed([token])
         return (time.perf_counter() - start) / count

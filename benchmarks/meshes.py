@@ -10,7 +10,9 @@ import jaxaccel as ja
 from benchmarks import harness, shakespeare
 from jaxaccel.training.exchange import METHODS
 
-RATIO, SITES, BATCH = 0.1, 2, 64
+RATIO = 0.1
+SITES = 2
+BATCH = 64
 
 
 def spec(parallelism: str, path: str, x: np.ndarray) -> jax.P:

@@ -48,7 +48,8 @@ def counters() -> np.ndarray:
 
 def run(task: shakespeare.Task, ratio: float, target: float | None) -> dict:
     """Trains to the end, or until a check in the last quarter finds the target reached."""
-    mesh, loss = jax.sharding.Mesh(np.array(jax.devices()), ("data",)), jax.jit(shakespeare.loss)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    loss = jax.jit(shakespeare.loss)
 
     def placed(tree, *spec):
         sharding = jax.NamedSharding(mesh, jax.P(*spec))
@@ -60,7 +61,8 @@ def run(task: shakespeare.Task, ratio: float, target: float | None) -> dict:
     state = init(params)
     each = shakespeare.mean_sent(graph, ja.wire_bytes(step, params, state, placed(task.batch(0, 0), "data")))
     jax.block_until_ready(step(params, state, placed(task.batch(0, 0), "data")))
-    seconds, before = 0.0, counters()
+    seconds = 0.0
+    before = counters()
     for done in range(1, task.steps + 1):
         start = time.perf_counter()
         params, state, _ = jax.block_until_ready(step(params, state, placed(task.batch(0, done), "data")))

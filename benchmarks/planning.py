@@ -11,7 +11,8 @@ from benchmarks import harness
 from benchmarks.tape import HEADS, KV_HEADS, SIZE, TOKENS, shapes
 
 P = jax.P
-DATA, MODEL = 32, 8
+DATA = 32
+MODEL = 8
 ROW_PARALLEL = ("out", "down", "embed")
 
 

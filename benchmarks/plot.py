@@ -19,7 +19,7 @@ MODELS = {
 PANELS = PROMPT, DECODING, ENCODERS, EMBEDDINGS = (
     "Prompts, against llama.cpp",
     "Decoding, against llama.cpp",
-    "Unmodified JAX models, against the faster of\nOpenVINO's and ONNX Runtime's int8",
+    "Unmodified JAX models at a batch of 1, against\nthe faster int8 of OpenVINO and ONNX Runtime",
     "Embeddings, against\nsentence-transformers in float32",
 )
 

@@ -11,7 +11,10 @@ from flax import nnx
 import jaxaccel as ja
 from benchmarks import harness
 
-WIDTH, TOKENS, BLOCKS, LARGER = 256, 512, 3, 1
+WIDTH = 256
+TOKENS = 512
+BLOCKS = 3
+LARGER = 1
 
 
 class Block(nnx.Module):

@@ -21,7 +21,8 @@ def megabytes(field: str) -> float:
 
 
 def load(file: Path, placement: str) -> dict:
-    start, before = time.perf_counter(), megabytes("VmRSS")
+    start = time.perf_counter()
+    before = megabytes("VmRSS")
     generate = ja.text_generation(file, max_seq_len=256, runtime=ja.Runtime(placement=placement))
     row = {
         "case": f"layers on {placement}",
@@ -38,7 +39,8 @@ def load(file: Path, placement: str) -> dict:
 
 
 def leak() -> dict:
-    generate, classify = ja.text_generation(DEFAULT_MODEL), ja.text_classification(DEFAULT_CLASSIFIER)
+    generate = ja.text_generation(DEFAULT_MODEL)
+    classify = ja.text_classification(DEFAULT_CLASSIFIER)
     sizes = []
     for call in range(1100):
         generate("word " * (call % 7) + str(call), 2), classify("word " * (call % 20) + str(call))
@@ -47,7 +49,8 @@ def leak() -> dict:
 
 
 def first_token(*options: str) -> float:
-    start, command = time.perf_counter(), [sys.executable, "-m", "jaxaccel", "generate", "Hello", *options]
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "jaxaccel", "generate", "Hello", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         if not process.stdout.read(1):
             raise SystemExit("jaxaccel generate failed")

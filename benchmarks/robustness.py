@@ -14,7 +14,8 @@ def main() -> None:
     parser.set_defaults(rounds=5)
     parser.add_argument("files", type=Path, nargs="+", help="GGUF files")
     args = parser.parse_args()
-    best, rows = library.active_isa(), []
+    best = library.active_isa()
+    rows = []
 
     def seconds(generate, isa: str, busy: bool) -> float:
         library.select_isa(isa)

@@ -23,7 +23,8 @@ def resident(field: str) -> int:
 
 
 def large_model(weights: str, scanned: bool) -> dict[str, Any]:
-    model, ids = Transformer(scanned, width=2048, layers=18), jnp.zeros((1, 8), jnp.int32)
+    model = Transformer(scanned, width=2048, layers=18)
+    ids = jnp.zeros((1, 8), jnp.int32)
     shapes = jax.eval_shape(model.init, jax.random.key(0), ids)
     draw = jax.jit(lambda key, shape: jax.random.uniform(key, shape, minval=-0.03, maxval=0.03), static_argnums=1)
     leaves, tree = jax.tree.flatten(shapes)

@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-CONTEXT, HEADS, LAYERS, BATCH, TRAINING_CHARACTERS = 64, 4, 2, 16, 1_000_000
+CONTEXT = 64
+HEADS = 4
+LAYERS = 2
+BATCH = 16
+TRAINING_CHARACTERS = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +34,8 @@ class Task:
         return cls(windows(training, CONTEXT + 1), windows(rest, CONTEXT + 1)[::CONTEXT], len(alphabet), **sizes)
 
     def init(self, seed: int) -> dict:
-        rng, width = np.random.default_rng(seed), self.width
+        rng = np.random.default_rng(seed)
+        width = self.width
 
         def linear(inputs: int, outputs: int) -> dict:
             return {"kernel": rng.normal(0, 0.02, (inputs, outputs)), "bias": np.zeros(outputs)}

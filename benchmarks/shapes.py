@@ -51,7 +51,8 @@ def cases() -> Iterator[Case]:
                 qw = jax.eval_shape(lambda w, f=format: ja.quantize(w, f), array((inputs, outputs), jnp.float32))
                 yield Case(f"{name}-{format}", "matmul", rows, (array((rows, inputs), jnp.bfloat16), qw))
         for name, (heads, kv_heads, size, dtype) in ATTENTIONS.items():
-            q, cache = array((1, rows, heads, size), dtype), array((1, SLOTS, kv_heads, size), dtype)
+            q = array((1, rows, heads, size), dtype)
+            cache = array((1, SLOTS, kv_heads, size), dtype)
             yield Case(name, "attention", rows, (q, cache, cache, array((1,), jnp.int32)))
         yield Case("rms_norm", "rms_norm", rows, (array((rows, 4096), jnp.bfloat16), array((4096,), jnp.float32)))
 

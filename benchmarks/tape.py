@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import jaxaccel as ja
 from benchmarks import harness
 
-WIDTH, HIDDEN, HEADS, KV_HEADS, SIZE, VOCABULARY, TOKENS = 8192, 28672, 64, 8, 128, 128256, 4096
+WIDTH = 8192
+HIDDEN = 28672
+HEADS = 64
+KV_HEADS = 8
+SIZE = 128
+VOCABULARY = 128256
+TOKENS = 4096
 
 
 def shapes(layers: int) -> dict:
@@ -25,7 +31,8 @@ def shapes(layers: int) -> dict:
 
 def llama(params: dict, ids: jax.Array) -> jax.Array:
     angles = jnp.arange(TOKENS)[:, None, None] * 5e5 ** -jnp.linspace(0, 1, SIZE // 2, endpoint=False)
-    cos, sin = jnp.cos(angles).astype(jnp.bfloat16), jnp.sin(angles).astype(jnp.bfloat16)
+    cos = jnp.cos(angles).astype(jnp.bfloat16)
+    sin = jnp.sin(angles).astype(jnp.bfloat16)
 
     def norm(x, weight):
         return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * weight
@@ -45,11 +52,13 @@ def llama(params: dict, ids: jax.Array) -> jax.Array:
 
 
 def main() -> None:
-    args, rows = harness.parser(__doc__, timed=False).parse_args(), []
+    args = harness.parser(__doc__, timed=False).parse_args()
+    rows = []
     for layers in (80, 50, 160, 500):
         start = time.perf_counter()
         tape = ja.trace_tape(llama, shapes(layers), jax.ShapeDtypeStruct((TOKENS,), jnp.int32))
-        seconds, values = time.perf_counter() - start, [e.outputs[0] for e in tape.entries[:: len(tape) // 1000]]
+        seconds = time.perf_counter() - start
+        values = [e.outputs[0] for e in tape.entries[:: len(tape) // 1000]]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         tape.producer(values[0])  # builds the index
         looked = harness.time_in_turn(
