@@ -48,6 +48,7 @@ nav:
       - docs/api.md
       - docs/pipeline.md
       - docs/formats.md
+      - docs/file-formats.md
       - docs/kernels.md
       - docs/accelerators.md
       - docs/limits.md
