@@ -1,6 +1,6 @@
 import pytest
 
-from jaxaccel.command import caches
+from jaxaccel.command import model_cache
 from tests.command.models import write_generator
 
 pytestmark = pytest.mark.slow
@@ -12,7 +12,7 @@ def snapshot(tmp_path, monkeypatch):
     folder = tmp_path / "snapshot"
     folder.mkdir()
     monkeypatch.setenv("JAXACCEL_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(caches, "locate", lambda name: folder)
+    monkeypatch.setattr(model_cache, "locate", lambda name: folder)
     return write_generator(folder)
 
 
@@ -37,17 +37,17 @@ def flip_a_bit(file):
     ],
 )
 def test_a_kept_model_is_packed_again_only_when_it_is_damaged(snapshot, damage):
-    entry, weights = caches.packed_once("somebody/model", "int8")
+    entry, weights = model_cache.packed_once("somebody/model", "int8")
     whole = contents(entry)
     written = entry.stat()
-    assert caches.packed_once("somebody/model", "int8") == (entry, weights) and weights == "auto"
+    assert model_cache.packed_once("somebody/model", "int8") == (entry, weights) and weights == "auto"
     assert (entry.stat().st_ino, entry.stat().st_mtime_ns) == (written.st_ino, written.st_mtime_ns)
     damage(entry)
-    assert caches.packed_once("somebody/model", "int8") == (entry, weights)
+    assert model_cache.packed_once("somebody/model", "int8") == (entry, weights)
     assert contents(entry) == whole and list(entry.parent.iterdir()) == [entry]
 
 
 def test_without_a_cache_the_model_is_loaded_from_its_source(snapshot, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match="could not be kept.*set JAXACCEL_CACHE_DIR"):
-        assert caches.packed_once("somebody/model", "int8") == (snapshot, "int8")
+        assert model_cache.packed_once("somebody/model", "int8") == (snapshot, "int8")

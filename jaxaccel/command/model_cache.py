@@ -1,18 +1,10 @@
-"""The command's caches of compiled programs and of packed models. A damaged entry is made again."""
+"""The command's cache of packed models. A damaged entry is packed again."""
 
-import contextlib
-import glob
 import json
 import os
-import re
 import shutil
-import warnings
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import jax
 
 from jaxaccel.checkpoints import packed
 from jaxaccel.checkpoints.folder import locate
@@ -22,48 +14,7 @@ from jaxaccel.formats.cache import cache_folder, make_cache_folder
 from jaxaccel.formats.draft import draft_folder
 from jaxaccel.pipeline.settings import CASTS, Weights
 
-_CACHE_FAILURE = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.*?)': ")
 _CHECKSUMS = "checksums.json"
-
-
-@contextlib.contextmanager
-def keeping_programs() -> Iterator[None]:
-    """Turns on JAX's cache of compiled programs, unless the user has given it a folder.
-
-    JAX writes an entry in place, so a full disk or a signal can cut it short. It never replaces an entry, and only
-    warns of one that it cannot read. We remove the entry on that warning, and JAX then writes it again.
-    """
-    folder = None
-    if jax.config.jax_compilation_cache_dir is None:
-        try:
-            folder = make_cache_folder("programs")
-        except OSError as error:
-            warn(f"compiled programs are not kept: {error}")
-    if folder is None:
-        yield
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    show_warning = warnings.showwarning
-
-    def heal_or_show(message: Warning | str, *details: Any) -> None:
-        failure = _CACHE_FAILURE.match(str(message))
-        if failure is None:
-            show_warning(message, *details)
-        elif failure[1] == "reading":
-            _remove_programs(folder, failure[2])
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("always", _CACHE_FAILURE.pattern)
-        warnings.showwarning = heal_or_show  # type: ignore[assignment]
-        yield
-
-
-def _remove_programs(folder: Path, name: str) -> None:
-    """Removes every program of this name, since JAX's warning does not give the key."""
-    for entry in folder.glob(f"{glob.escape(name)}-*"):
-        with contextlib.suppress(OSError):
-            entry.unlink()
 
 
 def packed_once(model: str, weights: Weights) -> tuple[str | Path, Weights]:
