@@ -85,6 +85,7 @@ class Converter:
         self.reports: dict[tuple[str, str | None], list[WeightReport]] = {}
         self._checkpoint = checkpoint
         self._notes: Mapping[str, str] = reasons(graph)
+        self._casts = float32_casts(graph)
         self.device = device
         self._placer = placer
         self._platform = (placer or device).platform
@@ -140,8 +141,7 @@ class Converter:
 
     def stored(self, path: str, format: str | None) -> tuple[Any, int]:
         """Returns the parameter as it is stored in this format, and its bytes."""
-        if format is None and self._notes[path] == needs_no_cast("float32"):
-            format = "float32"  # The graph takes every weight to be that, and the checkpoint's may not be.
+        format = format or self._casts.get(path)
         return self.value(path, format), sum(report.bytes_after for report in self.reports[path, format])
 
     def canonical_path(self, path: str, format: str | None) -> str:
@@ -172,6 +172,14 @@ class Converter:
         if self._platform != "cpu":  # where XLA multiplies plain floats well
             pieces = [dequantize(x).astype(x.spec.floats) if is_packed(x) and x.spec.floats else x for x in pieces]
         return [pack(dataclasses.replace(parameter, shape=piece.shape), piece, None, note) for piece in pieces]
+
+
+def float32_casts(graph: Graph) -> dict[str, str]:
+    """Returns `"float32"` for each path that was asked for in it.
+
+    The graph takes every weight to be float32, so it plans no such cast. A checkpoint's weight may still need one.
+    """
+    return {path: "float32" for path, reason in reasons(graph).items() if reason == needs_no_cast("float32")}
 
 
 def _is_quantized(pieces: list[Any]) -> bool:

@@ -7,14 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaccel.checkpoints.conversion import Converter, with_activations
+from jaxaccel.checkpoints.conversion import Converter, float32_casts, with_activations
 from jaxaccel.models.decoder import Decoder
 from jaxaccel.models.encoder import Encoder
 from jaxaccel.pipeline import stages
 from jaxaccel.pipeline.backoff import Choice
 from jaxaccel.pipeline.graph import Graph
-from jaxaccel.pipeline.packing import reasons
-from jaxaccel.pipeline.planning import needs_no_cast
 from jaxaccel.pipeline.settings import Fuse, Inference
 from jaxaccel.pipeline.trace import trace_graph
 
@@ -39,9 +37,7 @@ class Plan:
     @classmethod
     def of(cls, graph: Graph, settings: Inference) -> "Plan":
         """Returns the plan that the stages wrote on a text model's graph."""
-        # The graph takes every weight to be float32, so it plans no cast to that. The checkpoint's may need one.
-        casts = {path: "float32" for path, reason in reasons(graph).items() if reason == needs_no_cast("float32")}
-        return cls(casts | graph.plan, settings.activations)
+        return cls(float32_casts(graph) | graph.plan, settings.activations)
 
     @property
     def auto_choice(self) -> Choice:
