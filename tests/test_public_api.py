@@ -1,11 +1,14 @@
-"""Every public name is in the reference, and documents each argument and its result.
+"""Every public name is in the reference, and documents each argument, its result and its errors.
 
 ruff checks the form of a docstring. It accepts one that has no `Args:` at all, which these tests do not.
 """
 
+import ast
+import builtins
 import dataclasses
 import inspect
 import re
+import textwrap
 import typing
 import warnings
 from pathlib import Path
@@ -40,6 +43,26 @@ def entries(documented, *headings):
     return {name for section in sections for name in re.findall(r"^ {2,4}\**(\w+):", section, re.MULTILINE)}
 
 
+def raised_by(function, owner, seen=()):
+    """The built-in errors that a function raises, itself or through the private helpers that it calls."""
+    function = inspect.unwrap(function)
+    if function in seen:
+        return
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+        match node:
+            case ast.Raise(exc=ast.Call(func=ast.Name(id=name))) if hasattr(builtins, name):
+                yield getattr(builtins, name)
+                continue
+            case ast.Call(func=ast.Name(id=name)):
+                helper = function.__globals__.get(name)
+            case ast.Call(func=ast.Attribute(value=ast.Name(id="self"), attr=name)):
+                helper = getattr(owner, name, None)
+            case _:
+                continue
+        if name.startswith("_") and inspect.isfunction(helper):
+            yield from raised_by(helper, owner, (*seen, function))
+
+
 def test_the_reference_lists_what_is_exported():
     public = [name for name, value in vars(ja).items() if not name.startswith("_") and not inspect.ismodule(value)]
     listed = re.findall(r"^::: jaxaccel\.(\w+)$", REFERENCE.read_text(), re.MULTILINE)
@@ -54,6 +77,14 @@ def test_a_function_documents_its_arguments_and_its_result(name):
     assert "settings" not in signature.parameters, "each setting is a keyword argument, so that editors complete it"
     if signature.return_annotation not in (None, "None", typing.NoReturn):
         assert re.search(r"^(Returns|Yields)\b", inspect.getdoc(function), re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_documents_its_errors(name):
+    function = FUNCTIONS[name]
+    named = set(re.findall(r"\w+Error", inspect.getdoc(function)))
+    raised = set(raised_by(function, CLASSES.get(name.split(".")[0])))
+    assert [error for error in raised if named.isdisjoint(base.__name__ for base in error.__mro__)] == []
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -38,6 +38,7 @@ def autotune(x: ArrayLike, qw: QuantizedArray, *, activations: Activations = "in
 
     Raises:
       ValueError: if the default device is a CPU or a chip without kernels, or if the product is empty or not finite.
+      TypeError: if `qw` is not packed.
       RuntimeError: if no schedule computes the right product.
       OSError: if the cache cannot be written.
     """

@@ -38,6 +38,11 @@ class Accelerated:
 
         Returns:
           The original function's result, up to the error of packing.
+
+        Raises:
+          TypeError: if an argument holds a leaf that is neither an array nor hashable.
+          ValueError: if the function adds or removes an attribute of a module. With a `batch_size`, also if the
+            arguments have different batch lengths, or new static values make the rows affect each other.
         """
         return self._batcher(params, (args, kwargs)) if self._batcher else self._function(params, *args, **kwargs)
 

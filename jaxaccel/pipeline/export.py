@@ -50,6 +50,7 @@ def export(
     Raises:
       TypeError: if `fast` is neither a function nor an accelerated model.
       ValueError: if the function spans several devices, or changes state that a loaded model could not carry.
+      OSError: if the file cannot be written.
     """
     if isinstance(fast, AcceleratedKerasModel | nnx.Module):
         example_args = (packed, *example_args)

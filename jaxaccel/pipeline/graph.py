@@ -255,7 +255,14 @@ class Graph(Tabular):
         return with_events(self, [Event(id, level, message)])
 
     def to_json(self) -> str:
-        """Returns the graph as JSON, without its function and its calibration data."""
+        """Exports the graph as JSON.
+
+        Returns:
+          An object with the nodes, parameters, digest, settings, events and fingerprint.
+
+        Raises:
+          TypeError: if a stage left a value in the metadata or the settings that JSON cannot hold.
+        """
         names = "nodes", "parameters", "digest", "settings", "events", "fingerprint"
         return as_json({name: getattr(self, name) for name in names})
 

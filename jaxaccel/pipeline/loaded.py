@@ -78,6 +78,8 @@ def load(path: str | os.PathLike[str]) -> LoadedModel:
       The function, with its parameters on the default device.
 
     Raises:
+      FileNotFoundError: if there is no such file.
+      IsADirectoryError: if `path` is a folder.
       ValueError: if the file is damaged or too new, or this JAX, jaxaccel or platform cannot run its program.
       RuntimeError: if the program needs the native kernels, and they are not installed.
     """

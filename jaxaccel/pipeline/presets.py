@@ -111,6 +111,7 @@ def inference_pipeline(
 
     Raises:
       ValueError: if a setting is out of its range.
+      TypeError: if `rules` is not a mapping, or a glob is not a string.
     """
     inference = stages.inference(
         weights,
@@ -172,6 +173,7 @@ def training_pipeline(
 
     Raises:
       ValueError: if a setting is out of its range.
+      TypeError: if `ratio` is an array, or a glob is not a string.
     """
     check_fraction("ratio", ratio)
     chosen = {"method": method, "local_steps": local_steps, "catch_up": catch_up}

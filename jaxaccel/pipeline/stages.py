@@ -96,6 +96,7 @@ def inference(
 
     Raises:
       ValueError: if a setting is out of its range.
+      TypeError: if `rules` is not a mapping, or a glob is not a string.
     """
     if isinstance(max_bytes, float) and max_bytes.is_integer():  # such as 100e6
         max_bytes = int(max_bytes)
@@ -220,6 +221,7 @@ def training(
 
     Raises:
       ValueError: if a setting is out of its range.
+      TypeError: if `ratio` is an array, or a glob is not a string.
     """
     globs = trees.as_globs(dense)
     settings = Training(

@@ -76,6 +76,10 @@ class TrainStep:
 
         Returns:
           The new parameters, the new state, and the loss. With `has_aux`, the last is `(loss, aux)`.
+
+        Raises:
+          TypeError: if an argument holds a leaf that is neither an array nor hashable.
+          ValueError: on a mesh, if the batch cannot be divided among the workers, or the loss mixes its examples.
         """
         frame, arrays, others = self._take_apart(params, args, kwargs)
         if self._donate:

@@ -49,6 +49,8 @@ def text_classification(
 
     Raises:
       ValueError: if the model is not found, is no classifier, or has a setting that is not supported.
+      FileNotFoundError: if `model` is the path of a GGUF file that does not exist.
+      ImportError: if the model needs a package of the `text` extra, and it is not installed.
     """
     pipeline = inference_pipeline(
         weights, rules=rules, exclude=exclude, activations=activations, calibration=calibration, max_bytes=max_bytes
@@ -100,6 +102,7 @@ class TextClassifier(Encoding):
         Raises:
           TypeError: if an item is neither a string nor a pair.
           ValueError: if a text is too long.
+          FloatingPointError: if the model's logits are not finite.
         """
         given = (
             [texts] if isinstance(texts, str) else listed(texts, "texts must be a string or a list of strings or pairs")
@@ -127,6 +130,12 @@ class TextClassifier(Encoding):
 
         Returns:
           `float32[len(sequences), labels]`.
+
+        Raises:
+          ValueError: if a sequence is empty or too long, an id is not in the vocabulary, or `token_types` does not
+            have the lengths of `sequences`.
+          TypeError: if either is not a list of sequences of integers.
+          FloatingPointError: if the model's logits are not finite.
         """
         return self._outputs("classify", sequences, token_types)
 

@@ -45,6 +45,8 @@ def text_embedding(
 
     Raises:
       ValueError: if the model is not found, is no embedding model, or has a module that is not supported.
+      FileNotFoundError: if `model` is the path of a GGUF file that does not exist.
+      ImportError: if the model needs a package of the `text` extra, and it is not installed.
     """
     pipeline = inference_pipeline(
         weights, rules=rules, exclude=exclude, activations=activations, calibration=calibration, max_bytes=max_bytes
@@ -81,6 +83,7 @@ class TextEmbedder(Encoding):
         Raises:
           TypeError: if an item is no string.
           ValueError: if a text is too long.
+          FloatingPointError: if the model's embeddings are not finite.
         """
         settings = self._config.sentence_embedding
         assert settings is not None

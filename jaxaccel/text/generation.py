@@ -89,6 +89,8 @@ def text_generation(
 
     Raises:
       ValueError: if the model is not found, is no language model, or has a setting that is not supported.
+      FileNotFoundError: if `model` is the path of a GGUF file that does not exist.
+      ImportError: if the model needs a package of the `text` extra, and it is not installed.
     """
     check_implementation("text_generation", implementation)
     check_count("max_seq_len", max_seq_len, least=1, most=LONGEST_SEQUENCE)
@@ -241,6 +243,8 @@ class TextGenerator(Tokenizing):
 
         Raises:
           ValueError: if a prompt and its answer do not fit `max_seq_len`, or an option is out of its range.
+          TypeError: if a prompt or an option has the wrong type.
+          FloatingPointError: if the model's logits are not finite.
         """
         request = self._request(
             Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed),
@@ -305,6 +309,8 @@ class TextGenerator(Tokenizing):
 
         Raises:
           ValueError: if a prompt and its answer do not fit `max_seq_len`, or an option is out of its range.
+          TypeError: if a prompt or an option has the wrong type.
+          FloatingPointError: if the model's logits are not finite.
         """
         request = self._request(
             Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed),
@@ -349,6 +355,8 @@ class TextGenerator(Tokenizing):
 
         Raises:
           ValueError: if a prompt and its answer do not fit `max_seq_len`, or an option is out of its range.
+          TypeError: if a prompt or an option has the wrong type.
+          FloatingPointError: if the model's logits are not finite.
         """
         if ignore_eos and end_tokens is not None:
             raise ValueError("ignore_eos=True goes on past every end token, so it takes no end_tokens")
@@ -379,6 +387,10 @@ class TextGenerator(Tokenizing):
 
         Returns:
           `float32[len(ids), vocabulary]`, in which row i scores the token after `ids[i]`.
+
+        Raises:
+          ValueError: if the sequence is empty or longer than `max_seq_len`, or an id is not in the vocabulary.
+          TypeError: if `ids` is not a sequence of integers.
         """
         return self._engine.logits(self._checked(ids, 0))
 
