@@ -21,8 +21,8 @@ from rich.cells import cell_len
 from jaxaccel.checkpoints.loading import write_packed
 from jaxaccel.command import check
 from jaxaccel.command.model_cache import packed_once
-from jaxaccel.command.program_cache import keeping_programs
 from jaxaccel.command.process import escape_what_stdout_lacks, is_terminal, stop_cleanly_on_signals, tell, write
+from jaxaccel.command.program_cache import keeping_programs
 from jaxaccel.command.tables import DEFAULT_COLUMN
 from jaxaccel.command.texts import Text, batches, describe, read_prompt, read_texts
 from jaxaccel.display.table import Table

@@ -55,7 +55,7 @@ def quantization_aware(
     """
     if not isinstance(format, str) or format not in FITTED:
         raise ValueError(f"quantization_aware: unknown format {format!r}; the formats are {', '.join(FITTED)}")
-    globs = trees.as_globs(exclude)
+    globs = trees.as_globs("exclude", exclude)
 
     def rounded(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the rounded weights of one call, by path."""

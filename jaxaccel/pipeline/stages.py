@@ -100,10 +100,13 @@ def inference(
     """
     if isinstance(max_bytes, float) and max_bytes.is_integer():  # such as 100e6
         max_bytes = int(max_bytes)
+    rules = rules or {}
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"rules must map each glob to a format, as in {{'*/kernel': 'int4'}}, not {rules!r:.80}")
     settings = Inference(
         weights=weights,
-        rules=tuple((rules or {}).items()),
-        exclude=trees.as_globs(exclude),
+        rules=tuple(zip(trees.as_globs("rules", rules.keys()), rules.values(), strict=True)),
+        exclude=trees.as_globs("exclude", exclude),
         activations=activations,
         tolerance=tolerance,
         batch_size=batch_size,
@@ -223,7 +226,7 @@ def training(
       ValueError: if a setting is out of its range.
       TypeError: if `ratio` is an array, or a glob is not a string.
     """
-    globs = trees.as_globs(dense)
+    globs = trees.as_globs("dense", dense)
     settings = Training(
         ratio, method, seed, deterministic, mixed_precision, warmup_steps, local_steps, globs, catch_up, max_bytes
     )

@@ -50,7 +50,7 @@ def trace_graph(
 
     Raises:
       TypeError: if an argument is neither an array, a pytree nor static.
-      ValueError: if the function uses a `jax.Ref`.
+      ValueError: if the function uses a `jax.Ref`, or has no argument with a name in `static_argnames`.
 
     Examples:
       >>> graph = trace_graph(lambda p, x: jnp.tanh(x @ p["w"]), {"w": jnp.ones((4, 8))}, jnp.ones(4))

@@ -179,7 +179,8 @@ def build_train_step(
       batch, and `params, state = end_period(params, state)` at the end.
 
     Raises:
-      ValueError: if the graph has no settings for training, or is invalid.
+      ValueError: if the graph has no settings for training or is invalid, or `replicated` holds an unknown name.
+      TypeError: if `inner` is not an optax transformation, or `mesh` is not a `Mesh`.
 
     Examples:
       >>> import jaxaccel as ja

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -49,8 +50,12 @@ class Statics:
     @classmethod
     def of(cls, fn: Callable[..., Any], numbers: int | Iterable[int], names: str | Iterable[str]) -> "Statics":
         """Completes the positions and names from `fn`'s signature, so that an argument may be passed either way."""
-        numbers = {numbers} if isinstance(numbers, int) else set(numbers)
+        numbers = {numbers} if isinstance(numbers, int | str) else set(numbers)
         names = {names} if isinstance(names, str) else set(names)
+        if wrong := [number for number in numbers if not isinstance(number, Integral)]:
+            raise TypeError(f"the position of an argument must be an integer, not {wrong[0]!r:.80}")
+        if names:
+            _check_names(fn, names)
         parameters = inspect.signature(fn).parameters.values() if numbers or names else ()
         for number, parameter in enumerate(parameters):
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and (number in numbers or parameter.name in names):
@@ -66,6 +71,15 @@ class Statics:
             tuple(_static_leaf(x) if {i, i - len(args)} & self.numbers else x for i, x in enumerate(args)),
             {name: _static_leaf(x) if name in self.names else x for name, x in kwargs.items()},
         )
+
+
+def _check_names(fn: Callable[..., Any], names: set[str]) -> None:
+    """Refuses a name that no call of `fn` can have, since a misspelt one would be ignored."""
+    parameters = inspect.signature(fn).parameters
+    # A wrapper shows the signature of what it wraps, and may take further keywords.
+    takes_any = hasattr(fn, "__wrapped__") or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    if not takes_any and (unknown := names - parameters.keys()):
+        raise ValueError(f"the function has no argument {min(map(repr, unknown))}; it takes {', '.join(parameters)}")
 
 
 @dataclasses.dataclass(frozen=True)

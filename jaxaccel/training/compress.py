@@ -99,7 +99,8 @@ def compress_gradients(
       ValueError: if an argument is out of range, the method is unknown, or the mesh lacks the axis. `init` raises it
         if the parameters cannot fit `ratio`. `update` raises it if the gradients were summed already, or if another
         link comes first in the chain.
-      TypeError: if `ratio`, `error_feedback` or `mesh` is not static. `init` raises it for a leaf that is not a float.
+      TypeError: if `ratio`, `error_feedback` or `mesh` is not static, or `inner` is not an optax transformation. `init`
+        raises it for a leaf that is not a float.
 
     Examples:
       >>> import jaxaccel as ja
@@ -112,9 +113,11 @@ def compress_gradients(
       >>> grads["w"].shape, updates["w"].shape, round(float(updates["w"].sum()), 2)
       ((1, 64, 64), (64, 64), -64.0)
     """
-    budget = Budget(ratio, method, trees.as_globs(dense))
+    budget = Budget(ratio, method, trees.as_globs("dense", dense))
     workers = Workers.of(mesh, axis_name)
     optimizer.check_schedule(seed, warmup_steps)
+    if inner is not None:
+        optimizer.check_optimizer("inner", inner)
     feedback = compressor_for(method).default_feedback(float(ratio)) if error_feedback is None else error_feedback
     check_fraction("error_feedback", feedback, zero=True)
 

@@ -52,8 +52,8 @@ def worker_value_and_grad(
 
     Raises:
       TypeError: if `mesh` is not a `Mesh`. The returned function raises it if the loss is not one scalar.
-      ValueError: if the mesh lacks the axis. The returned function raises it if `loss_fn` mixes examples, if the
-        workers cannot share the batch equally, or if `wrt` picks no parameter.
+      ValueError: if the mesh lacks the axis, or `replicated` holds an unknown name. The returned function raises it if
+        `loss_fn` mixes examples, if the workers cannot share the batch equally, or if `wrt` picks no parameter.
 
     Examples:
       >>> import jax.numpy as jnp

@@ -73,7 +73,7 @@ def local_steps(
       ValueError: as for `compress_gradients`; if `steps` is over 1 with neither `mesh` nor `axis_name`; or if
         `catch_up` comes with `outer`. `update` raises it without the parameters, and for gradients that were taken
         without `opt_state=`.
-      TypeError: if `steps`, `ratio` or `mesh` is not static.
+      TypeError: if `steps`, `ratio` or `mesh` is not static, or an optimizer is not an optax transformation.
 
     Examples:
       >>> tx = local_steps(optax.sgd(1.0), steps=2, mesh=jax.make_mesh((1,), ("data",)))
@@ -89,7 +89,7 @@ def local_steps(
         raise TypeError(f"steps shapes the program, so it must be a static number and no array; {STATIC_ARGS_HINT}")
     check_count("steps", steps, least=1)
     optimizer.check_schedule(seed, warmup_steps)
-    budget = Budget(1 / steps if ratio is None else ratio, method, trees.as_globs(dense), steps)
+    budget = Budget(1 / steps if ratio is None else ratio, method, trees.as_globs("dense", dense), steps)
     workers = Workers.of(mesh, axis_name)
     if workers.axis is None and steps > 1:
         raise ValueError(
@@ -99,6 +99,8 @@ def local_steps(
     if catch_up and outer is not None:
         raise ValueError("catch_up is fitted to the default outer optimizer, so it cannot be given with outer=")
     outer = rates.default_outer(steps) if outer is None else outer
+    optimizer.check_optimizer("inner", inner)
+    optimizer.check_optimizer("outer", outer)
 
     def init(params: Any) -> LocalState:
         if optimizer.is_placeholder(params):

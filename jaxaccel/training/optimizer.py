@@ -34,6 +34,12 @@ def check_schedule(seed: Any, warmup_steps: Any) -> None:
             check_count(name, value, least=0, most=most)
 
 
+def check_optimizer(name: str, optimizer: Any) -> None:
+    """Raises `TypeError` unless `optimizer` has the two functions of an optax transformation."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"{name} must be an optax transformation, such as optax.adamw(1e-3), not {optimizer!r:.80}")
+
+
 def by_path(tree: Any) -> Values:
     """Returns the leaves that are not empty, by path. Such a state has no boxes or empty arrays to trouble Orbax."""
     values = {}

@@ -168,7 +168,7 @@ def test_a_donated_cache_is_updated_in_place(setting):
         ({"donate_argnums": 0}, "only NNX variables"),
         ({"donate_argnums": -1}, "from 0"),
         ({"donate_argnums": 5}, "5 is to be donated"),
-        ({"donate_argnames": "cash"}, "'cash' is to be donated"),
+        ({"donate_argnames": "cash"}, "has no argument 'cash'"),
         ({"donate_argnums": 1, "batch_size": 3}, "without a batch_size"),
     ],
 )

@@ -1,5 +1,6 @@
 """What each setting of the inference stage changes in the built function."""
 
+import functools
 import inspect
 
 import equinox as eqx
@@ -198,6 +199,36 @@ def test_one_array_at_two_paths_is_packed_once(params):
 def test_bad_settings_are_named(params, settings, message):
     with pytest.raises(ValueError, match=message):
         ja.accelerate(mlp, params, X, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rules": [("*", "int4")]}, "rules must map each glob to a format"),
+        ({"rules": {0: "int4"}}, "rules takes globs .* 0 is none"),
+        ({"exclude": None}, "exclude takes globs .* None is none"),
+        ({"exclude": [("0", "w")]}, r"exclude takes globs .* \('0', 'w'\) is none"),
+        ({"static_argnums": "depth"}, "must be an integer, not 'depth'"),
+    ],
+)
+def test_a_setting_of_the_wrong_type_is_named(params, settings, message):
+    with pytest.raises(TypeError, match=message):
+        ja.accelerate(mlp, params, X, **settings)
+
+
+@pytest.mark.parametrize("entry", [ja.accelerate, ja.trace_graph, ja.trace_tape, ja.profile])
+def test_a_misspelt_static_argument_is_refused(params, entry):
+    with pytest.raises(ValueError, match="no argument 'dpeth'; it takes params, x, depth"):
+        entry(lambda params, x, depth=1: mlp(params[:depth], x), params, X, static_argnames="dpeth")
+
+
+def test_a_static_argument_may_belong_to_a_wrapper(params):
+    @functools.wraps(mlp)
+    def shortened(params, x, *, depth):
+        return mlp(params[:depth], x)
+
+    fast, packed = ja.accelerate(shortened, params, X, kwargs={"depth": 1}, static_argnames="depth")
+    assert error(fast(packed, X, depth=2), mlp(params[:2], X)) < 0.02
 
 
 @pytest.mark.parametrize(("name", "value"), [("kv_cache", True), ("kv_cache", False), ("max_seq_len", 128)])

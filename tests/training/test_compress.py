@@ -221,6 +221,15 @@ def test_bad_arguments_are_named(options, message):
         ja.compress_gradients(**{"ratio": 0.1, "mesh": mesh_of(2)} | options).init(zeros())
 
 
+def test_an_optimizer_that_was_not_called_is_named():
+    with pytest.raises(TypeError, match="inner must be an optax transformation"):
+        ja.compress_gradients(0.1, mesh=mesh_of(2), inner=optax.adamw)
+    with pytest.raises(TypeError, match="inner must be an optax transformation"):
+        ja.local_steps(optax.adamw, 2, mesh=mesh_of(2))
+    with pytest.raises(TypeError, match="outer must be an optax transformation"):
+        ja.local_steps(optax.adamw(0.1), 2, mesh=mesh_of(2), outer=optax.sgd)
+
+
 def test_a_leaf_of_integers_is_named():
     with pytest.raises(TypeError, match="steps is int32"):
         ja.compress_gradients(0.1, mesh=mesh_of(2)).init(zeros() | {"steps": jnp.int32(0)})

@@ -312,6 +312,8 @@ def test_linen_batch_statistics_are_a_replicated_argument():
     assert error(stats["mean"], x.mean(axis=0)) < 1e-6
     with pytest.raises(ValueError, match=r"12 in argument 1 mean, 8 in argument 2; .* replicated="):
         ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True)(*args)
+    with pytest.raises(ValueError, match="no argument 'batch_stats'; it takes params, stats, x"):
+        ja.worker_value_and_grad(loss_fn, mesh_of(4), has_aux=True, replicated="batch_stats")
 
 
 @pytest.mark.slow
