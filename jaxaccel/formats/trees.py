@@ -141,10 +141,10 @@ def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
 def as_globs(name: str, patterns: str | Iterable[str]) -> tuple[str, ...]:
     """Returns one pattern or several as a tuple. `name` is what an error calls the argument."""
     is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-    globs = tuple(patterns) if is_several else (patterns,)
+    globs: tuple[Any, ...] = tuple(patterns) if is_several else (patterns,)
     if wrong := [glob for glob in globs if not isinstance(glob, str)]:
         raise TypeError(f"{name} takes globs over parameter paths, such as '*/kernel', and {wrong[0]!r:.80} is none")
-    return tuple(map(str, globs))
+    return globs
 
 
 def matching(pattern: str, paths: Sequence[str]) -> list[str]:

@@ -61,7 +61,8 @@ def fit_memory(
 
     Raises:
       ValueError: if no plan fits, with the smallest possible budget in the message. Also if `max_bytes` or `argnums` is
-        out of range, or if `verify` is True and XLA cannot compile the function here.
+        out of range, if `static_argnames` holds an unknown name, or if `verify` is True and XLA cannot compile the
+        function here.
       TypeError: if an option has the wrong type, the function returns no floats, or `has_aux` is True and the result is
         not a pair.
 

@@ -23,6 +23,9 @@ def ternary_aware(fn: Callable[..., Any], *, exclude: str | Iterable[str] = ()) 
     Returns:
       A function with the signature of `fn`. It raises `ValueError` if a glob in `exclude` matches no parameter.
 
+    Raises:
+      TypeError: if a glob is not a string.
+
     Examples:
       >>> import jax, jax.numpy as jnp, jaxaccel as ja
       >>> model = ternary_aware(lambda params, x: x @ params["w"])
@@ -52,6 +55,7 @@ def quantization_aware(
 
     Raises:
       ValueError: if the format is unknown.
+      TypeError: if a glob is not a string.
     """
     if not isinstance(format, str) or format not in FITTED:
         raise ValueError(f"quantization_aware: unknown format {format!r}; the formats are {', '.join(FITTED)}")

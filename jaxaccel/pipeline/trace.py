@@ -49,7 +49,7 @@ def trace_graph(
       The graph, with no plan and no settings yet.
 
     Raises:
-      TypeError: if an argument is neither an array, a pytree nor static.
+      TypeError: if an argument is neither an array, a pytree nor static, or `static_argnums` holds no integers.
       ValueError: if the function uses a `jax.Ref`, or has no argument with a name in `static_argnames`.
 
     Examples:

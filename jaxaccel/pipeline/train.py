@@ -24,6 +24,7 @@ from jaxaccel.tracing.trainable import Trainable
 from jaxaccel.training.compress import CompressionState, compress_gradients
 from jaxaccel.training.gradients import value_and_grad_of_arrays
 from jaxaccel.training.local import local_steps
+from jaxaccel.training.optimizer import check_optimizer
 from jaxaccel.training.periods import LocalState
 from jaxaccel.training.precision import mixed_precision
 from jaxaccel.training.workers import Workers
@@ -193,10 +194,12 @@ def build_train_step(
       (4096.0, True)
     """
     settings = stages.training_settings(graph)
+    check_optimizer("inner", inner)
     loss_fn = graph.program.fn
+    replicated = [replicated] if isinstance(replicated, int | str) else list(replicated)
+    calls.check_names(loss_fn, [name for name in replicated if isinstance(name, str)])  # before a wrapper hides them
     if settings.mixed_precision:
         loss_fn = mixed_precision(loss_fn, settings.mixed_precision)
-    replicated = [replicated] if isinstance(replicated, int | str) else list(replicated)
     options = mesh, has_aux, axis_name, wrt, replicated, per_worker
     plain_value_and_grad = value_and_grad_of_arrays(loss_fn, *options)
     workers = Workers.of(mesh, axis_name)

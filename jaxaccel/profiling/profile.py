@@ -55,7 +55,8 @@ def profile(
 
     Raises:
       TypeError: if `fn` cannot be traced, an argument has no values, or the call is under `jit`, `grad` or `vmap`.
-      ValueError: if an option is out of range, or the function uses a `jax.Ref` that was made outside it.
+      ValueError: if an option is out of range, `static_argnames` holds an unknown name, or the function uses a
+        `jax.Ref` that was made outside it.
       RuntimeError: if JAX's profiler records nothing on this platform.
 
     Examples:

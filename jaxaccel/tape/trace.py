@@ -64,8 +64,8 @@ def trace_tape(
     Raises:
       TypeError: if there are no example arguments, if an operation cannot be differentiated in reverse mode, or if
         `has_aux` is True and the result is not a pair.
-      ValueError: if `argnums` is out of range or holds no floats, or if the default of `has_aux` or `backward` refuses
-        the function.
+      ValueError: if `argnums` is out of range or holds no floats, if `static_argnames` holds an unknown name, or if the
+        default of `has_aux` or `backward` refuses the function.
 
     Examples:
       >>> import jax.numpy as jnp

@@ -89,6 +89,7 @@ def text_generation(
 
     Raises:
       ValueError: if the model is not found, is no language model, or has a setting that is not supported.
+      TypeError: if `rules` is not a mapping, a glob is not a string, or `runtime` is not a `Runtime`.
       FileNotFoundError: if `model` is the path of a GGUF file that does not exist.
       ImportError: if the model needs a package of the `text` extra, and it is not installed.
     """

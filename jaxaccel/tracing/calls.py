@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -54,8 +54,7 @@ class Statics:
         names = {names} if isinstance(names, str) else set(names)
         if wrong := [number for number in numbers if not isinstance(number, Integral)]:
             raise TypeError(f"the position of an argument must be an integer, not {wrong[0]!r:.80}")
-        if names:
-            _check_names(fn, names)
+        check_names(fn, names)
         parameters = inspect.signature(fn).parameters.values() if numbers or names else ()
         for number, parameter in enumerate(parameters):
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and (number in numbers or parameter.name in names):
@@ -73,13 +72,16 @@ class Statics:
         )
 
 
-def _check_names(fn: Callable[..., Any], names: set[str]) -> None:
+def check_names(fn: Callable[..., Any], names: Collection[str]) -> None:
     """Refuses a name that no call of `fn` can have, since a misspelt one would be ignored."""
-    parameters = inspect.signature(fn).parameters
     # A wrapper shows the signature of what it wraps, and may take further keywords.
-    takes_any = hasattr(fn, "__wrapped__") or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-    if not takes_any and (unknown := names - parameters.keys()):
-        raise ValueError(f"the function has no argument {min(map(repr, unknown))}; it takes {', '.join(parameters)}")
+    if not names or hasattr(fn, "__wrapped__"):
+        return
+    parameters = {**inspect.signature(fn).parameters, **inspect.signature(fn, follow_wrapped=False).parameters}
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    if unknown := [name for name in names if name not in parameters]:
+        raise ValueError(f"the function has no argument {unknown[0]!r}; it takes {', '.join(parameters)}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -99,8 +99,8 @@ def compress_gradients(
       ValueError: if an argument is out of range, the method is unknown, or the mesh lacks the axis. `init` raises it
         if the parameters cannot fit `ratio`. `update` raises it if the gradients were summed already, or if another
         link comes first in the chain.
-      TypeError: if `ratio`, `error_feedback` or `mesh` is not static, or `inner` is not an optax transformation. `init`
-        raises it for a leaf that is not a float.
+      TypeError: if `ratio`, `error_feedback` or `mesh` is not static, a glob is not a string, or `inner` is not an
+        optax transformation. `init` raises it for a leaf that is not a float.
 
     Examples:
       >>> import jaxaccel as ja

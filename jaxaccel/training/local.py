@@ -73,7 +73,8 @@ def local_steps(
       ValueError: as for `compress_gradients`; if `steps` is over 1 with neither `mesh` nor `axis_name`; or if
         `catch_up` comes with `outer`. `update` raises it without the parameters, and for gradients that were taken
         without `opt_state=`.
-      TypeError: if `steps`, `ratio` or `mesh` is not static, or an optimizer is not an optax transformation.
+      TypeError: if `steps`, `ratio` or `mesh` is not static, a glob is not a string, or an optimizer is not an optax
+        transformation.
 
     Examples:
       >>> tx = local_steps(optax.sgd(1.0), steps=2, mesh=jax.make_mesh((1,), ("data",)))

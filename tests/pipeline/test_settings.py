@@ -222,12 +222,13 @@ def test_a_misspelt_static_argument_is_refused(params, entry):
         entry(lambda params, x, depth=1: mlp(params[:depth], x), params, X, static_argnames="dpeth")
 
 
-def test_a_static_argument_may_belong_to_a_wrapper(params):
+@pytest.mark.parametrize("wrap", [lambda fn: fn, functools.partial], ids=["plain", "partial"])
+def test_a_static_argument_may_belong_to_a_wrapper(params, wrap):
     @functools.wraps(mlp)
     def shortened(params, x, *, depth):
         return mlp(params[:depth], x)
 
-    fast, packed = ja.accelerate(shortened, params, X, kwargs={"depth": 1}, static_argnames="depth")
+    fast, packed = ja.accelerate(wrap(shortened), params, X, kwargs={"depth": 1}, static_argnames="depth")
     assert error(fast(packed, X, depth=2), mlp(params[:2], X)) < 0.02
 
 

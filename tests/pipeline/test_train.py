@@ -144,3 +144,12 @@ def test_a_donating_step_reuses_its_buffers_and_gives_the_same_bits(local_steps)
     assert memory.alias_size_in_bytes == sum(x.addressable_data(0).nbytes for x in jax.tree.leaves((params, state)))
     assert same_bits(run(params, state, step, range(3)), expected)
     assert all(x.is_deleted() for x in jax.tree.leaves((params, state)))
+
+
+def test_a_missing_optimizer_and_a_misspelt_argument_are_refused():
+    graph = ja.trace_graph(lambda w, x: (x @ w).mean(), jnp.ones((64, 64)), jnp.ones((4, 64)))
+    graph = ja.stages.training(0.1, mixed_precision="bfloat16")(graph)
+    with pytest.raises(TypeError, match="inner must be an optax transformation"):
+        ja.build_train_step(graph, None, mesh_of(2))
+    with pytest.raises(ValueError, match="no argument 'y'; it takes w, x"):
+        ja.build_train_step(graph, optax.sgd(0.1), mesh_of(2), replicated="y")
