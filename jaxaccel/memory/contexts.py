@@ -1,7 +1,7 @@
 """How the arguments of a call are sharded, as far as their types and the mesh around the call tell."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -67,13 +67,9 @@ def is_whole_batch(avals: Sequence[Any], example: Sequence[jax.ShapeDtypeStruct]
     return bool(differing) and is_scaled and all(aval.dtype == x.dtype for aval, x in pairs)
 
 
-def worker_shapes(
-    loss_fn: Callable[..., Any], frame: calls.Frame, arrays: list[Any], team: Workers, replicated: Sequence[int | str]
-) -> list[Any]:
-    """Returns the shapes of a call's arrays on one worker. `replicated` is as for `worker_value_and_grad`."""
-    numbers = [x for x in replicated if isinstance(x, int) and x]
-    replicated_arguments = calls.Statics.of(loss_fn, numbers, [x for x in replicated if isinstance(x, str)])
-    batch = find_batch(frame, arrays, replicated_arguments, team.count)
+def worker_shapes(frame: calls.Frame, arrays: list[Any], team: Workers, replicated: calls.Statics) -> list[Any]:
+    """Returns the shapes of a call's arrays on one worker, which gets the `replicated` arguments whole."""
+    batch = find_batch(frame, arrays, replicated, team.count)
 
     def per_worker(x: Any, divisor: int) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(x)

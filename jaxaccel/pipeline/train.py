@@ -22,7 +22,7 @@ from jaxaccel.pipeline.settings import Training
 from jaxaccel.tracing import calls
 from jaxaccel.tracing.trainable import Trainable
 from jaxaccel.training.compress import CompressionState, compress_gradients
-from jaxaccel.training.gradients import value_and_grad_of_arrays
+from jaxaccel.training.gradients import replicated_arguments, value_and_grad_of_arrays
 from jaxaccel.training.local import local_steps
 from jaxaccel.training.optimizer import check_optimizer
 from jaxaccel.training.periods import LocalState
@@ -196,11 +196,10 @@ def build_train_step(
     settings = stages.training_settings(graph)
     check_optimizer("inner", inner)
     loss_fn = graph.program.fn
-    replicated = [replicated] if isinstance(replicated, int | str) else list(replicated)
-    calls.check_names(loss_fn, [name for name in replicated if isinstance(name, str)])  # before a wrapper hides them
+    replicated_args = replicated_arguments(loss_fn, replicated)
     if settings.mixed_precision:
         loss_fn = mixed_precision(loss_fn, settings.mixed_precision)
-    options = mesh, has_aux, axis_name, wrt, replicated, per_worker
+    options = mesh, has_aux, axis_name, wrt, replicated_args, per_worker
     plain_value_and_grad = value_and_grad_of_arrays(loss_fn, *options)
     workers = Workers.of(mesh, axis_name)
     tx = _optimizer(settings, inner, workers)
@@ -209,7 +208,7 @@ def build_train_step(
         """Returns the gradient function for a call, with checkpoints for its shapes if there is a `max_bytes`."""
         if settings.max_bytes is None:
             return plain_value_and_grad
-        args, kwargs = frame.unflatten(worker_shapes(loss_fn, frame, arrays, workers, replicated))
+        args, kwargs = frame.unflatten(worker_shapes(frame, arrays, workers, replicated_args))
         statics = graph.program.statics
         fitted = fit_memory(
             loss_fn,

@@ -54,7 +54,7 @@ class Statics:
         names = {names} if isinstance(names, str) else set(names)
         if wrong := [number for number in numbers if not isinstance(number, Integral)]:
             raise TypeError(f"the position of an argument must be an integer, not {wrong[0]!r:.80}")
-        check_names(fn, names)
+        _check_names(fn, names)
         parameters = inspect.signature(fn).parameters.values() if numbers or names else ()
         for number, parameter in enumerate(parameters):
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and (number in numbers or parameter.name in names):
@@ -72,7 +72,7 @@ class Statics:
         )
 
 
-def check_names(fn: Callable[..., Any], names: Collection[str]) -> None:
+def _check_names(fn: Callable[..., Any], names: Collection[str]) -> None:
     """Refuses a name that no call of `fn` can have, since a misspelt one would be ignored."""
     # A wrapper shows the signature of what it wraps, and may take further keywords.
     if not names or hasattr(fn, "__wrapped__"):

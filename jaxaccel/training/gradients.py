@@ -64,7 +64,8 @@ def worker_value_and_grad(
       >>> float(loss), grads.shape
       (3.0, (1, 3))
     """
-    of_arrays = value_and_grad_of_arrays(loss_fn, mesh, has_aux, axis_name, wrt, replicated, per_worker)
+    replicated_args = replicated_arguments(loss_fn, replicated)
+    of_arrays = value_and_grad_of_arrays(loss_fn, mesh, has_aux, axis_name, wrt, replicated_args, per_worker)
 
     def value_and_grad(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         trees.check_acyclic(params)
@@ -73,24 +74,28 @@ def worker_value_and_grad(
     return value_and_grad
 
 
+def replicated_arguments(loss_fn: Callable[..., Any], replicated: int | str | Iterable[int | str]) -> calls.Statics:
+    """Returns the arguments of the user's function that `replicated=` names, by position and by keyword."""
+    named = [replicated] if isinstance(replicated, int | str) else list(replicated)
+    # Argument 0 holds the parameters, which are never split.
+    positions = [x for x in named if isinstance(x, int) and x != 0]
+    return calls.Statics.of(loss_fn, positions, [x for x in named if isinstance(x, str)])
+
+
 def value_and_grad_of_arrays(
     loss_fn: Callable[..., Any],
     mesh: Mesh,
     has_aux: bool,
     axis_name: str | None,
     wrt: Any,
-    replicated: int | str | Iterable[int | str],
+    replicated: calls.Statics,
     per_worker: bool,
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `worker_value_and_grad`, but a Python float among the parameters is a constant, as it is in a `Graph`."""
     if mesh is None:
         raise TypeError("worker_value_and_grad needs a mesh; inside shard_map or on one device, use jax.value_and_grad")
-    named = [replicated] if isinstance(replicated, int | str) else list(replicated)
-    # Argument 0 holds the parameters, which are never split.
-    positions = [x for x in named if isinstance(x, int) and x != 0]
-    replicated_args = calls.Statics.of(loss_fn, positions, [x for x in named if isinstance(x, str)])
     workers = Workers.of(mesh, axis_name)
-    options = Options(loss_fn, workers, has_aux, wrt, replicated_args, per_worker)
+    options = Options(loss_fn, workers, has_aux, wrt, replicated, per_worker)
     numbers = ChangingNumbers()
 
     @functools.lru_cache(_MAX_PROGRAMS)
